@@ -1,0 +1,84 @@
+//! How values are written to disk and handed between processes: versioned JSON.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Problem, Result};
+
+/// A format that later releases must still open. A sample of each is in `tests/fixtures`.
+pub trait Format: Serialize + DeserializeOwned {
+    const NAME: &str;
+    const VERSION: u32;
+
+    /// One line of JSON.
+    fn encode(&self) -> String {
+        #[derive(Serialize)]
+        struct Versioned<'a, T> {
+            version: u32,
+            #[serde(flatten)]
+            value: &'a T,
+        }
+        json(&Versioned { version: Self::VERSION, value: self })
+    }
+
+    fn decode(text: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let damaged = |error| Problem::new(format!("the {} is damaged: {error}", Self::NAME));
+        let Header { version } = serde_json::from_slice(text).map_err(damaged)?;
+        if version > Self::VERSION {
+            let (name, known) = (Self::NAME, Self::VERSION);
+            let cause =
+                format!("the {name} has version {version}, and this sstage reads up to {known}");
+            return Err(Problem::new(cause).hint("ask an admin to upgrade sstage on this machine"));
+        }
+        serde_json::from_slice(text).map_err(damaged)
+    }
+}
+
+/// One line of JSON. Paths in `value` must use [`path`], as JSON holds only Unicode.
+pub fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("sstage's types have string keys and encoded paths")
+}
+
+/// `#[serde(with = "stored::path")]`: any bytes as a JSON string, percent-encoded where needed.
+pub mod path {
+    use std::ffi::{OsStr, OsString};
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+    use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    const ENCODED: &AsciiSet = &CONTROLS.add(b'%');
+
+    pub fn serialize<S: Serializer>(path: &impl AsRef<OsStr>, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(&percent_encode(path.as_ref().as_bytes(), ENCODED))
+    }
+
+    pub fn deserialize<'de, T: From<OsString>, D: Deserializer<'de>>(
+        input: D,
+    ) -> Result<T, D::Error> {
+        let text = String::deserialize(input)?;
+        Ok(OsString::from_vec(percent_decode_str(&text).collect()).into())
+    }
+}
+
+/// A path or other bytes that serialise as [`path`] does, for use inside `Vec` and `Option`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Bytes(#[serde(with = "path")] pub std::ffi::OsString);
+
+impl<T: AsRef<std::ffi::OsStr> + ?Sized> From<&T> for Bytes {
+    fn from(text: &T) -> Self {
+        Self(text.as_ref().to_owned())
+    }
+}
+
+impl std::ops::Deref for Bytes {
+    type Target = std::ffi::OsStr;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
