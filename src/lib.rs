@@ -1,5 +1,11 @@
 //! Stages a Slurm job's data on node-local disks, checks storage at submission, and cleans up.
 
 pub mod cli;
+pub mod config;
+pub mod installed;
+pub mod logging;
 pub mod message;
+pub mod request;
 pub mod stored;
+pub mod sys;
+pub mod volume;

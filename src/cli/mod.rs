@@ -3,18 +3,44 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
+
+use crate::config::Config;
+use crate::message::Result;
 
 /// Stage Slurm jobs' data to node-local disks, check storage at submission, and clean up
 #[derive(Parser)]
 #[command(name = "sstage", version)]
 struct Cli {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Args)]
+pub struct Global {
     /// Read this config instead of /etc/slurm/sstage.toml
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
+impl Global {
+    pub fn config(&self) -> Result<Config> {
+        Config::load(self.config.as_deref())
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
 pub fn main() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let Cli { global, command } = Cli::parse();
+    let outcome: Result<ExitCode> = match command {
+        None => global.config().map(|_| ExitCode::SUCCESS),
+    };
+    outcome.unwrap_or_else(|problem| {
+        eprintln!("{}", problem.as_error());
+        ExitCode::FAILURE
+    })
 }

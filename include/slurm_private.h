@@ -1,0 +1,7 @@
+/* What sbatch, salloc and srun export without an installed header. Found with dlsym. */
+
+/* The clients' global `opt`. Its layout changes between releases and is never needed. */
+typedef struct slurm_opt slurm_opt_t;
+
+typedef char *(*slurm_option_get_f)(slurm_opt_t *opt, const char *name);
+typedef void (*slurm_xfree_f)(void **allocation);

@@ -1,0 +1,141 @@
+//! The site's settings. Every key has a default, so the file is optional.
+
+mod load;
+pub mod prune;
+pub mod units;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use crate::volume::Volume;
+pub use load::{DEFAULT_PATH, read_text};
+use units::{AbsolutePath, Share, Span};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub enabled: bool,
+    /// The directory that holds `squeue` and `scontrol`.
+    pub slurm_bin: AbsolutePath,
+    pub scratch: Scratch,
+    pub cache: Cache,
+    pub tmp: Tmp,
+    #[serde(rename = "volume")]
+    pub volumes: Vec<Volume>,
+    pub checks: BTreeMap<Spanned<String>, Level>,
+    pub prune: prune::Prune,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            slurm_bin: AbsolutePath::known("/usr/bin"),
+            scratch: Scratch::default(),
+            cache: Cache::default(),
+            tmp: Tmp::default(),
+            volumes: Vec::new(),
+            checks: BTreeMap::new(),
+            prune: prune::Prune::default(),
+        }
+    }
+}
+
+impl Config {
+    /// One of Slurm's commands, with an environment that holds only the way to slurm.conf.
+    pub fn slurm_command(&self, name: &str) -> Command {
+        crate::sys::command::clean(self.slurm_bin.join(name))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scratch {
+    pub root: AbsolutePath,
+    pub reserve: Share,
+    pub max_files: u64,
+    #[serde(deserialize_with = "units::longer_than_zero")]
+    pub stall_timeout: Span,
+    #[serde(deserialize_with = "units::longer_than_zero")]
+    pub stage_out_timeout: Span,
+    pub keep_failed: Span,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self {
+            root: AbsolutePath::known("/scratch"),
+            reserve: Share::Percent(5.0),
+            max_files: 10_000_000,
+            stall_timeout: Span::minutes(10),
+            stage_out_timeout: Span::minutes(30),
+            keep_failed: Span::days(3),
+        }
+    }
+}
+
+impl Scratch {
+    pub fn of_job(&self, job: impl std::fmt::Display) -> PathBuf {
+        self.root.join(job.to_string())
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    pub max_size: Share,
+    /// The unprivileged account that owns entries shared between users.
+    pub account: Option<String>,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { max_size: Share::Percent(50.0), account: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tmp {
+    pub sweep: Vec<AbsolutePath>,
+    #[serde(deserialize_with = "units::globs")]
+    pub keep: Vec<globset::Glob>,
+    /// Accounts below this are the system's, and their files are never swept.
+    pub min_uid: u32,
+}
+
+impl Default for Tmp {
+    fn default() -> Self {
+        Self {
+            sweep: ["/tmp", "/dev/shm"].map(AbsolutePath::known).into(),
+            keep: ["enroot*", "krb5cc*"].into_iter().flat_map(globset::Glob::new).collect(),
+            min_uid: 1000,
+        }
+    }
+}
+
+/// What a check's finding does to a submission, mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Level {
+    Off,
+    Warn,
+    Deny,
+}
+
+impl TryFrom<String> for Level {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "off" => Ok(Self::Off),
+            "warn" => Ok(Self::Warn),
+            "deny" => Ok(Self::Deny),
+            _ => Err(format!("`{text}` is not a level: use deny, warn or off")),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use super::JobOption::{PruneCheckpoints, StageExclude, StageOut as Out, StageToScratch};
+use super::*;
+
+fn parse(given: &[(JobOption, &str)]) -> Result<Request> {
+    let given: Vec<_> = given.iter().map(|(option, value)| (*option, value.into())).collect();
+    Request::from_options(&given, &place())
+}
+
+fn place() -> Place {
+    Place { work_dir: "/work/100%j".into(), home: Some("/home/alice".into()) }
+}
+
+fn fields(name: Option<&str>) -> Fields {
+    let names =
+        name.map(|name| JobNames { name: name.into(), array_job: Some(40), array_task: Some(2) });
+    Fields { job: 42, user: "alice".into(), node: "n1".into(), names }
+}
+
+fn staged(value: &str) -> Vec<String> {
+    let items = parse(&[(StageToScratch, value)]).unwrap().items(&fields(Some("fit"))).unwrap();
+    items.iter().map(|item| format!("{} {}", shown(&*item.source), item.dest)).collect()
+}
+
+fn refusal(option: JobOption, value: &str) -> String {
+    parse(&[(option, value)]).unwrap_err().as_error()
+}
+
+#[test]
+fn dest_defaults_to_the_last_name_and_repeats_merge() {
+    assert_eq!(staged("/d/a/,/d//a,/d/b:x/y/,"), ["/d/a a", "/d/b x/y"]);
+    assert_eq!(staged("/d/*.tar::extract,/d/a.zip::extract"), ["/d/*.tar .", "/d/a.zip ."]);
+}
+
+#[test]
+fn relative_paths_start_in_the_working_directory_whatever_its_name() {
+    assert_eq!(staged("./a,~/b,."), ["/work/100%j/a a", "/home/alice/b b", "/work/100%j 100%j"]);
+}
+
+#[test]
+fn a_backslash_protects_separators() {
+    assert_eq!(staged(r"/d/a\,b\:c"), ["/d/a,b:c a,b:c"]);
+}
+
+#[test]
+fn patterns_expand_as_in_output() {
+    assert_eq!(staged("/%u/%N/%x/%A_%3a/%%j%z:%j"), ["/alice/n1/fit/40_002/%j%z 42"]);
+}
+
+#[test]
+fn entries_that_need_the_job_name_wait_for_it_and_it_cannot_escape() {
+    let request = parse(&[(StageToScratch, "/a,/b:%x")]).unwrap();
+    assert_eq!(request.items(&fields(None)).unwrap().len(), 1);
+    assert!(request.items(&fields(Some("../../etc"))).unwrap_err().cause.contains("holds `..`"));
+}
+
+#[test]
+fn mistakes_are_refused_with_cause_and_fix() {
+    for (option, value, cause) in [
+        (StageToScratch, "/a:/abs", "is absolute"),
+        (StageToScratch, "/a:x/../../y", "holds `..`"),
+        (StageToScratch, "/a/x,/b/x", "collide"),
+        (StageToScratch, "/a:x,/b:x/y", "collide"),
+        (StageToScratch, "/a:.tmp", "TMPDIR"),
+        (StageToScratch, "s3://bucket/a", "URLs"),
+        (StageToScratch, "/a::fast", "not a flag"),
+        (StageToScratch, "/a.tar:extract", "where DEST belongs"),
+        (StageToScratch, "/a::cache+nocache", "contradict"),
+        (StageToScratch, "", "empty"),
+        (StageToScratch, "/", "no last name"),
+        (StageExclude, "*.log", "nothing to apply to"),
+        (Out, "results", "number of fields"),
+        (Out, "../x:/pfs/x", "holds `..`"),
+        (PruneCheckpoints, "/ckpt:0", "1 or more"),
+    ] {
+        let message = refusal(option, value);
+        assert!(message.contains(cause) && message.contains("\nhint: "), "{message}");
+    }
+}
+
+#[test]
+fn requests_past_the_limits_are_refused() {
+    let many: Vec<String> = (0..=MAX_ENTRIES).map(|n| format!("/d/{n}")).collect();
+    assert!(refusal(StageToScratch, &many.join(",")).contains("limit is 500"));
+    assert_eq!(staged(&many[1..].join(",")).len(), MAX_ENTRIES);
+    assert!(Request::receive(&vec![b' '; MAX_BYTES + 1]).unwrap_err().cause.contains("limit"));
+}
+
+#[test]
+fn excludes_keep_their_braces() {
+    let request = parse(&[(StageExclude, "*.{a,b},.git"), (StageToScratch, "/a")]).unwrap();
+    assert_eq!(request.stage[0].exclude, ["*.{a,b}".into(), ".git".into()]);
+}
+
+#[test]
+fn each_of_several_nodes_has_its_own_output_unless_told_otherwise() {
+    let request = parse(&[(Out, "a:/o,b:/o/%N-b,c:/o:merge")]).unwrap();
+    let dests = |nodes| -> Vec<_> {
+        request.outputs(&fields(None), nodes).unwrap().into_iter().map(|o| o.dest).collect()
+    };
+    assert_eq!(dests(2), ["/o/n1", "/o/n1-b", "/o"].map(PathBuf::from));
+    assert_eq!(dests(1), ["/o", "/o/n1-b", "/o"].map(PathBuf::from));
+}
+
+#[test]
+fn any_bytes_travel_whole() {
+    let source = OsStr::from_bytes(b"/d/\xff\n%%41\"");
+    let request = Request::from_options(&[(StageToScratch, source.into())], &place()).unwrap();
+    assert_eq!(Request::receive(request.encode().as_bytes()).unwrap(), request);
+}
+
+#[test]
+fn a_forged_or_newer_request_is_refused() {
+    for (text, cause) in [
+        (r#"{"version":1,"stage":[{"source":"/a","dest":"../x"}]}"#, "holds `..`"),
+        (r#"{"version":1,"stage":[{"source":"a","dest":"x"}]}"#, "not an absolute path"),
+        (r#"{"version":1,"prune":[{"dir":"/a","keep":0}]}"#, "damaged"),
+        (r#"{"version":2}"#, "version 2"),
+    ] {
+        assert!(Request::receive(text.as_bytes()).unwrap_err().cause.contains(cause), "{text}");
+    }
+}

@@ -1,0 +1,43 @@
+//! What Slurm's clients know and SPANK does not tell: the job's own options.
+//!
+//! The symbols are private to Slurm, so they are looked up when needed and may be absent.
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+#[allow(dead_code, non_camel_case_types)]
+mod declared {
+    include!(concat!(env!("OUT_DIR"), "/slurm.rs"));
+}
+
+/// The value of a long option of the running sbatch, salloc or srun, such as `output`, after the
+/// command line, directives and variables are merged. Call it from `init_post_opt` on.
+pub fn client_option(name: &CStr) -> Option<OsString> {
+    // SAFETY: the names are C strings. Where Slurm exports these symbols they have the types
+    // declared in include/slurm_private.h; a missing function becomes `None`.
+    let (options, get, free) = unsafe {
+        let symbol = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        (
+            symbol(c"opt").cast::<declared::slurm_opt_t>(),
+            std::mem::transmute::<*mut libc::c_void, declared::slurm_option_get_f>(symbol(
+                c"slurm_option_get",
+            ))?,
+            std::mem::transmute::<*mut libc::c_void, declared::slurm_xfree_f>(symbol(
+                c"slurm_xfree",
+            ))?,
+        )
+    };
+    if options.is_null() {
+        return None;
+    }
+    // SAFETY: `get` returns null or a C string that is ours to release with `free`.
+    let value = unsafe {
+        let mut text = get(options, name.as_ptr());
+        let value = (!text.is_null())
+            .then(|| OsStr::from_bytes(CStr::from_ptr(text).to_bytes()).to_owned());
+        free((&raw mut text).cast());
+        value
+    };
+    // That is Slurm's answer for an option of another client.
+    value.filter(|value| value != "invalid-context")
+}
