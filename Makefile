@@ -1,0 +1,82 @@
+# make            build everything against this machine's Slurm headers (or SLURM_INCLUDE=DIR)
+# make install    lay the files down under DESTDIR and PREFIX; make uninstall takes them away
+# make deb, rpm   build a package in target/packages
+# make demo       run a job on a throwaway cluster (DATA=DIR stages your own data)
+# make demo-shell get a prompt in that cluster
+# make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
+# make lint       check formatting and run the linters
+
+PREFIX ?= /usr/local
+PROFILE ?= release
+CARGO ?= cargo
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BUILT = $(TARGET)/$(PROFILE)
+TO = $(DESTDIR)$(PREFIX)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
+
+# Throwaway clusters run this machine's Slurm. If it has none, they get its distribution's, in a
+# root of their own.
+HOST_SLURM := $(shell PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin; \
+    command -v slurmctld >/dev/null && command -v slurmd >/dev/null && \
+    command -v munged >/dev/null && ls /usr/include/slurm/spank.h /usr/local/include/slurm/spank.h 2>/dev/null)
+SUITE ?= $(if $(HOST_SLURM),,$(shell . /etc/os-release; echo $${UBUNTU_CODENAME:-$$VERSION_CODENAME}))
+SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
+export SUITE SLURM_ROOT
+
+# Targets that build for a throwaway cluster use its headers.
+FOR_CLUSTER := test test-e2e test-build demo demo-shell lint
+$(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
+BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
+TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast \
+    $(if $(AS_ROOT),--config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]')
+
+.PHONY: all install uninstall deb rpm test-install $(FOR_CLUSTER)
+
+all:
+	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
+
+# Builds only if nothing is built, so that `sudo make install` needs no cargo.
+$(BUILT)/libspank_sstage.so:
+	$(MAKE) all
+
+install: $(BUILT)/libspank_sstage.so
+	packaging/install.sh "$(BUILT)" "$(PREFIX)" "$(DESTDIR)"
+
+uninstall:
+	cd "$(TO)" && rm -rf bin/sstage lib/sstage libexec/sstage share/sstage share/doc/sstage \
+	    lib/systemd/system/sstage-* share/man/man[157]/sstage[-.]* share/zsh/*/_sstage \
+	    share/bash-completion/completions/sstage share/fish/vendor_completions.d/sstage.fish
+
+deb rpm:
+	tools/setup.sh build $@
+	$(MAKE) all
+	packaging/$@/build.sh "$(BUILT)" "$(TARGET)/packages"
+
+demo demo-shell:
+	tools/setup.sh build cluster $(if $(DATA),,demo)
+	$(MAKE) all
+	$(AS_ROOT) env PROFILE=$(PROFILE) examples/demo/run.sh $@ $(if $(DATA),"$(DATA)")
+
+test test-e2e:
+	tools/setup.sh build cluster test
+	$(MAKE) test-build
+	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS)
+
+# What the end-to-end tests put in their clusters. Under plain `cargo test` they run this themselves.
+test-build: $(TARGET)/tools/slowfs
+	$(MAKE) all PROFILE=debug
+
+# libfuse is linked in, as another release's root has another libfuse.
+$(TARGET)/tools/slowfs: tools/slowfs.c
+	mkdir -p $(@D)
+	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
+
+PYTHON_FILES = $(shell git ls-files '*.py')
+lint:
+	tools/setup.sh build cluster lint
+	$(CARGO) fmt --all --check
+	$(BUILD) clippy --workspace --all-targets -- -D warnings
+	shellcheck -x $$(git ls-files '*.sh' .ci/run)
+	$(TARGET)/linters/bin/ruff check --no-cache $(PYTHON_FILES)
+	$(TARGET)/linters/bin/ruff format --no-cache --check $(PYTHON_FILES)
+	$(TARGET)/linters/bin/mypy --strict --cache-dir $(TARGET)/linters/cache $(PYTHON_FILES)

@@ -1,0 +1,92 @@
+//! What a cluster is made with, and starting it.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use super::shell::Capture;
+use super::{Cluster, quoted};
+
+const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The plugin, the helpers and slowfs, which `cargo test` alone would leave stale.
+static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
+    if std::env::var_os("SSTAGE_TEST_BUILT").is_none() {
+        let mut make = Command::new("make");
+        make.args(["-s", "-C", CHECKOUT, "test-build"]).env_remove("MAKEFLAGS");
+        let made = make.output().expect("make is installed");
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    }
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("tools")
+});
+
+#[derive(Default)]
+pub struct Builder {
+    conf: String,
+    plugstack: String,
+    setup: String,
+    settings: Vec<(String, String)>,
+}
+
+impl Builder {
+    /// Adds slurm.conf lines. They replace defaults of the same key.
+    pub fn slurm_conf(mut self, lines: &str) -> Self {
+        self.conf += &format!("{lines}\n");
+        self
+    }
+
+    /// Adds plugstack.conf lines, after sstage's own (/etc/slurm/plugstack.conf.d/00-sstage.conf).
+    pub fn plugstack(mut self, lines: &str) -> Self {
+        self.plugstack += &format!("{lines}\n");
+        self
+    }
+
+    /// Writes /etc/slurm/sstage.toml. There is none by default.
+    pub fn config(self, toml: &str) -> Self {
+        self.setup(&format!("printf %s {} >/etc/slurm/sstage.toml", quoted(toml)))
+    }
+
+    /// Adds shell text that root runs before the daemons start. The checkout is at /lab.
+    pub fn setup(mut self, script: &str) -> Self {
+        self.setup += &format!("{script}\n");
+        self
+    }
+
+    /// Gives one node an ext4 /scratch of this size (such as `16M`) and about this many inodes.
+    pub fn scratch(self, node: &str, size: &str, inodes: u32) -> Self {
+        self.setting(&format!("SCRATCH_{}", node.to_uppercase()), &format!("ext4:{size}:{inodes}"))
+    }
+
+    pub fn tmpfs_scratch(self, node: &str, size: &str, inodes: u32) -> Self {
+        self.setting(&format!("SCRATCH_{}", node.to_uppercase()), &format!("tmpfs:{size}:{inodes}"))
+    }
+
+    /// Sets any of the variables that tools/cluster.sh documents.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    #[track_caller]
+    pub fn start(self) -> Cluster {
+        let errors = Capture::new();
+        let mut process = Command::new(format!("{CHECKOUT}/tools/cluster.sh"))
+            .args(["sh", "-c", "echo ready; exec cat"])
+            .envs([("CONF", self.conf), ("PLUGSTACK", self.plugstack), ("SETUP", self.setup)])
+            .env("PROFILE", "debug")
+            .env("TOOLS", &*BUILD)
+            .envs(self.settings)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(errors.writer())
+            .spawn()
+            .expect("tools/cluster.sh runs");
+        let greeting = BufReader::new(process.stdout.as_mut().unwrap()).lines().next();
+        if greeting.is_none() {
+            let _ = process.wait();
+            panic!("the cluster (which needs root) did not start:\n{}", errors.text());
+        }
+        Cluster { process }
+    }
+}

@@ -1,0 +1,47 @@
+//! The throwaway cluster is as real as the other tests take it to be.
+
+use crate::cluster::Cluster;
+
+#[test]
+fn nodes_share_volumes_and_nothing_else() {
+    let cluster = Cluster::builder().scratch("n2", "16M", 128).start();
+    let (n1, n2) = (cluster.node("n1"), cluster.node("n2"));
+
+    n1.run("touch {/tmp,/dev/shm,/scratch,/var/lib/sstage,/pfs}/mark; logger from-n1").ok();
+    n2.run("ls {/tmp,/dev/shm,/scratch,/var/lib/sstage,/pfs}/mark").stdout_is("/pfs/mark");
+    n2.run("stat -f -c '%T %c' /scratch; pgrep -c -x slurmd").stdout_is("ext2/ext3 128\n1");
+    cluster.root().eventually("grep from-n1 /var/log/slurm/n1.syslog");
+    assert!(!cluster.syslog("n2").contains("from-n1"));
+
+    cluster.root().run("mkdir /pfs/a /pfs/b; mount -t tmpfs later /pfs/a").ok();
+    n1.run("mount -t tmpfs own /pfs/b; findmnt -no PROPAGATION /").says("shared");
+    n2.run("cat /proc/self/mounts").says("later /pfs/a").never_says("own /pfs/b");
+}
+
+#[test]
+fn jobs_run_as_their_user_and_outlive_a_slurmd_restart() {
+    let cluster = Cluster::builder()
+        .setup("echo 'slurm ALL=(alice) NOPASSWD: /usr/bin/id' >/etc/sudoers.d/test")
+        .start();
+    let script = "#SBATCH --nodes=2
+        id -Gn; until test -e go; do sleep 0.1; done; srun hostname; exit 3";
+    let job = cluster.alice().sbatch("", script);
+    job.wait_for("alice data");
+    cluster.restart_slurmd("n1");
+    cluster.alice().run("touch go").ok();
+    assert_eq!(job.wait().failed().says("n1").says("n2").code, 3);
+
+    cluster.user("slurm").run("sudo -n -u alice id -un").ok().stdout_is("alice");
+    let sleeper = cluster.alice().on("n2").spawn("trap 'exit 7' INT; echo asleep; sleep 999");
+    sleeper.wait_for("asleep").signal("INT");
+    sleeper.wait().exits(7);
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_slow_volume_reaches_the_nodes() {
+    let cluster = Cluster::start();
+    cluster.alice().run("mkdir data; echo hello >data/file").ok();
+    cluster.mount_slowfs("/pfs/alice/data", "/slow", "delay_us=1000");
+    cluster.alice().run("srun -w n2 cat /slow/file").ok().stdout_is("hello");
+}

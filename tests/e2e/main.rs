@@ -1,0 +1,5 @@
+//! Stories about jobs, each on a real Slurm cluster of its own. They need root.
+
+pub mod cluster;
+
+mod harness;

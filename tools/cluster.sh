@@ -1,0 +1,188 @@
+#!/bin/bash
+# A throwaway Slurm cluster: a controller (ctl) and two nodes (n1, n2). Needs root.
+#
+#   cluster.sh COMMAND [ARG...]
+#
+# COMMAND runs as root on the controller. When it returns, the PID namespace ends and takes every
+# daemon and mount with it. Writes land in a RAM overlay and the network is a private loopback.
+# To stop it early send SIGKILL: unshare ignores SIGTERM.
+#
+#   SLURM_ROOT   root file system that holds Slurm and munge (default /)
+#   PROFILE      the build that `make install PREFIX=/usr` puts in (default debug), or "none"
+#   LAB          folder shown read-only at /lab (default: the checkout)
+#   TOOLS        folder of programs to copy to /usr/local/bin
+#   CONF         extra slurm.conf lines; they replace defaults of the same key
+#   PLUGSTACK    extra plugstack.conf lines, after those of /etc/slurm/plugstack.conf.d
+#   SETUP        shell text run as root inside, before the daemons start
+#   SCRATCH      each node's /scratch, as ext4|tmpfs:SIZE:INODES (default ext4:512M:65536)
+#   SCRATCH_N1, SCRATCH_N2   the same, for one node
+#   DISKS        folder for the ext4 images, which are sparse and unlinked (default: RAM)
+#
+# Users alice (also in group data), bob and carol (also in curators) have homes in /pfs.
+# All hosts share /pfs, /common and /datasets, a read-only view of /pfs/datasets, and the nodes
+# see whatever the controller mounts later. Each node has its own processes, /tmp, /dev/shm, /run,
+# /scratch and /var/lib/sstage. Logs, and each host's syslog, are in /var/log/slurm.
+# `cluster-host` (tools/cluster-host.sh) runs a command on a node or as a user.
+set -euo pipefail
+if [ "${CLUSTER_INSIDE:-}" != 1 ]; then
+    CLUSTER_INSIDE=1 exec unshare --mount --net --pid --uts --ipc --fork --kill-child \
+        --propagation private bash "$0" "$@"
+fi
+checkout=$(realpath "$(dirname "$0")/..")
+nodes=(n1 n2)
+umask 022
+
+make_dev() {
+    mount -t tmpfs -o mode=755 tmpfs dev
+    for device in null zero full random urandom tty; do
+        touch dev/$device
+        mount --bind /dev/$device dev/$device
+    done
+    mknod -m 666 dev/fuse c 10 229
+    mkdir dev/pts dev/shm dev/mqueue
+    mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
+    ln -s pts/ptmx dev/ptmx
+    ln -s /proc/self/fd dev/fd
+    ln -s fd/0 dev/stdin
+    ln -s fd/1 dev/stdout
+    ln -s fd/2 dev/stderr
+    ln -s /run/syslog dev/log
+}
+
+make_disk() {
+    local node=$1 own=SCRATCH_${1^^} kind size inodes image
+    IFS=: read -r kind size inodes <<<"${!own:-${SCRATCH:-ext4:512M:65536}}"
+    mkdir -p "disks/$node"
+    if [ "$kind" = tmpfs ]; then
+        mount -t tmpfs -o "mode=755,size=$size,nr_inodes=$inodes" tmpfs "disks/$node"
+        return
+    fi
+    image=$(mktemp -p "${DISKS:-$work}")
+    truncate -s "$size" "$image"
+    mkfs.ext4 -q -b 4096 -m 0 -N "$inodes" -O ^has_journal -E nodiscard "$image"
+    # mount makes the loop device clear itself at the last unmount.
+    mount -t ext4 -o loop,noinit_itable "$image" "disks/$node"
+    rm "$image"
+    rmdir "disks/$node/lost+found"
+}
+
+add_users() {
+    sed -i -E '/^(alice|bob|carol|data|curators):|^[^:]*:[^:]*:2(00[123]|10[01]):/d' \
+        /etc/passwd /etc/group
+    local id=2001 user
+    for user in alice bob carol; do
+        echo "$user:x:$id:$id::/pfs/$user:/bin/bash" >>/etc/passwd
+        echo "$user:*:20000::::::" >>/etc/shadow
+        echo "$user:x:$id:" >>/etc/group
+        install -d -o $id -g $id /pfs/$user
+        id=$((id + 1))
+    done
+    printf 'data:x:2100:alice\ncurators:x:2101:carol\n' >>/etc/group
+}
+
+configure_slurm() {
+    install -d -o slurm /var/spool/slurmctld /var/log/slurm
+    head -c 64 /dev/urandom | install -D -m 600 /dev/stdin /etc/cluster/munge.key
+    {
+        printf '%s\n' "${CONF:-}"
+        while IFS= read -r line; do
+            [[ $'\n'${CONF:-} == *$'\n'"${line%%=*}="* ]] || echo "$line"
+        done <<'END'
+ClusterName=lab
+SlurmctldHost=ctl(127.0.0.1)
+SlurmUser=slurm
+StateSaveLocation=/var/spool/slurmctld
+SlurmctldPidFile=/var/spool/slurmctld/pid
+SlurmctldLogFile=/var/log/slurm/ctl.log
+SlurmdSpoolDir=/run/slurmd
+SlurmdPidFile=/run/slurmd.pid
+SlurmdLogFile=/var/log/slurm/%n.log
+SlurmdParameters=config_overrides
+PlugStackConfig=/etc/slurm/plugstack.conf
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+MessageTimeout=30
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
+NodeName=n[1-2] NodeHostname=n[1-2] NodeAddr=127.0.0.1,127.0.0.1 Port=[7001-7002] CPUs=16 RealMemory=8000
+PartitionName=main Nodes=ALL Default=YES
+END
+    } >/etc/slurm/slurm.conf
+    printf 'include /etc/slurm/plugstack.conf.d/*.conf\n%s\n' "${PLUGSTACK:-}" >/etc/slurm/plugstack.conf
+    if [ "${PROFILE:-}" != none ]; then
+        ln -s /usr/share/sstage/plugstack.conf /etc/slurm/plugstack.conf.d/00-sstage.conf
+    fi
+    case $(SLURM_CONF=/etc/slurm/slurm.conf sinfo -V) in
+    *' 2'[0-3].*) echo CgroupPlugin=cgroup/v1 ;; # "disabled" came in 24.05; nothing here uses it
+    *) echo CgroupPlugin=disabled ;;
+    esac >/etc/slurm/cgroup.conf
+}
+
+# Any folder would do to mount on; /run is one that holds neither the checkout nor the root.
+work=/run
+mount -t tmpfs tmpfs $work
+mkdir $work/{upper,work,root}
+mount -t overlay overlay \
+    -o "lowerdir=$(realpath "${SLURM_ROOT:-/}"),upperdir=$work/upper,workdir=$work/work" $work/root
+lab=$(realpath "${LAB:-$checkout}")
+mount -t proc proc /proc
+if [ "${PROFILE:-}" != none ]; then
+    MAKEFLAGS='' make -s -C "$checkout" install PROFILE="${PROFILE:-debug}" PREFIX=/usr DESTDIR=$work/root
+fi
+cd $work/root
+rm -rf etc/slurm var/log/slurm var/spool/slurmctld
+mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm/plugstack.conf.d
+install -D "$checkout/tools/cluster-host.sh" usr/local/bin/cluster-host
+if [ -n "${TOOLS:-}" ]; then cp -r "$TOOLS/." usr/local/bin; fi
+mount --bind -o ro "$lab" lab
+mount -t proc proc proc
+mount -t sysfs -o ro sysfs sys
+make_dev
+for shared in tmp dev/shm pfs common; do mount -t tmpfs -o mode=1777 tmpfs $shared; done
+mount -t tmpfs -o mode=755 tmpfs run
+for node in "${nodes[@]}"; do make_disk "$node"; done
+ip link set lo up
+# getaddrinfo(AI_ADDRCONFIG) does not count 127.0.0.1 as a configured address.
+ip addr add 127.0.0.2/8 dev lo
+hostname ctl
+pivot_root . old
+cd /
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C.UTF-8
+hash -r
+umount -l /old
+# Only now, with the host's mounts gone, may anything propagate.
+mount --make-rshared /
+
+echo '127.0.0.1 localhost ctl n1 n2' >/etc/hosts
+add_users
+install -d -o alice -g curators -m 775 /pfs/datasets
+mount --bind -o ro /pfs/datasets /datasets
+configure_slurm
+env -i PATH="$PATH" bash -ec "${SETUP:-:}" >&2
+
+# The daemons get nothing of the caller's: no variable, no terminal, no ignored signal.
+daemon=(setsid env -i --default-signal PATH="$PATH")
+"${daemon[@]}" cluster-host start-services </dev/null &>/var/log/slurm/ctl.boot
+"${daemon[@]}" slurmctld </dev/null &>>/var/log/slurm/ctl.boot
+for node in "${nodes[@]}"; do
+    "${daemon[@]}" unshare --mount --uts --pid --fork --propagation slave \
+        cluster-host boot "$node" </dev/null &>"/var/log/slurm/$node.boot" &
+    echo $! >"/etc/cluster/$node.pid"
+done
+deadline=$((SECONDS + 120))
+until [ "$(timeout 5 sinfo -h -t idle -o %D%t 2>/dev/null)" = 2idle ]; do
+    if [ $SECONDS -ge $deadline ] || grep -qs '^boot failed' /var/log/slurm/*.boot; then
+        echo "The cluster did not start." >&2
+        tail -n 20 /var/log/slurm/* >&2
+        exit 1
+    fi
+    sleep 0.1
+done
+umount /disks/*
+
+unset CLUSTER_INSIDE SLURM_ROOT PROFILE LAB TOOLS CONF PLUGSTACK SETUP SCRATCH SCRATCH_N1 SCRATCH_N2 DISKS
+# Not exec: this shell is PID 1, and reaps the orphans.
+"$@" && exit 0 || exit $?
