@@ -2,10 +2,13 @@
 
 pub mod cli;
 pub mod config;
+pub mod copy;
 pub mod installed;
 pub mod logging;
 pub mod message;
+pub mod remove;
 pub mod request;
 pub mod stored;
 pub mod sys;
 pub mod volume;
+pub mod walk;

@@ -1,5 +1,7 @@
 //! The `sstage` command. Each subcommand has a file with its `Args` and its `run`.
 
+mod copy;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -32,11 +34,14 @@ impl Global {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Copy(copy::Args),
+}
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
+        Some(Command::Copy(args)) => copy::run(args, &global),
         None => global.config().map(|_| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|problem| {

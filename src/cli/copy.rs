@@ -1,0 +1,106 @@
+//! `sstage copy`: the copy engine alone.
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+
+use super::Global;
+use crate::config::Config;
+use crate::copy::{self, Control, Excludes, Options, Source};
+use crate::message::{Context, Problem, Result, bytes, counted, shown};
+use crate::volume::MountTable;
+
+/// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file or directory to copy
+    #[arg(value_name = "SRC")]
+    source: PathBuf,
+    /// The copy's path; a directory that is already there is merged into
+    #[arg(value_name = "DEST")]
+    destination: PathBuf,
+    /// Unpack SRC, an archive, into DEST
+    #[arg(long)]
+    extract: bool,
+    /// Leave out names that match, or with a / in GLOB, paths below SRC
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<OsString>,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
+    let source = Source { path: args.source, glob: false, extract: args.extract };
+    let control = limited(&global.config()?, &source.path)?;
+    let (parent, name, merge) = locate(&args.destination)?;
+    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    let parent_fd = open(&Path::new(".").join(&parent), flags, Mode::empty())
+        .on("write into", &parent)
+        .map_err(|problem| problem.hint("make that directory first, or choose another DEST"))?;
+    let exclude = Excludes::new(&args.exclude)?;
+    let options = Options { exclude, merge, parent_label: parent, ..Options::default() };
+
+    let began = Instant::now();
+    let report = std::thread::scope(|scope| {
+        let (_copying, ended) = mpsc::channel();
+        // Without a thread to spare, the copy matters more than its progress.
+        let _ = std::thread::Builder::new().spawn_scoped(scope, || show(&control, began, ended));
+        copy::run(&source, parent_fd.as_fd(), &name, &options, &control, &())
+    })?;
+    for warning in &report.warnings {
+        eprintln!("{}", warning.as_warning());
+    }
+    eprintln!("sstage: copied {}", summary(report.files, report.bytes, began));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A control that keeps to the limits of the source's volume.
+fn limited(config: &Config, source: &Path) -> Result<Control> {
+    let control = Control::default();
+    let absolute = std::path::absolute(source).on("read", source)?;
+    if !config.volumes.is_empty()
+        && let Some(resolved) = absolute.ancestors().find_map(|path| path.canonicalize().ok())
+        && let Some(volume) = config.volume_of(&resolved, &MountTable::read()?)
+    {
+        if let Some(requests) = volume.max_requests {
+            control.set_max_requests(requests.get() as usize);
+        }
+        control.set_bandwidth(volume.max_bandwidth.map(|size| size.0));
+    }
+    Ok(control)
+}
+
+/// The destination's directory, its name there, and whether it exists.
+fn locate(destination: &Path) -> Result<(PathBuf, OsString, bool)> {
+    let existing = destination.canonicalize().ok();
+    if existing.as_ref().is_some_and(|path| !path.is_dir() && !path.is_file()) {
+        let cause = format!("cannot replace {}: it is not a regular file", shown(destination));
+        return Err(Problem::new(cause).hint("choose another DEST"));
+    }
+    let path = existing.as_deref().unwrap_or(destination);
+    let name = path.file_name().unwrap_or(".".as_ref());
+    Ok((path.parent().unwrap_or(path).into(), name.into(), existing.is_some()))
+}
+
+/// Shows progress until `ended` is hung up: in place on a terminal, a rare line elsewhere.
+fn show(control: &Control, began: Instant, ended: Receiver<()>) {
+    let terminal = std::io::stderr().is_terminal();
+    let interval = Duration::from_millis(if terminal { 200 } else { 30_000 });
+    let (erase, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };
+    while ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+        let done = control.progress();
+        eprint!("{erase}sstage: copying: {}{end}", summary(done.files, done.bytes, began));
+    }
+    eprint!("{erase}");
+}
+
+fn summary(files: u64, size: u64, began: Instant) -> String {
+    let seconds = began.elapsed().as_secs_f64();
+    let rate = bytes((size as f64 / seconds) as u64);
+    format!("{}, {} in {seconds:.1} s ({rate}/s)", counted(files, "file"), bytes(size))
+}

@@ -1,0 +1,334 @@
+//! Makes directories, files and links at the destination, never through a link.
+
+use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, openat, renameat};
+use nix::sys::stat::{
+    FileStat, Mode, UtimensatFlags, fchmod, fstat, fstatat, futimens, mkdirat, utimensat,
+};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{UnlinkatFlags, close, fsync, linkat, symlinkat, unlinkat};
+
+use super::control::Meter;
+use super::{BLOCK, Identity, Options, identity, problems};
+use crate::message::{Context, Problem, Result};
+use crate::walk::{Place, Way, retry};
+
+/// What a copy keeps of an entry besides its content.
+#[derive(Clone, Copy)]
+pub struct Attributes {
+    pub mode: u32,
+    pub accessed: TimeSpec,
+    pub modified: TimeSpec,
+}
+
+impl From<&FileStat> for Attributes {
+    fn from(stat: &FileStat) -> Self {
+        Self {
+            mode: stat.st_mode & 0o7777,
+            accessed: TimeSpec::new(stat.st_atime, stat.st_atime_nsec),
+            modified: TimeSpec::new(stat.st_mtime, stat.st_mtime_nsec),
+        }
+    }
+}
+
+/// A directory at the destination.
+#[derive(Clone)]
+pub struct Folder {
+    pub place: Arc<Place>,
+    /// What it gets when it is finished; `None` leaves it as it is.
+    attributes: Option<Attributes>,
+}
+
+/// The destination of one copy.
+pub struct Writer<'a> {
+    pub options: &'a Options,
+    pub meter: &'a Meter<'a>,
+    /// The directory that holds the destination, and the destination's name in it.
+    pub parent: Folder,
+    pub name: &'a OsStr,
+    /// The destination, once it is known to be a directory.
+    pub top: OnceLock<Identity>,
+    /// Mode bits that have been seen to survive the umask, and so need no `chmod`.
+    unmasked: AtomicU32,
+}
+
+/// A file that is being written. Dropped unfinished, it is removed.
+pub struct NewFile {
+    pub fd: OwnedFd,
+    name: NewName,
+    attributes: Attributes,
+}
+
+/// A name that was just made, and is removed again unless it is settled.
+struct NewName {
+    folder: Folder,
+    wanted: OsString,
+    temporary: Option<OsString>,
+    settled: bool,
+}
+
+/// Short targets are stored in the inode.
+pub fn link_disk_bytes(target: &OsStr) -> u64 {
+    if target.len() < 60 { 0 } else { BLOCK }
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(
+        parent: BorrowedFd,
+        name: &'a OsStr,
+        options: &'a Options,
+        meter: &'a Meter,
+    ) -> Result<Self> {
+        let place = Place::top(parent, &options.parent_label).on("write", name)?;
+        let (parent, top, unmasked) =
+            (Folder { place, attributes: None }, OnceLock::new(), 0.into());
+        Ok(Self { options, meter, parent, name, top, unmasked })
+    }
+
+    /// Admits and makes the destination directory, or opens it if it exists and may be merged into.
+    /// With no attributes it always may, and only receives what is put inside.
+    pub fn top_directory(&self, attributes: Option<Attributes>) -> Result<Folder> {
+        let way = if self.options.merge { Way::Following } else { Way::Direct };
+        let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
+        let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
+        self.top.get_or_init(|| identity(&stat));
+        // An earlier copy of a sealed source must be opened up, and so sealed again.
+        folder.attributes = attributes
+            .filter(|new| is_new || (new.is_sealed() && new.mode == stat.st_mode & 0o7777));
+        Ok(folder)
+    }
+
+    /// Admits and makes a directory, or when merging opens the one that is there.
+    pub fn directory(&self, parent: &Folder, name: &OsStr, kept: Attributes) -> Result<Folder> {
+        Ok(self.make_directory(parent, name, Some(kept), Way::Direct)?.0)
+    }
+
+    fn make_directory(
+        &self,
+        parent: &Folder,
+        name: &OsStr,
+        attributes: Option<Attributes>,
+        way: Way,
+    ) -> Result<(Folder, bool)> {
+        self.meter.hooks.admit(BLOCK, 1)?;
+        let mode = if attributes.is_some() { 0o700 } else { 0o777 };
+        let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {
+            Err(Errno::EEXIST) if self.options.merge || attributes.is_none() => false,
+            result => result.map(|()| true).map_err(parent.failure(name))?,
+        };
+        let place = parent.place.child(name, way).map_err(parent.failure(name))?;
+        Ok((Folder { place, attributes }, is_new))
+    }
+
+    /// Gives a directory its mode and times, once everything in it is written.
+    pub fn finish_directory(&self, folder: &Folder) -> Result<()> {
+        let finish = |dir: BorrowedFd| {
+            if let Some(mut kept) = folder.attributes {
+                if self.options.merge {
+                    // A project directory passes its group on, and must keep doing so.
+                    kept.mode |= fstat(dir)?.st_mode & libc::S_ISGID;
+                }
+                self.if_allowed(fchmod(dir, Mode::from_bits_truncate(kept.mode)))?;
+                self.if_allowed(futimens(dir, &kept.accessed, &kept.modified))?;
+            }
+            self.flush(dir)
+        };
+        folder.place.with(finish).map_err(folder.failure(""))
+    }
+
+    /// Flushes the destination's own name.
+    pub fn finish(&self) -> Result<()> {
+        match self.options.flush.then(|| self.parent.place.child(".".as_ref(), Way::Direct)) {
+            // A directory that can be written but not read cannot be flushed.
+            None | Some(Err(Errno::EACCES)) => Ok(()),
+            Some(parent) => parent.and_then(|parent| parent.with(|dir| self.flush(dir))),
+        }
+        .map_err(self.parent.failure(self.name))
+    }
+
+    /// Creates an empty file, which the caller has admitted.
+    pub fn file(&self, folder: &Folder, name: &OsStr, mut kept: Attributes) -> Result<NewFile> {
+        // The copy has another owner, whose rights these bits would hand out.
+        kept.mode &= !(libc::S_ISUID | libc::S_ISGID);
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let mode = Mode::from_bits_truncate(kept.mode);
+        let made = self.make(folder, name, |dir, name| openat(dir, name, flags, mode));
+        let (fd, name) = made.map_err(folder.failure(name))?;
+        Ok(NewFile { fd, name, attributes: kept })
+    }
+
+    pub fn finish_file(&self, file: NewFile) -> Result<()> {
+        let NewFile { fd, mut name, attributes } = file;
+        let finish = || {
+            self.set_mode(fd.as_fd(), attributes.mode)?;
+            self.if_allowed(retry(|| futimens(&fd, &attributes.accessed, &attributes.modified)))?;
+            self.flush(fd.as_fd())?;
+            // A network file system may report a failed write only now.
+            close(fd)?;
+            name.settle()
+        };
+        finish().map_err(name.folder.failure(&name.wanted))
+    }
+
+    /// Admits and makes a symbolic link.
+    pub fn link(&self, folder: &Folder, name: &OsStr, to: &OsStr, kept: Attributes) -> Result<()> {
+        self.meter.hooks.admit(link_disk_bytes(to), 1)?;
+        let link = || {
+            let ((), mut made) = self.make(folder, name, |dir, name| symlinkat(to, dir, name))?;
+            let itself = UtimensatFlags::NoFollowSymlink;
+            self.if_allowed(folder.place.with(|dir| {
+                utimensat(dir, made.current(), &kept.accessed, &kept.modified, itself)
+            }))?;
+            made.settle()
+        };
+        link().map_err(folder.failure(name))
+    }
+
+    /// Gives an existing file another name. With `inode`, only if it is still that file: another
+    /// node may have replaced it.
+    pub fn hard_link(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        (old_dir, old_name): (BorrowedFd, &OsStr),
+        inode: Option<u64>,
+    ) -> nix::Result<()> {
+        let link =
+            |dir: BorrowedFd, name: &OsStr| linkat(old_dir, old_name, dir, name, AtFlags::empty());
+        let ((), mut made) = self.make(folder, name, link)?;
+        if let Some(inode) = inode {
+            let stat = |dir: BorrowedFd| fstatat(dir, made.current(), AtFlags::AT_SYMLINK_NOFOLLOW);
+            if folder.place.with(stat)?.st_ino != inode {
+                return Err(Errno::ESTALE);
+            }
+        }
+        made.settle()
+    }
+
+    fn make<T>(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        create: impl Fn(BorrowedFd, &OsStr) -> nix::Result<T>,
+    ) -> nix::Result<(T, NewName)> {
+        let unique = || format!(".sstage-{:016x}", RandomState::new().hash_one(name)).into();
+        let temporary: Option<OsString> = self.options.merge.then(unique);
+        let made = folder.change(|dir| create(dir, temporary.as_deref().unwrap_or(name)))?;
+        Ok((
+            made,
+            NewName { folder: folder.clone(), wanted: name.into(), temporary, settled: false },
+        ))
+    }
+
+    fn set_mode(&self, fd: BorrowedFd, mode: u32) -> nix::Result<()> {
+        // Directories that were there before may each mask other bits, by their default ACLs.
+        if self.options.merge || mode & !self.unmasked.load(Relaxed) != 0 {
+            let created = fstat(fd)?.st_mode & 0o7777;
+            self.unmasked.fetch_or(created, Relaxed);
+            if created != mode {
+                self.if_allowed(retry(|| fchmod(fd, Mode::from_bits_truncate(mode))))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Object stores keep no modes or times, and a directory merged into may be someone else's.
+    fn if_allowed(&self, result: nix::Result<()>) -> nix::Result<()> {
+        match result {
+            Err(Errno::EPERM | Errno::EOPNOTSUPP | Errno::ENOSYS) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Never retried: after a failure the kernel forgets the lost data and reports success.
+    fn flush(&self, fd: BorrowedFd) -> nix::Result<()> {
+        match self.options.flush.then(|| fsync(fd)) {
+            None | Some(Err(Errno::EINVAL | Errno::EOPNOTSUPP)) => Ok(()),
+            Some(result) => result,
+        }
+    }
+}
+
+impl Attributes {
+    fn is_sealed(&self) -> bool {
+        self.mode & 0o200 == 0
+    }
+}
+
+impl Folder {
+    /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.
+    fn change<T>(&self, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
+        self.place.with(|dir| {
+            loop {
+                let result = call(dir);
+                let sealed = self.attributes.filter(Attributes::is_sealed);
+                let (Err(Errno::EACCES), Some(sealed)) = (&result, sealed) else { return result };
+                let mode = fstat(dir)?.st_mode;
+                if mode & 0o200 != 0 {
+                    // Another thread has just opened it up, or the mode is not the obstacle.
+                    return call(dir);
+                }
+                let open = Mode::from_bits_truncate(mode | sealed.mode | 0o700);
+                if fchmod(dir, open).is_err() || fstat(dir)?.st_mode & 0o200 == 0 {
+                    return call(dir);
+                }
+            }
+        })
+    }
+
+    pub fn failure(&self, name: impl AsRef<OsStr>) -> impl FnOnce(Errno) -> Problem {
+        move |errno| problems::writing(&self.place.label(name), errno)
+    }
+}
+
+impl NewFile {
+    pub fn write_at(&self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
+        while !bytes.is_empty() {
+            let written = match nix::sys::uio::pwrite(&self.fd, bytes, offset as i64) {
+                Err(Errno::EINTR) => 0,
+                Ok(0) => return Err(self.failure(Errno::ENOSPC)),
+                result => result.map_err(|errno| self.failure(errno))?,
+            };
+            (bytes, offset) = (&bytes[written..], offset + written as u64);
+        }
+        Ok(())
+    }
+
+    pub fn set_len(&self, length: u64) -> Result<()> {
+        retry(|| nix::unistd::ftruncate(&self.fd, length as i64))
+            .map_err(|errno| self.failure(errno))
+    }
+
+    pub fn failure(&self, errno: Errno) -> Problem {
+        self.name.folder.failure(&self.name.wanted)(errno)
+    }
+}
+
+impl NewName {
+    fn current(&self) -> &OsStr {
+        self.temporary.as_ref().unwrap_or(&self.wanted)
+    }
+
+    fn settle(&mut self) -> nix::Result<()> {
+        if let Some(temporary) = self.temporary.as_deref() {
+            self.folder.change(|dir| renameat(dir, temporary, dir, self.wanted.as_os_str()))?;
+        }
+        self.settled = true;
+        Ok(())
+    }
+}
+
+impl Drop for NewName {
+    fn drop(&mut self) {
+        if !self.settled {
+            let _ =
+                self.folder.change(|dir| unlinkat(dir, self.current(), UnlinkatFlags::NoRemoveDir));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The work that waits, and which of it goes next.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+
+use super::list::{Kind, Names, Piece};
+use super::place::{BUDGET, Opened};
+use super::{Dir, Hold};
+
+/// Listing pauses while this many files wait.
+const FILES_AHEAD: usize = 8192;
+
+pub enum Work<J> {
+    Entry(OsString, Option<Kind>),
+    /// Read the next piece of the listing, from this descriptor once it has begun.
+    List(Option<Arc<Opened>>),
+    Job(J),
+}
+
+pub type Task<N, J> = (Hold<N>, Work<J>);
+
+enum Unexplored<N> {
+    Subdirectories(Hold<N>, Names),
+    Unlisted(Hold<N>),
+}
+
+pub struct Queue<N, J> {
+    jobs: VecDeque<(Hold<N>, J)>,
+    /// Each keeps a descriptor open, so they go on before any other begins.
+    listings: Vec<(Hold<N>, Arc<Opened>)>,
+    /// A stack: depth first keeps few directories unfinished.
+    unexplored: Vec<Unexplored<N>>,
+    /// Taken from in turn, because file systems lock a directory to look up or create a name.
+    files: VecDeque<(Hold<N>, Names)>,
+    file_count: usize,
+}
+
+impl<N, J> Queue<N, J> {
+    pub fn new() -> Self {
+        Self {
+            jobs: VecDeque::new(),
+            listings: Vec::new(),
+            unexplored: Vec::new(),
+            files: VecDeque::new(),
+            file_count: 0,
+        }
+    }
+
+    /// At least this many tasks wait; zero only if none does.
+    pub fn backlog(&self) -> usize {
+        self.jobs.len() + self.listings.len() + self.unexplored.len() + self.file_count
+    }
+
+    pub fn add_job(&mut self, hold: Hold<N>, job: J) {
+        self.jobs.push_front((hold, job));
+    }
+
+    pub fn add_unlisted(&mut self, hold: Hold<N>) {
+        self.unexplored.push(Unexplored::Unlisted(hold));
+    }
+
+    pub fn add_subdirectory(&mut self, dir: &Arc<Dir<N>>, name: &OsStr) {
+        if let Some(Unexplored::Subdirectories(hold, names)) = self.unexplored.last_mut()
+            && Arc::ptr_eq(&hold.0, dir)
+        {
+            return names.push(name, Some(Kind::Directory));
+        }
+        let mut names = Names::default();
+        names.push(name, Some(Kind::Directory));
+        self.unexplored.push(Unexplored::Subdirectories(dir.hold(), names));
+    }
+
+    pub fn add_piece(&mut self, dir: &Arc<Dir<N>>, piece: Piece, rest: Arc<Opened>) {
+        if !piece.directories.is_empty() {
+            self.unexplored.push(Unexplored::Subdirectories(dir.hold(), piece.directories));
+        }
+        if !piece.others.is_empty() {
+            self.file_count += piece.others.len();
+            self.files.push_back((dir.hold(), piece.others));
+        }
+        self.listings.push((dir.hold(), rest));
+    }
+
+    /// The next task for one of `threads` threads.
+    pub fn take(&mut self, threads: usize) -> Option<Task<N, J>> {
+        if let Some((hold, job)) = self.jobs.pop_front() {
+            return Some((hold, Work::Job(job)));
+        }
+        let enough_directories = (2 * threads).min(BUDGET.directories / 4);
+        if self.file_count < FILES_AHEAD
+            && self.files.len() < enough_directories
+            && let Some(task) = self.explore()
+        {
+            return Some(task);
+        }
+        let (hold, mut names) = self.files.pop_front()?;
+        let (name, kind) = names.pop()?;
+        self.file_count -= 1;
+        if !names.is_empty() {
+            self.files.push_back((hold.0.hold(), names));
+        }
+        Some((hold, Work::Entry(name, kind)))
+    }
+
+    fn explore(&mut self) -> Option<Task<N, J>> {
+        if let Some((hold, opened)) = self.listings.pop() {
+            return Some((hold, Work::List(Some(opened))));
+        }
+        match self.unexplored.pop()? {
+            Unexplored::Unlisted(hold) => Some((hold, Work::List(None))),
+            Unexplored::Subdirectories(hold, mut names) => {
+                let (name, kind) = names.pop()?;
+                if !names.is_empty() {
+                    self.unexplored.push(Unexplored::Subdirectories(hold.0.hold(), names));
+                }
+                Some((hold, Work::Entry(name, kind)))
+            }
+        }
+    }
+}
