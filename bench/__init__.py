@@ -1,0 +1,1 @@
+"""Benchmarks: `make bench` runs every file in suites/, and `make bench ONLY=NAME` one."""

@@ -1,0 +1,1 @@
+"""One file a suite, each with `run(bench: Bench) -> Iterator[Table]`."""
