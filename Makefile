@@ -4,6 +4,7 @@
 # make demo       run a job on a throwaway cluster (DATA=DIR stages your own data)
 # make demo-shell get a prompt in that cluster
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
+# make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1; PUBLISH=1 updates the docs)
 # make lint       check formatting and run the linters
 
 PREFIX ?= /usr/local
@@ -30,7 +31,7 @@ BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast \
     $(if $(AS_ROOT),--config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]')
 
-.PHONY: all install uninstall deb rpm test-install $(FOR_CLUSTER)
+.PHONY: all bench install uninstall deb rpm test-install $(FOR_CLUSTER)
 
 all:
 	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
@@ -67,9 +68,15 @@ test-build: $(TARGET)/tools/slowfs
 	$(MAKE) all PROFILE=debug
 
 # libfuse is linked in, as another release's root has another libfuse.
-$(TARGET)/tools/slowfs: tools/slowfs.c
+$(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	mkdir -p $(@D)
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
+
+bench:
+	tools/setup.sh build cluster bench
+	$(MAKE) all $(TARGET)/tools/slowfs PROFILE=release
+	$(AS_ROOT) unshare --mount python3 -B -m bench --target "$(TARGET)" $(ONLY) \
+	    $(if $(SCALE),--scale $(SCALE)) $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(PUBLISH),--publish)
 
 PYTHON_FILES = $(shell git ls-files '*.py')
 lint:
