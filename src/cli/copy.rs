@@ -20,7 +20,7 @@ use crate::volume::MountTable;
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
 #[derive(clap::Args)]
 pub struct Args {
-    /// The file or directory to copy
+    /// The file or directory to copy, or a quoted glob whose matches land inside DEST
     #[arg(value_name = "SRC")]
     source: PathBuf,
     /// The copy's path; a directory that is already there is merged into
@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
-    let source = Source { path: args.source, glob: false, extract: args.extract };
+    let source = Source::named(args.source, args.extract);
     let control = limited(&global.config()?, &source.path)?;
     let (parent, name, merge) = locate(&args.destination)?;
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
@@ -60,7 +60,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
 }
 
 /// A control that keeps to the limits of the source's volume.
-fn limited(config: &Config, source: &Path) -> Result<Control> {
+pub(super) fn limited(config: &Config, source: &Path) -> Result<Control> {
     let control = Control::default();
     let absolute = std::path::absolute(source).on("read", source)?;
     if !config.volumes.is_empty()

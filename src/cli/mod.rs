@@ -1,6 +1,7 @@
 //! The `sstage` command. Each subcommand has a file with its `Args` and its `run`.
 
 mod copy;
+mod plan;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,12 +37,14 @@ impl Global {
 #[derive(Subcommand)]
 enum Command {
     Copy(copy::Args),
+    Plan(plan::Args),
 }
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
         Some(Command::Copy(args)) => copy::run(args, &global),
+        Some(Command::Plan(args)) => plan::run(args, &global),
         None => global.config().map(|_| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|problem| {

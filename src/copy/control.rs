@@ -49,6 +49,17 @@ impl Control {
         self.gauge.in_flight()
     }
 
+    /// Makes one request to the source from outside a walk, once the limit allows it.
+    pub(super) fn request<T>(&self, call: impl FnOnce() -> T) -> T {
+        while !self.gauge.try_begin() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let result = call();
+        self.gauge.end();
+        self.gauge.tick();
+        result
+    }
+
     /// Waits until `bytes` more may be read from the source.
     pub(super) fn throttle(&self, bytes: u64) {
         const SLICE_SECONDS: f64 = 0.05;

@@ -3,14 +3,18 @@
 //! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
 //! through `read` and writing through `write`.
 
+mod archive;
 mod control;
 mod exclude;
 mod file;
+mod glob;
 mod hard_links;
 mod links;
 mod problems;
 mod read;
+mod sample;
 mod scan;
+mod side_by_side;
 mod source;
 mod survey;
 mod tree;
@@ -23,6 +27,7 @@ use std::path::{Path, PathBuf};
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
 pub use nix::sys::stat::FileStat;
+pub use sample::{Forecast, forecast};
 pub use source::{run, survey};
 
 use crate::message::{Problem, Result};

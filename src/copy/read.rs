@@ -89,6 +89,16 @@ impl Input {
         Self { fd, stat, device, direct }
     }
 
+    /// Opens a file outside a walk. It does not wait if that is a pipe.
+    pub fn open(path: &std::path::Path) -> nix::Result<Self> {
+        let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+        let fd = retry(|| nix::fcntl::open(path, flags, nix::sys::stat::Mode::empty()))?;
+        let stat = retry(|| nix::sys::stat::fstat(&fd))?;
+        let direct = is_remote(fd.as_fd()).into();
+        let device = Device { number: stat.st_dev, direct, kernel_copies: false.into() };
+        Ok(Self::new(fd, stat, Arc::new(device)))
+    }
+
     /// Reads until `buffer` holds `wanted` bytes or the file ends, and returns how many it holds.
     pub fn read(&self, buffer: &mut [u8], offset: u64, wanted: usize) -> nix::Result<usize> {
         let mut filled = 0;

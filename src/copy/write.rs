@@ -262,6 +262,10 @@ impl Attributes {
 }
 
 impl Folder {
+    pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
+        Self { place, attributes }
+    }
+
     /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.
     fn change<T>(&self, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
         self.place.with(|dir| {

@@ -92,6 +92,11 @@ impl<N> Drop for Dir<N> {
 #[must_use]
 pub struct Hold<N>(Arc<Dir<N>>);
 
+/// How many threads may work on files at once, within the descriptor limit.
+pub fn most_threads() -> usize {
+    place::BUDGET.threads
+}
+
 /// Locks a mutex whose data stays sound even if a thread panicked, which ends the walk anyway.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

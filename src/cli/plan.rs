@@ -1,0 +1,223 @@
+//! `sstage plan`: answers "should I stage this?".
+
+use std::ffi::OsString;
+use std::fmt;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use nix::sys::statvfs::statvfs;
+use serde::Serialize;
+
+use super::Global;
+use super::copy::limited;
+use crate::config::Scratch;
+use crate::copy::{self, Excludes, Forecast, Options, Source};
+use crate::message::{Context, Result, bytes, counted, shown};
+use crate::stored;
+use crate::volume::MountTable;
+
+/// Fewer files than this stage within seconds, however they are kept.
+const MANY_FILES: u64 = 10_000;
+
+/// Show what staging would take: files, bytes, time and room
+#[derive(clap::Args)]
+pub struct Args {
+    /// Files, directories or quoted globs
+    #[arg(value_name = "SRC", required = true)]
+    sources: Vec<PathBuf>,
+    /// Plan for unpacking each SRC, an archive
+    #[arg(long)]
+    extract: bool,
+    /// Leave out names that match, or with a / in GLOB, paths below SRC
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<OsString>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Plan {
+    sources: Vec<Part>,
+    total: Need,
+    /// The value for sbatch's `--tmp`.
+    tmp: String,
+    /// `None` on a machine without a scratch root of its own.
+    scratch: Option<Room>,
+}
+
+#[derive(Serialize)]
+struct Part {
+    #[serde(with = "stored::path")]
+    path: PathBuf,
+    #[serde(flatten)]
+    need: Need,
+    /// The number of files costs more time than their size.
+    pack: bool,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Need {
+    files: u64,
+    bytes: u64,
+    inodes: u64,
+    disk_bytes: u64,
+    /// The counts were scaled up from a sample.
+    estimated: bool,
+    seconds: f64,
+}
+
+#[derive(Serialize)]
+struct Room {
+    #[serde(with = "stored::path")]
+    root: PathBuf,
+    /// Without the site's reserve.
+    free_bytes: u64,
+    /// Within the site's limit for one job.
+    free_inodes: u64,
+    fits: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
+    let config = global.config()?;
+    let options = Options { exclude: Excludes::new(&args.exclude)?, ..Options::default() };
+    let mut sources = Vec::new();
+    for path in args.sources {
+        let source = Source::named(path, args.extract);
+        let forecast = copy::forecast(&source, &options, &limited(&config, &source.path)?)?;
+        sources.push(Part::new(source, &forecast));
+    }
+    let total = sources.iter().fold(Need::default(), |sum, part| sum.plus(part.need));
+    let scratch = Room::for_need(total, &config.scratch)?;
+    let plan = Plan { sources, total, tmp: tmp_option(total.disk_bytes), scratch };
+    let text = if args.json { stored::json(&plan) } else { plan.to_string() };
+    writeln!(std::io::stdout(), "{text}").doing("print the plan")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Part {
+    fn new(source: Source, forecast: &Forecast) -> Self {
+        let &Forecast { totals, is_exact, seconds_for_files, seconds_for_bytes } = forecast;
+        let copy::Totals { files, bytes, inodes, disk_bytes } = totals;
+        let seconds = ((seconds_for_files + seconds_for_bytes) * 1000.0).round() / 1000.0;
+        let need = Need { files, bytes, inodes, disk_bytes, estimated: !is_exact, seconds };
+        let pack = !source.extract && files >= MANY_FILES && seconds_for_files > seconds_for_bytes;
+        Self { path: source.path, need, pack }
+    }
+}
+
+impl Need {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            files: self.files.saturating_add(other.files),
+            bytes: self.bytes.saturating_add(other.bytes),
+            inodes: self.inodes.saturating_add(other.inodes),
+            disk_bytes: self.disk_bytes.saturating_add(other.disk_bytes),
+            estimated: self.estimated || other.estimated,
+            seconds: self.seconds + other.seconds,
+        }
+    }
+}
+
+impl Room {
+    fn for_need(need: Need, scratch: &Scratch) -> Result<Option<Self>> {
+        let mounts = MountTable::read()?;
+        let root = mounts.resolve_local_links(&scratch.root);
+        if !mounts.holding(&root).is_some_and(|mount| mount.is_local()) || !root.is_dir() {
+            return Ok(None);
+        }
+        let disk = statvfs(&root).on("measure", &root)?;
+        let reserve = scratch.reserve.of(disk.blocks() * disk.fragment_size());
+        let free_bytes = (disk.blocks_available() * disk.fragment_size()).saturating_sub(reserve);
+        // A file system that makes inodes as they are needed reports none.
+        let on_disk = if disk.files() == 0 { u64::MAX } else { disk.files_available() };
+        let free_inodes = on_disk.min(scratch.max_files);
+        let fits = need.disk_bytes <= free_bytes && need.inodes <= free_inodes;
+        Ok(Some(Self { root: scratch.root.to_path_buf(), free_bytes, free_inodes, fits }))
+    }
+}
+
+/// A tenth more than the data, for the file system's own records, in a unit that Slurm takes.
+fn tmp_option(disk_bytes: u64) -> String {
+    match disk_bytes.saturating_add(disk_bytes / 10).div_ceil(1 << 20).max(1) {
+        mebibytes @ ..10_240 => format!("{mebibytes}M"),
+        mebibytes => format!("{}G", mebibytes.div_ceil(1024)),
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let about = if self.estimated { "about " } else { "" };
+        let time =
+            humantime::format_duration(Duration::from_secs(self.seconds.ceil().max(1.0) as u64));
+        let (files, size) = (counted(self.files, "file"), bytes(self.bytes));
+        write!(f, "{about}{files}, {size}, about {time} to read")
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for part in &self.sources {
+            writeln!(f, "{}: {}", shown(&part.path), part.need)?;
+        }
+        if self.sources.len() > 1 {
+            writeln!(f, "total: {}", self.total)?;
+        }
+        write!(f, "room: {} on disk; ", bytes(self.total.disk_bytes))?;
+        match &self.scratch {
+            None => writeln!(f, "this machine has no scratch to compare it with")?,
+            Some(Room { root, free_inodes, .. }) if self.total.inodes > *free_inodes => {
+                let files = counted(*free_inodes, "file");
+                writeln!(
+                    f,
+                    "does not fit {} here, which takes {files} and directories",
+                    shown(root)
+                )?;
+            }
+            Some(Room { root, free_bytes, fits, .. }) => {
+                let verdict = if *fits { "fits" } else { "does not fit" };
+                writeln!(
+                    f,
+                    "{verdict} {} here, which has {} free",
+                    shown(root),
+                    bytes(*free_bytes)
+                )?;
+            }
+        }
+        write!(f, "ask for: --tmp={}, plus what the job writes", self.tmp)?;
+        self.sources.iter().filter(|part| part.pack).try_for_each(|part| {
+            write!(
+                f,
+                "\nadvice: {} takes longer for the number of its files than for their size\n\
+                 hint: pack it once with `tar -cf DATA.tar DIR`, and stage DATA.tar::extract",
+                shown(&part.path)
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tmp_option_rounds_up_and_leaves_a_margin() {
+        assert_eq!([0, 100 << 20, 100 << 30].map(tmp_option), ["1M", "110M", "110G"]);
+    }
+
+    #[test]
+    fn packing_is_advised_when_many_files_cost_more_than_their_bytes() {
+        let advises = |files, seconds_for_files, extract| {
+            let totals = copy::Totals { files, ..Default::default() };
+            let forecast =
+                Forecast { totals, is_exact: true, seconds_for_files, seconds_for_bytes: 5.0 };
+            Part::new(Source { extract, ..Source::default() }, &forecast).pack
+        };
+        assert!(advises(50_000, 9.0, false));
+        assert!(!advises(50_000, 1.0, false));
+        assert!(!advises(50, 9.0, false));
+        assert!(!advises(50_000, 9.0, true));
+    }
+}
