@@ -123,3 +123,13 @@ fn the_destination_keeps_its_own_mode() {
     let script = "tar -C src -cf x.tar .; sstage copy --extract x.tar out >&2; stat -c %a out";
     assert_eq!(here.run(script), "700\n");
 }
+
+#[test]
+fn unpacking_again_replaces_files_and_links_without_writing_through_them() {
+    let here = Workspace::after(
+        "mkdir src out; echo new > src/a; ln src/a src/b; ln -s a src/c; tar -C src -cf x.tar .
+         echo old > other; ln other out/a; ln -s ../other out/b; touch out/c",
+    );
+    here.run("sstage copy --extract x.tar out; sstage copy --extract x.tar out; grep old other");
+    here.assert_same("src", "out", "%n");
+}

@@ -14,6 +14,8 @@ mod pax;
 mod queue;
 mod stream;
 mod tar;
+#[cfg(test)]
+mod tests;
 mod zip;
 
 use std::io::BufRead;
