@@ -1,7 +1,9 @@
 //! Stages a Slurm job's data on node-local disks, checks storage at submission, and cleans up.
 
+pub mod check;
 pub mod cli;
 pub mod config;
+pub mod container;
 pub mod copy;
 pub mod installed;
 pub mod logging;

@@ -1,5 +1,6 @@
 //! The `sstage` command. Each subcommand has a file with its `Args` and its `run`.
 
+mod check;
 mod copy;
 mod plan;
 
@@ -38,6 +39,9 @@ impl Global {
 enum Command {
     Copy(copy::Args),
     Plan(plan::Args),
+    Check(check::Args),
+    #[command(hide = true)]
+    CheckSubmission,
 }
 
 pub fn main() -> ExitCode {
@@ -45,6 +49,8 @@ pub fn main() -> ExitCode {
     let outcome: Result<ExitCode> = match command {
         Some(Command::Copy(args)) => copy::run(args, &global),
         Some(Command::Plan(args)) => plan::run(args, &global),
+        Some(Command::Check(args)) => check::run(args, &global),
+        Some(Command::CheckSubmission) => check::run_for_plugin(&global),
         None => global.config().map(|_| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|problem| {

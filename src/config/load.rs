@@ -6,7 +6,10 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use toml::Spanned;
+
 use super::Config;
+use crate::check::key_fault;
 use crate::message::{Context, Problem, Result, shown};
 
 pub const DEFAULT_PATH: &str = "/etc/slurm/sstage.toml";
@@ -36,6 +39,10 @@ impl Config {
 
     /// What is wrong between keys that are each well formed.
     fn first_fault(&self) -> Option<(Range<usize>, String)> {
+        let unknown_rule = |key: &Spanned<String>| Some((key.span(), key_fault(key.get_ref())?));
+        if let Some(fault) = self.checks.keys().find_map(unknown_rule) {
+            return Some(fault);
+        }
         self.volumes.iter().enumerate().find_map(|(index, volume)| {
             let repeated = self.volumes[..index].iter().any(|other| other.path() == volume.path());
             repeated.then(|| (volume.path.span(), "another volume has the same path".into()))

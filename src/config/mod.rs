@@ -27,6 +27,7 @@ pub struct Config {
     #[serde(rename = "volume")]
     pub volumes: Vec<Volume>,
     pub checks: BTreeMap<Spanned<String>, Level>,
+    pub containers: Containers,
     pub prune: prune::Prune,
 }
 
@@ -40,6 +41,7 @@ impl Default for Config {
             tmp: Tmp::default(),
             volumes: Vec::new(),
             checks: BTreeMap::new(),
+            containers: Containers::default(),
             prune: prune::Prune::default(),
         }
     }
@@ -114,6 +116,27 @@ impl Default for Tmp {
             sweep: ["/tmp", "/dev/shm"].map(AbsolutePath::known).into(),
             keep: ["enroot*", "krb5cc*"].into_iter().flat_map(globset::Glob::new).collect(),
             min_uid: 1000,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Containers {
+    /// For a site with no pyxis: sstage offers `--container-mounts`, and hands it to Apptainer.
+    pub offer_mounts: bool,
+    /// Where enroot's `hooks.d` and `mounts.d` may be.
+    pub enroot_config: Vec<AbsolutePath>,
+    /// What the site mounts in every container, at the same path.
+    pub site_mounts: Vec<AbsolutePath>,
+}
+
+impl Default for Containers {
+    fn default() -> Self {
+        Self {
+            offer_mounts: false,
+            enroot_config: ["/etc/enroot", "/usr/local/etc/enroot"].map(AbsolutePath::known).into(),
+            site_mounts: Vec::new(),
         }
     }
 }

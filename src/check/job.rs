@@ -1,0 +1,294 @@
+//! Turns a submission into launches: first the job itself, then each command of its script.
+
+use std::path::Path;
+
+use nix::unistd::{User, getuid};
+
+use super::directives;
+use super::launch::{Launch, Setting};
+use super::options::{Client, Options, PYXIS_OPTIONS, components};
+use super::script::{self, ARGUMENTS, Command, Variables};
+use super::site::Site;
+use super::submission::{Script, Submission, add_pyxis_variables};
+use super::text::{JOB_ID, UNKNOWN, absolute, among, is_known, last_name};
+use super::uses::{self, CACHE_VARIABLES, Role, Use};
+use super::view::View;
+use crate::message::{Problem, Result, shown};
+use crate::request::TMP_DIR;
+
+/// How deep `bash -c` is followed.
+const MAX_DEPTH: usize = 4;
+
+pub struct Job<'a> {
+    pub submission: &'a Submission,
+    pub site: &'a Site<'a>,
+    pub script: Option<Script>,
+    pub launches: Vec<Launch>,
+    /// Links that the script makes, so that paths through them lead elsewhere than they do now.
+    links: Vec<String>,
+}
+
+impl<'a> Job<'a> {
+    /// With one launch, made from the options and the command.
+    pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
+        // The client has read the script. If we cannot, it is not where we looked.
+        let script = submission.script().ok().flatten();
+        let mut job = Self { submission, site, script, launches: Vec::new(), links: Vec::new() };
+        let mut options = submission.options.clone();
+        if submission.component > 0 && submission.client == Client::Sbatch {
+            // Only the first component runs the script, and has a log.
+            options.0.retain(|(name, _)| !among(name, "output error"));
+            options.push("output", "none");
+        }
+        add_pyxis_variables(&mut options, |name| submission.variable(name).map(Into::into));
+        let mut launch = Launch::of_client(
+            submission.client,
+            options,
+            submission.request.clone(),
+            &submission.dir,
+        );
+        let typed = submission.typed();
+        launch.typed = typed.options;
+        match submission.client {
+            Client::Srun => launch.command = typed.command,
+            Client::Salloc => launch.image_may_follow = true,
+            Client::Sbatch => {
+                let text = job.script.as_ref().map(|script| String::from_utf8_lossy(&script.text));
+                launch.image_may_follow = text.as_ref().is_none_or(|text| {
+                    text.lines().any(|line| {
+                        !line.starts_with('#')
+                            && ["srun", "source"].iter().any(|word| line.contains(word))
+                    }) && ["container-im", "container-name", "PYXIS_", "source"]
+                        .iter()
+                        .any(|word| text.contains(word))
+                });
+                launch.directives =
+                    text.map_or(Vec::new(), |text| directives::read(text.as_bytes()));
+                launch.directives.retain(|directive| directive.component == submission.component);
+            }
+        }
+        let variables = job.variables(&launch);
+        job.add_client(&mut launch, &submission.dir);
+        let setting = launch.setting();
+        if !submission.is_step() {
+            job.add_caches(&mut launch, &setting, &variables, false);
+        }
+        job.add_command(launch, &setting);
+        job
+    }
+
+    /// Adds the commands of the batch script, or of the `bash -c` that srun runs.
+    pub fn read_script(&mut self) -> Result<()> {
+        let top = self.launches[0].clone();
+        let variables = self.variables(&top);
+        let inline = uses::shell_text(uses::unwrapped(&top.command));
+        let (name, text, arguments) = match (&self.script, inline) {
+            _ if self.submission.component > 0 && inline.is_none() => return Ok(()),
+            (Some(script), _) => {
+                (shown(&script.name).to_string(), &script.text[..], &script.arguments[..])
+            }
+            (None, Some((text, arguments))) => {
+                ("the shell text".into(), text.as_bytes(), arguments)
+            }
+            (None, None) => return Ok(()),
+        };
+        let setting = top.setting();
+        let commands = commands(text, arguments, variables, &setting)
+            .map_err(|why| Problem::new(format!("{name} was not checked, as {why}")))?;
+        for command in commands {
+            self.add(&format!("{name}:{}", command.line), command, &setting, &top, 0);
+        }
+        Ok(())
+    }
+
+    /// Adds one command of a script that `outer` runs.
+    fn add(
+        &mut self,
+        place: &str,
+        command: Command,
+        setting: &Setting,
+        outer: &Launch,
+        depth: usize,
+    ) {
+        let Command { words, redirects, is_conditional, variables, .. } = command;
+        let words = uses::unwrapped(&words);
+        let here = Setting { dir: variables.value("PWD"), ..setting.clone() };
+        let plain = Launch {
+            place: Some(place.into()),
+            is_conditional: is_conditional || outer.is_conditional,
+            dir: here.dir.clone(),
+            ..Launch::default()
+        };
+        let mut launch = Launch { command: words.into(), ..plain.clone() };
+        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, Use::redirect(path)));
+        let mut starts = vec![(launch, here.clone())];
+        if words.first().and_then(|name| Client::named(name)) == Some(Client::Srun) {
+            for typed in components(Client::Srun, &words[1..]) {
+                let mut step = self.step(&typed.options, &variables, &here);
+                // An unknown word where the command belongs may hold more options.
+                step.image_may_follow = typed.command.first().is_none_or(|word| !is_known(word));
+                step = Launch {
+                    place: plain.place.clone(),
+                    is_conditional: plain.is_conditional,
+                    typed: typed.options,
+                    command: typed.command,
+                    ..step
+                };
+                self.add_client(&mut step, &here.dir);
+                let setting = step.setting();
+                starts.push((step, setting));
+            }
+        }
+        for (mut launch, setting) in starts {
+            let words = uses::unwrapped(&launch.command).to_vec();
+            if words.first().is_some_and(|name| {
+                is_known(name) && !among(last_name(name), "srun cd : echo mkdir set [ test")
+            }) {
+                self.add_caches(&mut launch, &setting, &variables, true);
+            }
+            let runner = Launch { uses: Vec::new(), ..launch.clone() };
+            self.add_command(launch, &setting);
+            if let (Some((text, arguments)), true) = (uses::shell_text(&words), depth < MAX_DEPTH) {
+                for command in commands(text.as_bytes(), arguments, variables.for_child(), &setting)
+                    .unwrap_or_default()
+                {
+                    self.add(place, command, &setting, &runner, depth + 1);
+                }
+            }
+        }
+    }
+
+    /// An srun in the script. It inherits the job's pyxis options.
+    fn step(&self, typed: &Options, variables: &Variables, here: &Setting) -> Launch {
+        let mut options = self.submission.options.clone();
+        options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
+        options.0.extend(typed.0.clone());
+        add_pyxis_variables(&mut options, |name| {
+            variables.exported(name).filter(|value| value != UNKNOWN)
+        });
+        let is_hidden = |name| {
+            !options.has(name)
+                && variables.variable(&crate::container::pyxis_variable(name)).exported
+        };
+        if is_hidden("container-mounts") {
+            options.push("container-mounts", UNKNOWN);
+        }
+        let dir = if matches!(here.view, View::Host) { &here.dir } else { UNKNOWN };
+        let known = Options(typed.0.iter().filter(|(_, value)| is_known(value)).cloned().collect());
+        let start = absolute(dir, typed.get("chdir").unwrap_or_default());
+        let request = known.request(&start, self.submission.variable("HOME")).unwrap_or_default();
+        Launch::of_client(Client::Srun, options, request, dir)
+    }
+
+    /// Adds the paths that a client's options name.
+    fn add_client(&self, launch: &mut Launch, cwd: &str) {
+        let host = Setting::host(&launch.dir);
+        let mut found = launch.host_uses(cwd, "%u");
+        if found.iter().any(|used| used.path.contains("%u"))
+            && let Ok(Some(user)) = User::from_uid(getuid())
+        {
+            found = launch.host_uses(cwd, &user.name);
+        }
+        found.into_iter().for_each(|used| self.add_use(launch, &host, used));
+        if let Some(dir) =
+            launch.options.get("container-workdir").filter(|_| launch.has_container())
+        {
+            let (setting, used) =
+                (launch.setting(), Use::likely(Role::Read, "--container-workdir=", dir));
+            self.add_use(launch, &setting, used);
+        }
+    }
+
+    fn add_caches(
+        &self,
+        launch: &mut Launch,
+        setting: &Setting,
+        variables: &Variables,
+        set_by_script: bool,
+    ) {
+        for name in CACHE_VARIABLES.split(' ') {
+            let value = variables.exported(name).filter(|value| value.starts_with('/'));
+            if let (Some(value), true) =
+                (value, variables.variable(name).line.is_some() == set_by_script)
+            {
+                self.add_use(
+                    launch,
+                    setting,
+                    Use::likely(Role::Cache, &format!("{name}="), &value),
+                );
+            }
+        }
+    }
+
+    /// Adds the launch, with the paths of its command.
+    fn add_command(&mut self, mut launch: Launch, setting: &Setting) {
+        let command = launch.command.clone();
+        let words = uses::unwrapped(&command);
+        let holder = if launch.client.is_some() { &launch } else { &self.launches[0] };
+        let inside = holder
+            .through_apptainer(words, &setting.dir)
+            .filter(|_| self.site.config.containers.offer_mounts);
+        let (words, setting) =
+            inside.as_ref().map_or((words, setting), |(words, setting)| (words, setting));
+        // With `--multi-prog` the command names a file of commands.
+        if uses::shell_text(words).is_none() && !launch.options.has("multi-prog") {
+            let matters =
+                |used: &Use| used.role != Role::Read || matches!(setting.view, View::Container(_));
+            for used in uses::of_command(words).into_iter().filter(matters) {
+                self.add_use(&mut launch, setting, used);
+            }
+        }
+        if let [program, .., link] = words
+            && last_name(program) == "ln"
+        {
+            self.links.push(absolute(&setting.dir, link));
+        }
+        self.launches.push(launch);
+    }
+
+    fn add_use(&self, launch: &mut Launch, setting: &Setting, used: Use) {
+        let path = absolute(&setting.dir, &used.path);
+        if !launch.is_conditional
+            && !self.links.iter().any(|link| Path::new(&path).starts_with(link))
+        {
+            launch.uses.push(setting.land(used, self.site));
+        }
+    }
+
+    /// What the job's script or command starts with.
+    fn variables(&self, top: &Launch) -> Variables {
+        let submission = self.submission;
+        let exports_all =
+            top.options.get("export").is_none_or(|list| list.eq_ignore_ascii_case("all"));
+        let id =
+            submission.variable("SLURM_JOB_ID").filter(|_| submission.is_step()).unwrap_or(JOB_ID);
+        let scratch = self.site.config.scratch.of_job(id).to_string_lossy().into_owned();
+        let is_kept =
+            |name: &str| !name.starts_with("SLURM") && (exports_all || among(name, "HOME USER"));
+        let kept = submission.environment.iter().filter(|(name, _)| is_kept(name));
+        let jobs_own = [
+            ("SLURM_JOB_ID", id),
+            ("SLURM_JOBID", id),
+            ("SLURM_SUBMIT_DIR", if submission.is_step() { UNKNOWN } else { &submission.dir }),
+            ("SLURM_TMPDIR", &scratch),
+            ("SSTAGE_DIR", &scratch),
+        ];
+        let tmp = format!("{scratch}/{TMP_DIR}");
+        let all = [("TMPDIR", &*tmp)]
+            .into_iter()
+            .chain(kept.map(|(name, value)| (&**name, &**value)))
+            .chain(jobs_own);
+        Variables::inherit(all, exports_all)
+    }
+}
+
+fn commands(
+    text: &[u8],
+    arguments: &[String],
+    mut variables: Variables,
+    setting: &Setting,
+) -> Result<Vec<Command>> {
+    variables.set(ARGUMENTS, arguments.into(), None);
+    variables.set("PWD", vec![setting.dir.clone()], None);
+    script::commands(text, variables)
+}

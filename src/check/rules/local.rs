@@ -1,0 +1,118 @@
+//! Files that only one node has.
+
+use std::path::Path;
+
+use super::writes::{described, write_elsewhere};
+use super::{Found, Scope};
+use crate::check::launch::Launch;
+use crate::check::options::Client;
+use crate::check::site::{Class, real_path};
+use crate::check::text::{absolute, among, is_known, last_name, may_overlap};
+use crate::check::uses::{Role, Use, unwrapped};
+use crate::check::view::{Spot, is_settled};
+use crate::message::shown;
+
+const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
+
+pub fn output(scope: &Scope) -> Vec<Found> {
+    let judge = |(used, spot): (&Use, &Spot)| {
+        let place = in_scratch(scope, &spot.path);
+        let is_kept =
+            is_copied_later(scope, spot) || place.is_some_and(|place| is_staged_out(scope, place));
+        if spot.storage.class != Class::NodeLocal || is_kept || is_written_here(scope, used) {
+            return None;
+        }
+        let what = described(scope, used, spot);
+        Some(
+            match place
+                .filter(|_| used.role == Role::Result && !used.flag.starts_with("--stage-out"))
+            {
+                Some(place) => {
+                    let source = place.iter().next().unwrap_or(".".as_ref());
+                    let dest = scope.site.writable_dir().join("results-%j");
+                    let cause = format!(
+                        "{what} is in the job's scratch, which is deleted when the job ends"
+                    );
+                    Found::new(cause, format!("add --stage-out={}:{}", shown(source), shown(&dest)))
+                }
+                None => {
+                    let root = shown(&spot.storage.root);
+                    let cause = format!(
+                        "{what} is in {root} on one node, which other nodes cannot see and a restart erases"
+                    );
+                    Found::new(cause, write_elsewhere(scope, used))
+                }
+            },
+        )
+    };
+    scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge).collect()
+}
+
+pub fn image(scope: &Scope) -> Vec<Found> {
+    let Some(image) = super::sources::image_file(scope.launch) else { return Vec::new() };
+    let path = real_path(image.as_ref());
+    let storage = scope.site.storage(&path);
+    // A step may well use what its job put on each node.
+    let is_jobs_own = scope.job.submission.is_step()
+        || super::sources::may_be_made(scope, &path)
+        || in_scratch(scope, &path).is_some();
+    let is_provided = scope.site.config.volumes.iter().any(|volume| volume.path() == storage.root);
+    if storage.class != Class::NodeLocal || is_jobs_own || is_provided || !is_settled(&path) {
+        return Vec::new();
+    }
+    let cause = format!(
+        "--container-image={image} is in {}, and each node has its own",
+        shown(&storage.root)
+    );
+    let shared = scope.site.writable_dir().join(last_name(&image));
+    vec![Found::new(
+        cause,
+        format!("move it to a shared volume, as in --container-image={}", shown(&shared)),
+    )]
+}
+
+/// The part of `path` below a job's scratch directory.
+pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
+    let mut names = path.strip_prefix(&*scope.site.config.scratch.root).ok()?.iter();
+    let job = names.next()?.to_str()?;
+    (job == "%j" || job.parse::<u32>().is_ok()).then_some(names.as_path())
+}
+
+fn is_staged_out(scope: &Scope, place: &Path) -> bool {
+    let launches = || scope.job.launches.iter();
+    let requests =
+        launches().map(|launch| &launch.request).chain([&scope.job.submission.job_request]);
+    let covers = |source: &Path| {
+        source == Path::new(".")
+            || may_overlap(
+                source.to_string_lossy().trim_start_matches("./"),
+                &place.to_string_lossy(),
+            )
+    };
+    launches().any(|launch| !launch.typed.all("stage-out").all(is_known))
+        || requests.flat_map(|request| &request.out).any(|out| covers(out.source.as_path()))
+}
+
+fn is_copied_later(scope: &Scope, spot: &Spot) -> bool {
+    let path = spot.path.to_string_lossy();
+    let copies = |launch: &Launch| match unwrapped(&launch.command) {
+        [program, arguments @ ..] if among(last_name(program), COPIERS) => arguments
+            .iter()
+            .filter(|word| !word.starts_with('-'))
+            .any(|word| may_overlap(&absolute(&launch.dir, word), &path)),
+        _ => false,
+    };
+    // A trap runs last wherever it stands, and we have not read its code.
+    let is_trap = |launch: &Launch| launch.command.first().is_some_and(|name| name == "trap");
+    scope.later.iter().any(copies) || scope.job.launches.iter().any(is_trap)
+}
+
+/// srun writes a log that all tasks share on the machine where it runs, which here is the user's.
+fn is_written_here(scope: &Scope, used: &Use) -> bool {
+    let is_login =
+        scope.launch.place.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
+    let is_per_task = used.path.split('%').skip(1).any(|rest| {
+        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['t', 'n', 'N'])
+    });
+    used.role == Role::Log && scope.launch.client == Some(Client::Srun) && is_login && !is_per_task
+}

@@ -1,0 +1,98 @@
+//! Reads a shell script into the commands that it would run. None of it is ever run.
+
+mod simple;
+mod variables;
+mod walk;
+mod words;
+
+use std::rc::Rc;
+
+use brush_parser::ast::Program;
+use brush_parser::{ParserOptions, parse_tokens, uncached_tokenize_str};
+
+use super::text::{UNKNOWN, among, last_name};
+use crate::message::{Problem, Result, bytes};
+pub use variables::{ARGUMENTS, Variables};
+
+pub const MAX_BYTES: usize = 1 << 20;
+/// Counted as they are followed, so each turn of a loop and each call of a function adds to it.
+pub const MAX_COMMANDS: usize = 20_000;
+/// The parser recurses into brackets, and its time can double with each.
+const MAX_NESTING: usize = 12;
+
+const SHELLS: &str = "sh bash dash ksh zsh";
+
+/// One simple command, with its words expanded as far as they can be known.
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub line: usize,
+    pub words: Vec<String>,
+    /// The files that its output is sent to.
+    pub redirects: Vec<String>,
+    /// It lies in a branch that may not be taken.
+    pub is_conditional: bool,
+    pub variables: Rc<Variables>,
+}
+
+/// The commands of `script`. There are none if it is not valid shell, and an error past a limit.
+pub fn commands(script: &[u8], variables: Variables) -> Result<Vec<Command>> {
+    if script.len() > MAX_BYTES {
+        return Err(Problem::new(format!("it is larger than {}", bytes(MAX_BYTES as u64))));
+    }
+    let text = String::from_utf8_lossy(script);
+    let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
+    if interpreter.is_some_and(|line| !line.split_whitespace().any(is_shell)) {
+        return Ok(Vec::new());
+    }
+    let mut shell = walk::Shell::new(variables);
+    if let Some(program) = parse(&without_placeholders(&text)) {
+        shell.program(&program);
+    }
+    if shell.steps > MAX_COMMANDS {
+        return Err(Problem::new(format!("it runs more than {MAX_COMMANDS} commands")));
+    }
+    Ok(shell.commands)
+}
+
+pub fn is_shell(program: &str) -> bool {
+    among(last_name(program), SHELLS)
+}
+
+fn parse(text: &str) -> Option<Program> {
+    let mut depths = text.bytes().scan(0usize, |depth, byte| {
+        match byte {
+            b'(' | b'{' => *depth += 1,
+            b')' | b'}' => *depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        Some(*depth)
+    });
+    if depths.any(|depth| depth > MAX_NESTING) {
+        return None;
+    }
+    let options = ParserOptions::default();
+    let tokens = uncached_tokenize_str(text, &options.tokenizer_options()).ok()?;
+    parse_tokens(&tokens, &options).ok()
+}
+
+/// A template's unfilled `<account>` would read as two redirections.
+fn without_placeholders(text: &str) -> String {
+    let is_name = |name: &str| {
+        let is_inner = |c: char| c.is_alphanumeric() || " _-".contains(c);
+        name.starts_with(char::is_alphabetic) && !name.ends_with(' ') && name.chars().all(is_inner)
+    };
+    let mut parts = text.split('<');
+    let mut plain = String::from(parts.next().unwrap_or_default());
+    for part in parts {
+        match part.split_once('>') {
+            Some((name, rest)) if is_name(name) && !plain.ends_with('<') => {
+                plain.extend([UNKNOWN, rest])
+            }
+            _ => plain.extend(["<", part]),
+        }
+    }
+    plain
+}
+
+#[cfg(test)]
+mod tests;

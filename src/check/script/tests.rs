@@ -1,0 +1,100 @@
+use super::*;
+
+/// Each `run` that is sure to be reached, with `|` between its words and `?` for the unknown.
+fn runs(script: &str) -> Vec<String> {
+    let environment = [("HOME", "/home/a"), ("PWD", "/w"), ("GIVEN", "g")];
+    let mut variables = Variables::inherit(environment.into_iter(), true);
+    variables.set(ARGUMENTS, vec!["first".into()], None);
+    let commands = commands(script.as_bytes(), variables).unwrap().into_iter();
+    let runs =
+        commands.filter(|c| !c.is_conditional && c.words.first().is_some_and(|name| name == "run"));
+    runs.map(|command| command.words[1..].join("|").replace(UNKNOWN, "?")).collect()
+}
+
+#[track_caller]
+fn each_runs(cases: &[(&str, &[&str])]) {
+    for (script, expected) in cases {
+        assert_eq!(runs(script), *expected, "{script}");
+    }
+}
+
+#[test]
+fn plain_variables_are_followed() {
+    each_runs(&[
+        ("A=/a; B=/b; run --m=$A:$A,$B:/c $A/$B/d", &["--m=/a:/a,/b:/c|/a//b/d"]),
+        (": \"${M:=/p:/p}\"; run $M ${GIVEN:?} ${1:-x} ${2:-y} $NEVER", &["/p:/p|g|first|y|?"]),
+        (
+            "readonly A=1; export B=$A; A2=x; A2+=y; run $B $A2 ${B:+--b=$B} ${NO:+x}",
+            &["1|xy|--b=1"],
+        ),
+        (
+            "A=(--m \"a b\"); A+=(c); E=(); run \"${A[@]}\" \"${E[@]}\" \"${A[*]}\"",
+            &["--m|a b|c|--m a b c"],
+        ),
+        ("F='--m /a'; run $F \"$F\" '$F' \\$F \"\"", &["--m|/a|--m /a|$F|$F|"]),
+        (
+            "cd sub; run $(pwd):`pwd`\"/x\"'/y' ~/z --a=~/z",
+            &["/w/sub:/w/sub/x/y|/home/a/z|--a=~/z"],
+        ),
+        ("A=a\\\nb; run $A \\\n  \"c \\\nd\"", &["ab|c d"]),
+        ("A=1 true; A=2 run $A; (B=1); B=2 | cat; run $B", &["?", "?"]),
+    ]);
+}
+
+#[test]
+fn what_only_running_could_tell_is_unknown() {
+    each_runs(&[
+        (
+            "run /a/$(date +%s) ${HOME%/*} $((1+2)) /{a,b}/c $SLURM_PROCID ${SLURM_X:-0}",
+            &["/a/?|?|?|/?|?|?"],
+        ),
+        ("A=1; source ./settings.sh; run $A ${B:-x} $HOME", &["?|?|/home/a"]),
+        ("A=1; . venv/bin/activate; run $A", &["1"]),
+        ("A=1; B=1; read A; ((B++)); shift; run $A $B $1", &["?|?|?"]),
+        ("A=1; export $(cat .env); run $A", &["?"]),
+        ("A=1; B=1; if [ -d /x ]; then A=2; fi; run $A $B", &["?|1"]),
+        ("A=1; if [ -d /x ]; then . ./x.sh; fi; run $A", &["?"]),
+        ("run --account=<your account> /a/<user>/b", &["--account=?|/a/?/b"]),
+    ]);
+}
+
+#[test]
+fn only_branches_that_are_sure_to_be_taken_count() {
+    each_runs(&[
+        ("if false; then run a; elif [ $GIVEN = g ]; then run b; else run c; fi", &["b"]),
+        ("if [[ -z $GIVEN ]]; then run a; fi; if [[ $GIVEN == g ]]; then run b; fi", &["b"]),
+        ("if grep -q a b; then run a; else run b; fi; [ -e x ] && run c; prepare || run d", &[]),
+        ("cd /x || exit; prepare && run a; exit; run b", &["a"]),
+        (
+            "case $GIVEN in f) run a;; g|h) run b;; *) run c;; esac; case $X in *) run d;; esac",
+            &["b"],
+        ),
+        ("never() { run a; }; f() { local A=$1; run $A; }; A=0; f 1; run $A $1", &["1", "0|first"]),
+        ("for i in a b; do run $i & done; for i in *.x; do run $i; done | cat", &["a", "b", "?"]),
+        (
+            "while true; do run a; break; done; while read x; do run b; done; trap 'run c' EXIT",
+            &["a"],
+        ),
+    ]);
+}
+
+#[test]
+fn text_is_a_command_only_where_the_shell_makes_it_one() {
+    each_runs(&[
+        ("# run a\necho run b\ncat > x.sh <<EOF\nrun c\nEOF\n", &[]),
+        ("read -r -d '' C <<EOF\nrun $GIVEN \\$HOME\nEOF\neval \"$C\"", &["g|/home/a"]),
+        ("C=$(cat <<'EOF'\nrun a \\\n b\nEOF\n)\neval \"$C\"", &["a|b"]),
+        ("run a \\ \n b", &["a| "]),
+        ("#!/usr/bin/env python3\nrun", &[]),
+        ("run a\nif then (", &[]),
+    ]);
+}
+
+#[test]
+fn a_script_that_explodes_ends_quickly() {
+    assert_eq!(runs(&format!("A=x\n{}run $A", "A=$A$A$A$A\n".repeat(8))), ["?"]);
+    assert_eq!(runs(&format!("run {}x{}", "$(".repeat(5000), ")".repeat(5000))), [""; 0]);
+    let refusal = |script: &[u8]| commands(script, Variables::default()).unwrap_err().cause;
+    assert!(refusal(b"f() { f; f; f; f; f; }; f").contains("20000 commands"));
+    assert!(refusal(&vec![b'#'; MAX_BYTES + 1]).contains("1.0 MiB"));
+}

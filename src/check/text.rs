@@ -1,0 +1,57 @@
+//! Words and paths of which a part may not be known.
+
+use std::path::Path;
+
+/// Stands for text that cannot be known. Bytes that are not UTF-8 turn into it as well.
+pub const UNKNOWN: &str = "\u{fffd}";
+
+/// Stands for the id of a job that does not exist yet, as it does in Slurm's patterns.
+pub const JOB_ID: &str = "%j";
+
+pub fn is_known(text: &str) -> bool {
+    !text.contains(UNKNOWN)
+}
+
+/// Whether `path` names one file today: it has no unknown part, `%` pattern or `$`.
+pub fn is_literal(path: &str) -> bool {
+    is_known(path) && !path.contains(['%', '$', '`', '"'])
+}
+
+/// `path` as seen from `dir`. It starts with `/` unless its start is unknown.
+pub fn absolute(dir: &str, path: &str) -> String {
+    if path.starts_with('/') || path.starts_with(UNKNOWN) {
+        return path.into();
+    }
+    Path::new(dir).join(path).components().as_path().to_string_lossy().into_owned()
+}
+
+pub fn last_name(path: &str) -> &str {
+    path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
+}
+
+/// Whether one may lie inside the other, whatever their unknown parts and wildcards turn out to be.
+pub fn may_overlap(one: &str, other: &str) -> bool {
+    let is_open = |name: &std::ffi::OsStr| {
+        let name = name.to_string_lossy();
+        !is_literal(&name) || name.contains(['*', '?', '[']) || name == ".."
+    };
+    let pairs = Path::new(one).iter().zip(Path::new(other).iter());
+    pairs.filter(|(a, b)| a != b).take(1).all(|(a, b)| is_open(a) || is_open(b))
+}
+
+/// Whether `word` is in a list that is written with spaces.
+pub fn among(word: &str, list: &str) -> bool {
+    list.split_ascii_whitespace().any(|listed| listed == word)
+}
+
+/// The candidate that `typed` is most likely a slip for.
+pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl Iterator<Item = T>) -> Option<T> {
+    let most = (typed.len() / 4).clamp(1, 3);
+    let typed = typed.to_lowercase();
+    candidates
+        .filter(|name| name.as_ref().len().abs_diff(typed.len()) <= most)
+        .map(|name| (strsim::osa_distance(&typed, &name.as_ref().to_lowercase()), name))
+        .filter(|(distance, _)| *distance <= most)
+        .min_by(|a, b| (a.0, a.1.as_ref()).cmp(&(b.0, b.1.as_ref())))
+        .map(|(_, name)| name)
+}

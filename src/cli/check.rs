@@ -1,0 +1,90 @@
+//! `sstage check`, and the hidden command through which the plugin runs the same checks.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::process::ExitCode;
+
+use super::Global;
+use crate::check::{self, Client, Finding, Submission};
+use crate::config::Config;
+use crate::message::{Context, Result};
+use crate::stored::{self, Format};
+use crate::sys::command;
+
+/// Run the checks made at submission, without submitting
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sstage check job.sh
+  sstage check job.sh -- --chdir=/pfs/run
+  sstage check -- srun --container-image=./image.sqsh python train.py")]
+pub struct Args {
+    /// The batch script
+    #[arg(required_unless_present = "command")]
+    script: Option<OsString>,
+    /// A whole srun, sbatch or salloc command, or sbatch's options for SCRIPT
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
+    let (json, lines) = (args.json, args.command_lines());
+    let gather = move |config: &Config| {
+        let slurm_release = slurm_release(config);
+        let read = |(client, arguments)| {
+            Submission { slurm_release, ..Submission::here(client, arguments) }.read_options()
+        };
+        Ok(lines.into_iter().map(read).collect::<Result<Vec<_>>>()?.concat())
+    };
+    let mut findings = Vec::new();
+    check::within_deadline(global.config()?, gather, |finding| findings.push(finding))?;
+    if json {
+        let listed = findings.iter().map(|Finding { level, problem }| {
+            serde_json::json!({"level": level, "rule": problem.rule, "cause": problem.cause, "hint": problem.hint})
+        });
+        println!("{}", stored::json(&listed.collect::<Vec<_>>()));
+    } else {
+        findings.iter().for_each(|finding| eprintln!("{}", finding.message()));
+    }
+    Ok(if findings.iter().any(Finding::refuses) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Reads a submission from standard input, and prints a line of JSON for each finding.
+pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
+    let mut input = Vec::new();
+    std::io::stdin().read_to_end(&mut input).doing("read standard input")?;
+    let gather = move |_: &Config| Ok(vec![Submission::decode(&input)?]);
+    check::within_deadline(global.config()?, gather, |finding| {
+        println!("{}", stored::json(&finding))
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn command_lines(self) -> Vec<(Client, Vec<String>)> {
+        let text = |word: OsString| word.to_string_lossy().into_owned();
+        let mut words: Vec<String> = self.command.into_iter().map(text).collect();
+        let named = words.first().and_then(|name| Client::named(name));
+        words.drain(..usize::from(named.is_some()));
+        match (self.script.map(text), named) {
+            (None, client) => vec![(client.unwrap_or(Client::Srun), words)],
+            (Some(script), None | Some(Client::Sbatch)) => {
+                vec![(Client::Sbatch, [words, vec!["--".into(), script]].concat())]
+            }
+            (Some(script), Some(client)) => {
+                vec![(Client::Sbatch, vec!["--".into(), script]), (client, words)]
+            }
+        }
+    }
+}
+
+fn slurm_release(config: &Config) -> Option<(u32, u32)> {
+    let said =
+        command::run(config.slurm_command("sbatch").arg("--version"), b"", check::DEADLINE / 2)
+            .ok()?;
+    let said = String::from_utf8(said.stdout).ok()?;
+    let mut numbers = said.split([' ', '.']).filter_map(|word| word.parse().ok());
+    numbers.next().zip(numbers.next())
+}
