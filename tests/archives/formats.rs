@@ -133,3 +133,16 @@ fn unpacking_again_replaces_files_and_links_without_writing_through_them() {
     here.run("sstage copy --extract x.tar out; sstage copy --extract x.tar out; grep old other");
     here.assert_same("src", "out", "%n");
 }
+
+#[test]
+fn read_only_directories_are_filled_without_privileges_and_can_be_filled_again() {
+    let here = Workspace::after(
+        "mkdir -p src/a/b; touch src/a/b/c; chmod -R a-w src; tar -C src -cf x.tar a",
+    );
+    for _ in 0..2 {
+        here.run(
+            r#"setpriv --bounding-set=-all "$SSTAGE" --config "$CONFIG" copy --extract x.tar out"#,
+        );
+        here.assert_same("src", "out", "%m %Ts");
+    }
+}

@@ -10,7 +10,7 @@ use std::sync::{Mutex, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::AtFlags;
-use nix::sys::stat::{Mode, fstatat, mkdirat};
+use nix::sys::stat::{Mode, fchmod, fstatat, mkdirat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
@@ -97,7 +97,12 @@ impl<'a> Cursor<'a> {
         if member.path.as_os_str().is_empty() {
             return Ok(());
         }
-        self.enter(&member.path, member.mode & 0o777 | 0o700)?;
+        let meanwhile = member.mode & 0o777 | 0o700;
+        let folder = self.enter(&member.path, meanwhile)?;
+        if member.mode & 0o200 == 0 {
+            // An earlier unpacking left it read-only. If this fails, so will the first write.
+            let _ = folder.place.with(|dir| fchmod(dir, Mode::from_bits_truncate(meanwhile)));
+        }
         let mut directories = lock(&self.destination.directories);
         if directories.get(&member.path).is_none_or(|(archive, _)| *archive <= self.archive) {
             directories.insert(member.path.clone(), (self.archive, attributes(member)));
