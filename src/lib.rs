@@ -8,6 +8,7 @@ pub mod copy;
 pub mod installed;
 pub mod logging;
 pub mod message;
+pub mod prune;
 pub mod remove;
 pub mod request;
 pub mod stored;

@@ -3,6 +3,8 @@
 mod check;
 mod copy;
 mod plan;
+mod prune;
+mod restore;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -42,6 +44,8 @@ enum Command {
     Check(check::Args),
     #[command(hide = true)]
     CheckSubmission,
+    Prune(prune::Args),
+    Restore(restore::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -51,6 +55,8 @@ pub fn main() -> ExitCode {
         Some(Command::Plan(args)) => plan::run(args, &global),
         Some(Command::Check(args)) => check::run(args, &global),
         Some(Command::CheckSubmission) => check::run_for_plugin(&global),
+        Some(Command::Prune(args)) => prune::run(args, &global),
+        Some(Command::Restore(args)) => restore::run(args),
         None => global.config().map(|_| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|problem| {

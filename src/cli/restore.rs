@@ -1,0 +1,118 @@
+//! `sstage restore`
+
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
+
+use nix::unistd::geteuid;
+
+use crate::logging;
+use crate::message::{Context, Problem, Result, bytes, shown};
+use crate::prune::restore::{self, Trashed};
+use crate::prune::{PIN, owners};
+use crate::stored;
+
+/// List pruned checkpoints that are still in the trash, or bring one back
+#[derive(clap::Args)]
+pub struct Args {
+    /// The directory that was pruned
+    dir: PathBuf,
+    /// The save to bring back, as the listing shows it
+    name: Option<PathBuf>,
+    /// Bring back all that the listing shows
+    #[arg(long, conflicts_with = "name")]
+    all: bool,
+    /// Print the listing as JSON
+    #[arg(long, conflicts_with_all = ["name", "all"])]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let dir = restore::locate(&args.dir)?;
+    let owner = dir.ancestors().find_map(|dir| dir.metadata().ok()).map(|dir| dir.uid());
+    if let Some(uid) = owner.filter(|&uid| uid != 0 && geteuid().is_root()) {
+        owners::look_up(uid)?.assume()?;
+    }
+    logging::init();
+    logging::about(0, geteuid().as_raw());
+    let mut warnings = Vec::new();
+    let mut found = restore::list(&dir, &mut warnings)?;
+    warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));
+    if found.is_empty() {
+        dir.metadata().on("open", &args.dir)?;
+    }
+    if args.name.is_none() && !args.all {
+        return unless_pipe_closed(print(&found, &dir, args.json)).map(|()| ExitCode::SUCCESS);
+    }
+    // Of two that had one path, the later comes back.
+    found.reverse();
+    found.dedup_by(|a, b| a.path == b.path);
+    found.reverse();
+    let chosen = match &args.name {
+        Some(name) => vec![choose(&found, &dir, name)?],
+        None => found.iter().collect(),
+    };
+    let mut code = ExitCode::SUCCESS;
+    for trashed in &chosen {
+        match trashed.restore() {
+            Ok(()) => _ = writeln!(io::stdout(), "restored {}", shown(&trashed.path)),
+            Err(problem) => {
+                eprintln!("{}", problem.as_error());
+                code = ExitCode::FAILURE;
+            }
+        }
+    }
+    if code == ExitCode::SUCCESS && !chosen.is_empty() {
+        eprintln!("hint: the next prune will take it again, unless a file named {PIN} pins it");
+    }
+    Ok(code)
+}
+
+fn choose<'a>(found: &'a [Trashed], dir: &Path, name: &Path) -> Result<&'a Trashed> {
+    let exact = found.iter().find(|trashed| trashed.path == dir.join(name));
+    let ending: Vec<_> = found.iter().filter(|trashed| trashed.path.ends_with(name)).collect();
+    let listing = format!("`sstage restore {}` lists what is there", shown(dir));
+    match (exact, &ending[..]) {
+        (Some(only), _) | (None, &[only]) => Ok(only),
+        (None, []) => {
+            Err(Problem::new(format!("{} is not in the trash", shown(name))).hint(listing))
+        }
+        (None, [one, other, ..]) => {
+            let [one, other] = [one, other].map(|trashed| shown(relative(trashed, dir)));
+            let cause = format!("{} could be {one} or {other}", shown(name));
+            Err(Problem::new(cause).hint("give the path from the listing"))
+        }
+    }
+}
+
+fn relative<'a>(trashed: &'a Trashed, dir: &Path) -> &'a Path {
+    let within = trashed.path.strip_prefix(dir).ok().filter(|path| !path.as_os_str().is_empty());
+    within.unwrap_or(Path::new("."))
+}
+
+fn print(found: &[Trashed], dir: &Path, json: bool) -> io::Result<()> {
+    const LAST_PRINTABLE_SECOND: u64 = 253_402_300_799;
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    if json {
+        writeln!(out, "{}", stored::json(&serde_json::json!({ "trash": found })))?;
+    } else if found.is_empty() {
+        writeln!(out, "nothing from {} is in the trash", shown(dir))?;
+    }
+    for trashed in found.iter().filter(|_| !json) {
+        let time = UNIX_EPOCH + Duration::from_secs(trashed.trashed.min(LAST_PRINTABLE_SECOND));
+        let (time, size) = (humantime::format_rfc3339_seconds(time), bytes(trashed.bytes));
+        let (name, reason) = (shown(relative(trashed, dir)), shown(&trashed.reason));
+        writeln!(out, "{time} {size:>10}  {name}  {reason}")?;
+    }
+    out.flush()
+}
+
+/// A reader such as `head` may leave early.
+pub(super) fn unless_pipe_closed(printed: io::Result<()>) -> Result<()> {
+    match printed {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        printed => printed.doing("print the listing"),
+    }
+}

@@ -1,0 +1,75 @@
+//! The pointers, links and pins of a whole tree, which may name saves in any of its runs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+
+use super::pointer::Role;
+use super::run::{Pointer, Run, Save};
+
+/// Each map leads to the files that make the claim.
+#[derive(Debug, Default)]
+pub struct Claims {
+    targets: BTreeMap<PathBuf, Vec<PathBuf>>,
+    names: HashMap<PathBuf, HashMap<OsString, PathBuf>>,
+    pins: BTreeMap<PathBuf, PathBuf>,
+}
+
+impl Claims {
+    pub fn add(&mut self, pointer: &Pointer) {
+        if pointer.role == Role::Listed {
+            return;
+        }
+        match &pointer.resolved {
+            Some(target) => {
+                self.targets.entry(target.clone()).or_default().push(pointer.file.clone());
+                // It may also pass through a save on its way.
+                let way = pointer.scope.join(&pointer.text);
+                self.targets.entry(way).or_default().push(pointer.file.clone());
+            }
+            None => {
+                let names = self.names.entry(pointer.scope.clone()).or_default();
+                names.extend(pointer.text.iter().map(|part| (part.into(), pointer.file.clone())));
+            }
+        }
+    }
+
+    /// Keeps `path`, all that is beneath it, and any save that holds it.
+    pub fn pin(&mut self, path: PathBuf, pin_file: &Path) {
+        self.pins.insert(path, pin_file.into());
+    }
+
+    pub fn pin_on(&self, path: &Path) -> Option<&Path> {
+        let above = path.ancestors().find_map(|ancestor| self.pins.get(ancestor));
+        above.or_else(|| beneath(&self.pins, path).next()).map(PathBuf::as_path)
+    }
+
+    /// A pointer that leads to `path` or into it, from outside it.
+    pub fn pointer_into(&self, path: &Path) -> Option<&Path> {
+        let files = beneath(&self.targets, path).flatten();
+        files.map(PathBuf::as_path).find(|file| !file.starts_with(path))
+    }
+
+    pub fn pointer_to(&self, run: &Run, save: &Save) -> Option<&Path> {
+        save.names().find_map(|name| {
+            let by_name = |scope| self.names.get(scope)?.get(name).map(PathBuf::as_path);
+            self.pointer_into(&run.path.join(name))
+                .or_else(|| run.path.ancestors().find_map(by_name))
+        })
+    }
+
+    /// A pointer outside `run` that names it or a save in it.
+    pub fn pointer_from_outside(&self, run: &Run) -> Option<&Path> {
+        let names = run.saves.iter().flat_map(Save::names);
+        let scopes = || run.path.ancestors().skip(1).filter_map(|scope| self.names.get(scope));
+        let mut by_name = names.flat_map(|name| scopes().filter_map(move |names| names.get(name)));
+        self.pointer_into(&run.path).or_else(|| by_name.next().map(PathBuf::as_path))
+    }
+}
+
+/// The values at `path` and beneath it.
+pub fn beneath<'a, T>(map: &'a BTreeMap<PathBuf, T>, path: &Path) -> impl Iterator<Item = &'a T> {
+    let later = map.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
+    later.take_while(move |(key, _)| key.starts_with(path)).map(|(_, value)| value)
+}

@@ -1,0 +1,8 @@
+//! `sstage prune` and `sstage restore`, on real directories. They need root.
+
+mod failures;
+mod layouts;
+mod live;
+mod policy;
+mod site;
+mod trash;

@@ -1,0 +1,100 @@
+//! The trash, and `sstage restore`.
+
+use crate::site::{Site, says};
+
+const SNAPSHOT: &str = r"find r -type f -printf '%p %s %T@\n' | sort";
+
+#[test]
+fn a_pruned_save_is_listed_and_comes_back_as_it_was() {
+    let site = Site::with(r"hf r/$'caf\xe9' 1 2; put r/b/ep0-ba{1,2}-rank{0,1}.pt");
+    let before = site.sh(SNAPSHOT);
+    site.sh("sstage prune r --keep 1");
+    assert_eq!(site.sh("find r/.sstage.trash-0 -name '*checkpoint*' -o -name '*rank*'"), "");
+    says(&site.sh("sstage restore r"), r"2.9 KiB  caf\xe9/checkpoint-1  older than the newest");
+    says(&site.sh("sstage restore r/b --json"), r#""bytes":2000"#);
+    site.sh("sstage restore r/b ep0-ba1; sstage restore r checkpoint-1/");
+    assert_eq!(site.sh(SNAPSHOT), before);
+    says(&site.sh("sstage restore r"), "nothing");
+}
+
+#[test]
+fn restoring_neither_guesses_nor_overwrites() {
+    let site =
+        Site::with("hf r/a 1 2; hf r/b 1 2; sstage prune r --keep 1; put r/a/checkpoint-1/new");
+    says(&site.exits(1, "sstage restore r checkpoint-1"), "a/checkpoint-1 or b/checkpoint-1");
+    says(&site.exits(1, "sstage restore r checkpoint-9"), "not in the trash");
+    says(&site.exits(1, "sstage restore r --all"), "a/checkpoint-1 exists");
+    assert_eq!(
+        site.sh("ls r/a/checkpoint-1 r/b | xargs"),
+        "r/a/checkpoint-1: new r/b: checkpoint-1 checkpoint-2\n"
+    );
+}
+
+#[test]
+fn expired_trash_is_emptied_by_the_next_prune_or_the_timer() {
+    for next in ["r", "--policy"] {
+        let site = Site::with("hf r 1 2; sstage prune r --keep 1");
+        site.sh(&format!("sstage prune {next}; test -d .sstage.trash-0"));
+        site.sh(r#"sed -i 's/"trashed":[0-9]*/"trashed":5/' .sstage.trash-0/*/record.json"#);
+        site.sh(&format!("sstage prune {next}"));
+        assert_eq!(site.sh("ls -A"), "r\n");
+    }
+}
+
+#[test]
+fn no_grace_deletes_at_once_even_on_a_full_volume() {
+    let site = Site::with("hf r 1 2; mkdir ../small");
+    site.configure("grace = '0'");
+    let script = r#"mount -t tmpfs -o size=64k x ../small; cp -a r ../small; cd ../small
+        cat /dev/zero >filler || "$SSTAGE" --config ../sstage.toml prune r --keep 1; ls -A . r | xargs"#;
+    says(&site.sh(&format!("unshare -m sh -ec '{script}'")), ".: filler r r: checkpoint-2\n");
+}
+
+#[test]
+fn what_a_kill_left_half_done_is_undone_or_finished() {
+    let site = Site::with("put r/ep0-ba{1,2,3}-rank{0,1}.pt; sstage prune r --keep 1");
+    site.sh("cd .sstage.trash-0; one=$(dirname $(grep -l ba1 */record.json))
+        two=$(dirname $(grep -l ba2 */record.json))
+        mv $one/1 ../r/ep0-ba1-rank1.pt; rm $two/1; mv $two $two.deleting; mkdir 1-bare");
+    says(&site.sh("sstage prune r; sstage restore r"), "nothing from");
+    assert_eq!(site.sh("ls r"), site.sh(r"printf '%s\n' ep0-ba{1,3}-rank{0,1}.pt"));
+    assert_eq!(site.sh("ls .sstage.trash-0"), "1-bare\n");
+}
+
+#[test]
+fn killed_at_any_moment_it_loses_no_save() {
+    let site = Site::with("put r/ep0-ba{1..40}-rank{0,1,2}.pt");
+    let before = site.sh(SNAPSHOT);
+    site.sh(r#"for left in 110 90 70; do
+            setsid "$SSTAGE" --config ../sstage.toml prune r >/dev/null &
+            while kill -0 $! && [ $(ls r | wc -l) -gt $left ]; do :; done
+            kill -KILL -- -$! || true; wait
+        done; sstage prune r --keep 40; sstage restore r --all"#);
+    assert_eq!(site.sh(SNAPSHOT), before);
+}
+
+#[test]
+fn many_prunes_at_once_remove_each_save_once() {
+    let site = Site::with("for run in {1..8}; do put r/$run/epoch{1..5}.pt; done");
+    site.sh("for dir in r r r/* r/* r; do sstage prune $dir & pids+=($!); done
+        for pid in ${pids[@]}; do wait $pid; done");
+    assert_eq!(site.sh("ls r/*/* | wc -l; sstage restore r | wc -l"), "24\n16\n");
+}
+
+#[test]
+fn with_no_place_for_a_trash_nothing_goes() {
+    let site = Site::with("hf home 1 2; chown -R 2001 home; mkdir ../own");
+    let script = r#"mount -t tmpfs -o mode=755 x ../own; cp -a home ../own; cd ../own
+        "$SSTAGE" --config ../sstage.toml prune home --keep 1 || ls home"#;
+    let output = site.sh(&format!("unshare -m sh -ec '{script}'"));
+    says(&output, "no place for a trash");
+    says(&output, "checkpoint-1\ncheckpoint-2\n");
+}
+
+#[test]
+fn a_trash_that_someone_else_made_is_not_used() {
+    let site =
+        Site::with("hf p/r 1 2; mkdir -m 777 p/.sstage.trash-0; chown 2002 p/.sstage.trash-0");
+    site.prunes("p/r --keep 1", "p/r/checkpoint-1");
+    assert_eq!(site.sh("ls p/.sstage.trash-0; ls .sstage.trash-0 | wc -l"), "1\n");
+}
