@@ -2,7 +2,7 @@
 //! follows no link and enters no mount.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
-use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat, fstat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
@@ -161,15 +161,17 @@ impl Pass<'_> {
                 result => result,
             };
         }
+        // This finds a mount busy without touching it, which matters if it hangs.
+        if let settled @ (Ok(()) | Err(Errno::EBUSY)) =
+            self.unlink(dir, name, UnlinkatFlags::RemoveDir)
+        {
+            return settled;
+        }
         let place = match dir.place.child(name, Way::SameMount) {
-            Err(Errno::EACCES) => match self.unlink(dir, name, UnlinkatFlags::RemoveDir) {
-                // Not a mount, which would have been busy.
-                Err(Errno::ENOTEMPTY) => {
-                    dir.place.with(|dir| unseal(dir, name))?;
-                    dir.place.child(name, Way::SameMount)?
-                }
-                result => return result,
-            },
+            Err(Errno::EACCES) => {
+                dir.place.with(|dir| unseal(dir, name))?;
+                dir.place.child(name, Way::SameMount)?
+            }
             opened => opened?,
         };
         walk.descend(dir, place, Level::default());
@@ -180,7 +182,7 @@ impl Pass<'_> {
         dir.place.with(|fd| match unlinkat(fd, name, how) {
             // The caller's own directory is not ours to change.
             Err(Errno::EACCES) if dir.parent().is_some() => {
-                fchmod(fd, Mode::S_IRWXU).map_err(|_| Errno::EACCES)?;
+                fchmod(fd, with_owner_access(fd)?).map_err(|_| Errno::EACCES)?;
                 unlinkat(fd, name, how)
             }
             result => result,
@@ -223,8 +225,12 @@ fn unseal(parent: BorrowedFd, name: &OsStr) -> nix::Result<()> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     let dir = openat(parent, name, flags, Mode::empty())?;
     let path = format!("/proc/self/fd/{}", dir.as_raw_fd());
-    fchmodat(AT_FDCWD, path.as_str(), Mode::S_IRWXU, FchmodatFlags::FollowSymlink)
+    fchmodat(AT_FDCWD, path.as_str(), with_owner_access(dir.as_fd())?, FchmodatFlags::FollowSymlink)
         .map_err(|_| Errno::EACCES)
+}
+
+fn with_owner_access(dir: BorrowedFd) -> nix::Result<Mode> {
+    Ok(Mode::from_bits_truncate(fstat(dir)?.st_mode) | Mode::S_IRWXU)
 }
 
 fn facts(dir: BorrowedFd, name: &OsStr) -> nix::Result<Facts> {

@@ -62,9 +62,18 @@ impl Control {
 
     /// Waits until `bytes` more may be read from the source.
     pub(super) fn throttle(&self, bytes: u64) {
+        self.throttle_unless(bytes, || false);
+    }
+
+    pub(super) fn throttle_unless(&self, bytes: u64, abandoned: impl Fn() -> bool) {
         const SLICE_SECONDS: f64 = 0.05;
-        while let rate @ 1.. = self.bandwidth.load(Relaxed) {
-            let (rate, mut debt, now) = (rate as f64, lock(&self.debt), Instant::now());
+        if self.bandwidth.load(Relaxed) == 0 {
+            return;
+        }
+        // Held while sleeping, so that only the thread that is next keeps waking.
+        let mut debt = lock(&self.debt);
+        while let (rate @ 1.., false) = (self.bandwidth.load(Relaxed), abandoned()) {
+            let (rate, now) = (rate as f64, Instant::now());
             let owed = debt.map_or(0.0, |(owed, then)| owed - (now - then).as_secs_f64() * rate);
             if owed <= 0.0 {
                 // A little credit makes up for sleeps that ran over.
@@ -72,8 +81,7 @@ impl Control {
                 return;
             }
             *debt = Some((owed, now));
-            drop(debt);
-            std::thread::sleep(Duration::from_secs_f64((owed / rate).clamp(0.005, SLICE_SECONDS)));
+            std::thread::sleep(Duration::from_secs_f64((owed / rate).min(SLICE_SECONDS)));
             self.gauge.tick();
         }
     }

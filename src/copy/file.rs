@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, copy_file_range, openat};
+use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
 use super::hard_links::Claim;
@@ -83,31 +83,39 @@ impl Copier<'_> {
         self.copy_range(entry, Arc::new(transfer))
     }
 
-    /// Takes the next range, and leaves the rest to another thread. The last to end finishes.
+    /// Copies the next range. The last thread to end one finishes the file.
     pub fn copy_range(&self, entry: Entry<Self>, transfer: Arc<Transfer>) -> Result<()> {
         let (input, size) = (&transfer.input, size(&transfer.input.stat));
+        let sparse = looks_sparse(&input.stat);
         let after_last = transfer.next.load(Relaxed);
-        let start =
-            if looks_sparse(&input.stat) { input.next_data(after_last) } else { after_last };
+        let start = if sparse && size > CHUNK { input.next_data(after_last) } else { after_last };
+        // A local disk reads ahead by itself, and one file takes one writer at a time anyway.
+        let alone = !input.device.remote && !sparse;
         let length = (size / 64).next_multiple_of(CHUNK).clamp(CHUNK, 16 * CHUNK);
-        let end = size.min(start + length);
+        let end = if alone { size } else { size.min(start + length) };
         self.count(&transfer, start - after_last);
-        if end < size && lock(&transfer.spoilt).is_none() {
+        let abandoned = || entry.walk.has_ended() || lock(&transfer.spoilt).is_some();
+        if end < size && !abandoned() {
             transfer.next.store(end, Relaxed);
-            entry.defer(Job::Range(transfer.clone()));
+            entry.share(Job::Range(transfer.clone()));
         }
         for offset in (start..end).step_by(CHUNK as usize) {
             let length = CHUNK.min(end - offset);
-            self.writer.meter.control.throttle(length);
-            if !transfer.copy_in_kernel(offset, length) {
-                self.copy_chunk(&entry, &transfer, offset, length as usize)?;
-            }
-            self.count(&transfer, length);
-            if lock(&transfer.spoilt).is_some() {
+            self.writer.meter.control.throttle_unless(length, abandoned);
+            if abandoned() {
                 break;
             }
+            if !(alone && input.send(transfer.output.fd.as_fd(), offset, length as usize)) {
+                // The other threads must know at once, or the last would take the file for whole.
+                self.copy_chunk(&entry, &transfer, offset, length as usize)
+                    .inspect_err(|problem| entry.walk.fail(problem.clone()))?;
+            }
+            self.count(&transfer, length);
         }
-        Arc::into_inner(transfer).map_or(Ok(()), |transfer| self.finish(&entry, transfer))
+        match Arc::into_inner(transfer) {
+            Some(transfer) if !entry.walk.has_ended() => self.finish(&entry, transfer),
+            _ => Ok(()),
+        }
     }
 
     fn count(&self, transfer: &Transfer, bytes: u64) {
@@ -209,24 +217,6 @@ impl Copier<'_> {
             };
             entry.walk.defer(hold, scan::Job::Entry(name, job));
         }
-    }
-}
-
-impl Transfer {
-    /// False if the chunk must be read and written after all, which also tells which side fails.
-    fn copy_in_kernel(&self, offset: u64, length: u64) -> bool {
-        let Self { input, output, .. } = self;
-        if !input.device.kernel_copies.load(Relaxed) || looks_sparse(&input.stat) {
-            return false;
-        }
-        let (mut from, mut to) = (offset as i64, offset as i64);
-        let _turn = lock(&self.writing);
-        let copied =
-            copy_file_range(&input.fd, Some(&mut from), &output.fd, Some(&mut to), length as usize);
-        if copied.is_err() {
-            input.device.kernel_copies.store(false, Relaxed);
-        }
-        copied == Ok(length as usize)
     }
 }
 

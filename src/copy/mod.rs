@@ -4,7 +4,9 @@
 //! through `read` and writing through `write`.
 
 mod archive;
+mod buffers;
 mod control;
+mod entry;
 mod exclude;
 mod file;
 mod glob;

@@ -2,10 +2,11 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, copy_file_range, fcntl};
+use nix::sys::sendfile::sendfile;
 use nix::sys::stat::FileStat;
 use nix::sys::statfs::fstatfs;
 use nix::sys::uio::pread;
@@ -18,33 +19,43 @@ use crate::walk::{Visitor, Walk, lock, retry};
 /// The most that one request reads.
 pub const CHUNK: u64 = 1 << 20;
 
-/// Whether each request to this file system is a round trip.
+/// Whether each request to this file system is a round trip. One that is not known is taken to be.
 pub fn is_remote(fd: BorrowedFd) -> bool {
-    const MAGIC: [(&str, u32); 12] = [
-        ("9p", 0x0102_1997),
-        ("afs", 0x6b41_4653),
-        ("beegfs", 0x1983_0326),
-        ("ceph", 0x00c3_6400),
-        ("cifs", 0xff53_4d42),
-        ("fuse", 0x6573_5546),
-        ("gpfs", 0x4750_4653),
-        ("lustre", 0x0bd0_0bd0),
-        ("nfs", 0x6969),
-        ("panfs", 0xaad7_aaea),
-        ("smb2", 0xfe53_4d42),
-        ("wekafs", 0x1803_1977),
+    const LOCAL: [(&str, u32); 11] = [
+        ("bcachefs", 0xca45_1a4e),
+        ("btrfs", 0x9123_683e),
+        ("erofs", 0xe0f5_e1e2),
+        ("ext4", 0xef53),
+        ("f2fs", 0xf2f5_2010),
+        ("overlay", 0x794c_7630),
+        ("ramfs", 0x8584_58f6),
+        ("squashfs", 0x7371_7368),
+        ("tmpfs", 0x0102_1994),
+        ("xfs", 0x5846_5342),
+        ("zfs", 0x2fc1_2fc1),
     ];
-    fstatfs(fd)
-        .is_ok_and(|fs| MAGIC.iter().any(|(_, magic)| *magic == fs.filesystem_type().0 as u32))
+    let magic = fstatfs(fd).ok().map(|found| found.filesystem_type().0 as u32);
+    !LOCAL.iter().any(|(_, local)| Some(*local) == magic)
 }
 
-/// What has been learnt about one of the source's file systems.
+/// One of the source's file systems, and the ways to read it that have not been refused yet.
 pub struct Device {
     number: u64,
-    /// Read past the page cache, which would only add a copy of data that is read once.
+    pub remote: bool,
+    /// Past the page cache, which would only add a copy of data that is read once.
     direct: AtomicBool,
-    /// The kernel may be able to copy from it, or to share its blocks.
-    pub kernel_copies: AtomicBool,
+    /// With `copy_file_range`, which may share blocks, but only within one file system.
+    shares: AtomicBool,
+    /// With `sendfile`, straight from the page cache.
+    sends: AtomicBool,
+}
+
+impl Device {
+    fn holding(fd: BorrowedFd, stat: &FileStat) -> Arc<Self> {
+        let remote = is_remote(fd);
+        let (direct, shares, sends) = (remote.into(), (!remote).into(), (!remote).into());
+        Arc::new(Self { number: stat.st_dev, remote, direct, shares, sends })
+    }
 }
 
 #[derive(Default)]
@@ -61,12 +72,10 @@ impl Devices {
 
     pub fn of(&self, walk: &Walk<impl Visitor>, fd: BorrowedFd, stat: &FileStat) -> Arc<Device> {
         self.find(stat).unwrap_or_else(|| {
-            let remote = is_remote(fd);
-            if remote {
+            let device = Device::holding(fd, stat);
+            if device.remote {
                 walk.expect_latency();
             }
-            let (direct, kernel_copies) = (remote.into(), (!remote).into());
-            let device = Arc::new(Device { number: stat.st_dev, direct, kernel_copies });
             lock(&self.0).push(device.clone());
             device
         })
@@ -94,9 +103,8 @@ impl Input {
         let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
         let fd = retry(|| nix::fcntl::open(path, flags, nix::sys::stat::Mode::empty()))?;
         let stat = retry(|| nix::sys::stat::fstat(&fd))?;
-        let direct = is_remote(fd.as_fd()).into();
-        let device = Device { number: stat.st_dev, direct, kernel_copies: false.into() };
-        Ok(Self::new(fd, stat, Arc::new(device)))
+        let device = Device::holding(fd.as_fd(), &stat);
+        Ok(Self::new(fd, stat, device))
     }
 
     /// Reads until `buffer` holds `wanted` bytes or the file ends, and returns how many it holds.
@@ -115,6 +123,25 @@ impl Input {
             };
         }
         Ok(filled)
+    }
+
+    /// Has the kernel copy a piece to the same place in `output`. False if it must be read and
+    /// written after all, which also shows on which side any fault lies. One thread at a time.
+    pub fn send(&self, output: BorrowedFd, offset: u64, length: usize) -> bool {
+        let tried = |way: &AtomicBool, call: &dyn Fn(&mut i64) -> nix::Result<usize>| {
+            let usable = way.load(Relaxed);
+            let sent = usable.then(|| call(&mut (offset as i64)));
+            if let Some(Err(_)) = sent {
+                way.store(false, Relaxed);
+            }
+            sent == Some(Ok(length))
+        };
+        tried(&self.device.shares, &|from| {
+            copy_file_range(&self.fd, Some(from), output, Some(&mut (offset as i64)), length)
+        }) || tried(&self.device.sends, &|from| {
+            lseek(output, *from, Whence::SeekSet)?;
+            sendfile(output, &self.fd, Some(from), length)
+        })
     }
 
     /// The start of the first block from `offset` on that may hold data, or the file's size.
@@ -144,49 +171,4 @@ pub fn attributes(fd: BorrowedFd, from_server: bool) -> nix::Result<rustix::fs::
     flags.set(AtFlags::STATX_FORCE_SYNC, from_server);
     let wanted = StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::CTIME;
     retry(|| statx(fd, c"", flags, wanted).map_err(|errno| Errno::from_raw(errno.raw_os_error())))
-}
-
-/// Buffers aligned for direct reads, in two sizes that each have a bounded total.
-pub struct Buffers([Shelf; 2]);
-
-struct Shelf {
-    size: usize,
-    /// A stack, so that the buffer used next is the likeliest to be in the processor's cache.
-    /// Each is empty until it is first used.
-    free: Mutex<Vec<Vec<u8>>>,
-    returned: Condvar,
-}
-
-impl Default for Buffers {
-    fn default() -> Self {
-        Self([(128 << 10, 256), (CHUNK as usize, 48)].map(|(size, count)| Shelf {
-            size,
-            free: Mutex::new(vec![Vec::new(); count]),
-            returned: Condvar::new(),
-        }))
-    }
-}
-
-impl Buffers {
-    /// Lends `length` bytes, at most a chunk.
-    pub fn lend<T>(&self, length: usize, borrower: impl FnOnce(&mut [u8]) -> T) -> T {
-        let shelf = &self.0[usize::from(length > self.0[0].size)];
-        let stocked = shelf.returned.wait_while(lock(&shelf.free), |free| free.is_empty());
-        let bytes = stocked.unwrap_or_else(PoisonError::into_inner).pop().unwrap_or_default();
-        let mut loan = Loan(shelf, bytes);
-        if loan.1.is_empty() {
-            loan.1 = vec![0; shelf.size + BLOCK as usize];
-        }
-        let start = loan.1.as_ptr().addr().wrapping_neg() % BLOCK as usize;
-        borrower(&mut loan.1[start..start + length])
-    }
-}
-
-struct Loan<'a>(&'a Shelf, Vec<u8>);
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.free).push(std::mem::take(&mut self.1));
-        self.0.returned.notify_one();
-    }
 }

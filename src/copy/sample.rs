@@ -7,7 +7,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::read::{Buffers, CHUNK, Input};
+use super::buffers::Buffers;
+use super::read::{CHUNK, Input};
 use super::side_by_side::side_by_side;
 use super::{BLOCK, Control, Options, Seen, Source, Totals, archive, problems, size, survey};
 use crate::message::Result;

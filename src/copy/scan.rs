@@ -10,6 +10,7 @@ use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{FileStat, fstat, fstatat};
 
 use super::control::Meter;
+pub use super::entry::{Entry, Name};
 use super::read::Devices;
 use super::{Options, identity, links, problems};
 use crate::message::{Problem, Result, shown};
@@ -42,17 +43,10 @@ pub struct Level<M> {
     pub made: M,
     /// `None` for the start, which holds the roots.
     pub stat: Option<FileStat>,
-    name: OsString,
+    /// The copy's name.
+    pub name: OsString,
     /// Levels below a root, or below the last link that was followed.
     depth: usize,
-}
-
-#[derive(Clone)]
-pub struct Name {
-    pub source: OsString,
-    /// The copy's name, for a root.
-    renamed: Option<OsString>,
-    pub follow: bool,
 }
 
 pub enum Job<J> {
@@ -61,56 +55,11 @@ pub enum Job<J> {
     Entry(Name, J),
 }
 
-pub struct Entry<'a, 's, A: Action> {
-    pub scan: &'a Scan<'s, A>,
-    pub walk: &'a Walk<'a, Scan<'s, A>>,
-    pub dir: &'a Arc<Dir<Level<A::Made>>>,
-    pub name: Name,
-}
-
-impl<A: Action> Entry<'_, '_, A> {
-    /// Empty for a root that is the destination itself.
-    pub fn new_name(&self) -> &OsStr {
-        self.name.renamed.as_ref().unwrap_or(&self.name.source)
-    }
-
-    /// Below the destination name.
-    pub fn path(&self) -> PathBuf {
-        let above = self.dir.ancestors().map(|dir| dir.note.name.as_os_str());
-        let names: Vec<&OsStr> = [self.new_name()].into_iter().chain(above).collect();
-        names.into_iter().rev().filter(|name| !name.is_empty()).collect()
-    }
-
-    pub fn label(&self) -> PathBuf {
-        self.dir.place.label(&self.name.source)
-    }
-
-    /// Makes a call on the source's directory and name, and again after a passing error.
-    pub fn read<T>(&self, call: impl Fn(BorrowedFd, &OsStr) -> nix::Result<T>) -> Result<T> {
-        let result = self.dir.place.with(|dir| call(dir, &self.name.source));
-        result.map_err(|errno| problems::reading(&self.label(), errno))
-    }
-
-    pub fn stat(&self) -> Result<FileStat> {
-        let flags = if self.name.follow { AtFlags::empty() } else { AtFlags::AT_SYMLINK_NOFOLLOW };
-        self.read(|dir, name| fstatat(dir, name, flags))
-    }
-
-    /// Has another thread call [`Action::job`] on this entry.
-    pub fn defer(&self, job: A::Job) {
-        self.walk.defer(self.dir.hold(), Job::Entry(self.name.clone(), job));
-    }
-
-    pub fn warn(&self, what: &str, hint: &str) {
-        self.scan.meter.warn(Problem::new(format!("{} {what}", shown(&self.label()))).hint(hint));
-    }
-}
-
 pub struct Scan<'a, A> {
     action: &'a A,
     roots: &'a [Root],
     options: &'a Options,
-    meter: &'a Meter<'a>,
+    pub meter: &'a Meter<'a>,
     pub devices: Devices,
 }
 
@@ -168,13 +117,24 @@ impl<A: Action> Visitor for Scan<'_, A> {
 }
 
 impl<A: Action> Scan<'_, A> {
-    fn visit(&self, entry: Entry<A>, listed_as: Option<Kind>) -> Result<()> {
+    fn visit(&self, mut entry: Entry<A>, listed_as: Option<Kind>) -> Result<()> {
         if self.excludes(&entry, listed_as) {
             return Ok(());
         }
         match listed_as {
             Some(kind) => self.dispatch(entry, kind, None),
-            None => self.visit_by_stat(entry.stat()?, entry),
+            None => match entry.stat() {
+                Ok(stat) => self.visit_by_stat(stat, entry),
+                // A dangling link among several roots is one entry like any other.
+                Err(problem) if entry.name.follow && !entry.new_name().is_empty() => {
+                    entry.name.follow = false;
+                    match entry.read(|dir, name| readlinkat(dir, name)) {
+                        Ok(target) if leads_nowhere(&problem) => self.action.link(&entry, &target),
+                        _ => Err(problem),
+                    }
+                }
+                Err(problem) => Err(problem),
+            },
         }
     }
 

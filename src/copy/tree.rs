@@ -10,9 +10,10 @@ use nix::errno::Errno;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
+use super::buffers::Buffers;
 use super::file::{Attempt, Transfer};
 use super::hard_links::HardLinks;
-use super::read::{Buffers, is_remote};
+use super::read::is_remote;
 use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
 use super::write::{Folder, Writer};
 use super::{identity, size};

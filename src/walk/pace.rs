@@ -105,7 +105,7 @@ impl Pace {
         let rate = interval.steps / interval.seconds;
         if let Some((before, rate_before)) = self.trial.take()
             && threads <= 2 * before
-            && rate < 1.15 * rate_before
+            && rate < 1.25 * rate_before
         {
             self.rest = self.next_rest;
             self.next_rest = (2 * self.next_rest).min(64);

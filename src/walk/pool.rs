@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Instant;
@@ -19,6 +19,7 @@ pub struct Walk<'a, V: Visitor> {
     visitor: &'a V,
     gauge: &'a Gauge,
     state: Mutex<State<V>>,
+    ended: AtomicBool,
     wake_worker: Condvar,
     wake_supervisor: Condvar,
 }
@@ -49,8 +50,8 @@ impl<'a, V: Visitor> Walk<'a, V> {
         // Past this many, threads on a local disk mostly queue for its locks.
         let wanted = cores.min(32).min(most);
         let state = Mutex::new(State { queue, wanted, most, started: 0, busy: 0, outcome: None });
-        let (wake_worker, wake_supervisor) = Default::default();
-        let walk = Self { visitor, gauge, state, wake_worker, wake_supervisor };
+        let (ended, wake_worker, wake_supervisor) = Default::default();
+        let walk = Self { visitor, gauge, state, ended, wake_worker, wake_supervisor };
         thread::scope(|scope| walk.supervise(scope, Pace::new(cores)));
         lock(&walk.state).outcome.take().expect("the supervisor waits for the outcome")
     }
@@ -67,7 +68,22 @@ impl<'a, V: Visitor> Walk<'a, V> {
         self.add(|queue| queue.add_subdirectory(dir, name));
     }
 
-    /// Hands `job` to the next free thread. The newest job goes first, and jobs before entries.
+    /// Hands the rest of some work to the next free thread, before anything new is begun.
+    pub fn share(&self, hold: Hold<V::Note>, job: V::Job) {
+        self.add(|queue| queue.add_begun(hold, job));
+    }
+
+    /// Ends the walk before the task that failed has returned.
+    pub fn fail(&self, problem: Problem) {
+        self.end(&mut lock(&self.state), Err(problem));
+    }
+
+    /// Whether the walk has failed, so that long work should stop.
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed)
+    }
+
+    /// Queues new work.
     pub fn defer(&self, hold: Hold<V::Note>, job: V::Job) {
         self.add(|queue| queue.add_job(hold, job));
     }
@@ -97,6 +113,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
 
     fn end(&self, state: &mut State<V>, outcome: Result<()>) {
         state.outcome.get_or_insert(outcome);
+        self.ended.store(true, Ordering::Relaxed);
         self.wake_worker.notify_all();
         self.wake_supervisor.notify_one();
     }

@@ -20,17 +20,19 @@ pub enum Work<J> {
 
 pub type Task<N, J> = (Hold<N>, Work<J>);
 
-enum Unexplored<N> {
+enum Unexplored<N, J> {
+    Job(Hold<N>, J),
     Subdirectories(Hold<N>, Names),
     Unlisted(Hold<N>),
 }
 
 pub struct Queue<N, J> {
-    jobs: VecDeque<(Hold<N>, J)>,
+    /// Each keeps files open, so they go first, and in turn.
+    begun: VecDeque<(Hold<N>, J)>,
     /// Each keeps a descriptor open, so they go on before any other begins.
     listings: Vec<(Hold<N>, Arc<Opened>)>,
     /// A stack: depth first keeps few directories unfinished.
-    unexplored: Vec<Unexplored<N>>,
+    unexplored: Vec<Unexplored<N, J>>,
     /// Taken from in turn, because file systems lock a directory to look up or create a name.
     files: VecDeque<(Hold<N>, Names)>,
     file_count: usize,
@@ -39,7 +41,7 @@ pub struct Queue<N, J> {
 impl<N, J> Queue<N, J> {
     pub fn new() -> Self {
         Self {
-            jobs: VecDeque::new(),
+            begun: VecDeque::new(),
             listings: Vec::new(),
             unexplored: Vec::new(),
             files: VecDeque::new(),
@@ -49,11 +51,15 @@ impl<N, J> Queue<N, J> {
 
     /// At least this many tasks wait; zero only if none does.
     pub fn backlog(&self) -> usize {
-        self.jobs.len() + self.listings.len() + self.unexplored.len() + self.file_count
+        self.begun.len() + self.listings.len() + self.unexplored.len() + self.file_count
     }
 
     pub fn add_job(&mut self, hold: Hold<N>, job: J) {
-        self.jobs.push_front((hold, job));
+        self.unexplored.push(Unexplored::Job(hold, job));
+    }
+
+    pub fn add_begun(&mut self, hold: Hold<N>, job: J) {
+        self.begun.push_back((hold, job));
     }
 
     pub fn add_unlisted(&mut self, hold: Hold<N>) {
@@ -84,7 +90,7 @@ impl<N, J> Queue<N, J> {
 
     /// The next task for one of `threads` threads.
     pub fn take(&mut self, threads: usize) -> Option<Task<N, J>> {
-        if let Some((hold, job)) = self.jobs.pop_front() {
+        if let Some((hold, job)) = self.begun.pop_front() {
             return Some((hold, Work::Job(job)));
         }
         let enough_directories = (2 * threads).min(BUDGET.directories / 4);
@@ -108,6 +114,7 @@ impl<N, J> Queue<N, J> {
             return Some((hold, Work::List(Some(opened))));
         }
         match self.unexplored.pop()? {
+            Unexplored::Job(hold, job) => Some((hold, Work::Job(job))),
             Unexplored::Unlisted(hold) => Some((hold, Work::List(None))),
             Unexplored::Subdirectories(hold, mut names) => {
                 let (name, kind) = names.pop()?;

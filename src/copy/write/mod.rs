@@ -1,23 +1,24 @@
 //! Makes directories, files and links at the destination, never through a link.
 
+mod folder;
+
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{
-    FileStat, Mode, UtimensatFlags, fchmod, fstat, fstatat, futimens, mkdirat, utimensat,
-};
+use nix::sys::stat::{FileStat, Mode, UtimensatFlags, fchmod, fstat, fstatat, futimens, utimensat};
 use nix::sys::time::TimeSpec;
-use nix::unistd::{UnlinkatFlags, close, fsync, linkat, symlinkat, unlinkat};
+use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlinkat};
 
+pub use self::folder::Folder;
 use super::control::Meter;
-use super::{BLOCK, Identity, Options, identity, problems};
+use super::{BLOCK, Identity, Options};
 use crate::message::{Context, Problem, Result};
-use crate::walk::{Place, Way, retry};
+use crate::walk::{Kind, Place, retry};
 
 /// What a copy keeps of an entry besides its content.
 #[derive(Clone, Copy)]
@@ -29,20 +30,16 @@ pub struct Attributes {
 
 impl From<&FileStat> for Attributes {
     fn from(stat: &FileStat) -> Self {
+        // Whoever read the source through its group or an ACL owns the copy, and must read that.
+        let read = if Kind::of_mode(stat.st_mode) == Kind::Directory { 0o500 } else { 0o400 };
+        let locked_out =
+            stat.st_mode & read != read && ![0, stat.st_uid].contains(&geteuid().as_raw());
         Self {
-            mode: stat.st_mode & 0o7777,
+            mode: stat.st_mode & 0o7777 | if locked_out { read } else { 0 },
             accessed: TimeSpec::new(stat.st_atime, stat.st_atime_nsec),
             modified: TimeSpec::new(stat.st_mtime, stat.st_mtime_nsec),
         }
     }
-}
-
-/// A directory at the destination.
-#[derive(Clone)]
-pub struct Folder {
-    pub place: Arc<Place>,
-    /// What it gets when it is finished; `None` leaves it as it is.
-    attributes: Option<Attributes>,
 }
 
 /// The destination of one copy.
@@ -86,70 +83,8 @@ impl<'a> Writer<'a> {
         meter: &'a Meter,
     ) -> Result<Self> {
         let place = Place::top(parent, &options.parent_label).on("write", name)?;
-        let (parent, top, unmasked) =
-            (Folder { place, attributes: None }, OnceLock::new(), 0.into());
+        let (parent, top, unmasked) = (Folder::new(place, None), OnceLock::new(), 0.into());
         Ok(Self { options, meter, parent, name, top, unmasked })
-    }
-
-    /// Admits and makes the destination directory, or opens it if it exists and may be merged into.
-    /// With no attributes it always may, and only receives what is put inside.
-    pub fn top_directory(&self, attributes: Option<Attributes>) -> Result<Folder> {
-        let way = if self.options.merge { Way::Following } else { Way::Direct };
-        let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
-        let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
-        self.top.get_or_init(|| identity(&stat));
-        // An earlier copy of a sealed source must be opened up, and so sealed again.
-        folder.attributes = attributes
-            .filter(|new| is_new || (new.is_sealed() && new.mode == stat.st_mode & 0o7777));
-        Ok(folder)
-    }
-
-    /// Admits and makes a directory, or when merging opens the one that is there.
-    pub fn directory(&self, parent: &Folder, name: &OsStr, kept: Attributes) -> Result<Folder> {
-        Ok(self.make_directory(parent, name, Some(kept), Way::Direct)?.0)
-    }
-
-    fn make_directory(
-        &self,
-        parent: &Folder,
-        name: &OsStr,
-        attributes: Option<Attributes>,
-        way: Way,
-    ) -> Result<(Folder, bool)> {
-        self.meter.hooks.admit(BLOCK, 1)?;
-        let mode = if attributes.is_some() { 0o700 } else { 0o777 };
-        let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {
-            Err(Errno::EEXIST) if self.options.merge || attributes.is_none() => false,
-            result => result.map(|()| true).map_err(parent.failure(name))?,
-        };
-        let place = parent.place.child(name, way).map_err(parent.failure(name))?;
-        Ok((Folder { place, attributes }, is_new))
-    }
-
-    /// Gives a directory its mode and times, once everything in it is written.
-    pub fn finish_directory(&self, folder: &Folder) -> Result<()> {
-        let finish = |dir: BorrowedFd| {
-            if let Some(mut kept) = folder.attributes {
-                if self.options.merge {
-                    // A project directory passes its group on, and must keep doing so.
-                    kept.mode |= fstat(dir)?.st_mode & libc::S_ISGID;
-                }
-                self.if_allowed(fchmod(dir, Mode::from_bits_truncate(kept.mode)))?;
-                self.if_allowed(futimens(dir, &kept.accessed, &kept.modified))?;
-            }
-            self.flush(dir)
-        };
-        folder.place.with(finish).map_err(folder.failure(""))
-    }
-
-    /// Flushes the destination's own name.
-    pub fn finish(&self) -> Result<()> {
-        match self.options.flush.then(|| self.parent.place.child(".".as_ref(), Way::Direct)) {
-            // A directory that can be written but not read cannot be flushed.
-            None | Some(Err(Errno::EACCES)) => Ok(()),
-            Some(parent) => parent.and_then(|parent| parent.with(|dir| self.flush(dir))),
-        }
-        .map_err(self.parent.failure(self.name))
     }
 
     /// Creates an empty file, which the caller has admitted.
@@ -167,7 +102,7 @@ impl<'a> Writer<'a> {
         let NewFile { fd, mut name, attributes } = file;
         let finish = || {
             self.set_mode(fd.as_fd(), attributes.mode)?;
-            self.if_allowed(retry(|| futimens(&fd, &attributes.accessed, &attributes.modified)))?;
+            if_allowed(retry(|| futimens(&fd, &attributes.accessed, &attributes.modified)))?;
             self.flush(fd.as_fd())?;
             // A network file system may report a failed write only now.
             close(fd)?;
@@ -182,7 +117,7 @@ impl<'a> Writer<'a> {
         let link = || {
             let ((), mut made) = self.make(folder, name, |dir, name| symlinkat(to, dir, name))?;
             let itself = UtimensatFlags::NoFollowSymlink;
-            self.if_allowed(folder.place.with(|dir| {
+            if_allowed(folder.place.with(|dir| {
                 utimensat(dir, made.current(), &kept.accessed, &kept.modified, itself)
             }))?;
             made.settle()
@@ -232,18 +167,10 @@ impl<'a> Writer<'a> {
             let created = fstat(fd)?.st_mode & 0o7777;
             self.unmasked.fetch_or(created, Relaxed);
             if created != mode {
-                self.if_allowed(retry(|| fchmod(fd, Mode::from_bits_truncate(mode))))?;
+                if_allowed(retry(|| fchmod(fd, Mode::from_bits_truncate(mode))))?;
             }
         }
         Ok(())
-    }
-
-    /// Object stores keep no modes or times, and a directory merged into may be someone else's.
-    fn if_allowed(&self, result: nix::Result<()>) -> nix::Result<()> {
-        match result {
-            Err(Errno::EPERM | Errno::EOPNOTSUPP | Errno::ENOSYS) => Ok(()),
-            result => result,
-        }
     }
 
     /// Never retried: after a failure the kernel forgets the lost data and reports success.
@@ -255,39 +182,11 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Attributes {
-    fn is_sealed(&self) -> bool {
-        self.mode & 0o200 == 0
-    }
-}
-
-impl Folder {
-    pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
-        Self { place, attributes }
-    }
-
-    /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.
-    fn change<T>(&self, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
-        self.place.with(|dir| {
-            loop {
-                let result = call(dir);
-                let sealed = self.attributes.filter(Attributes::is_sealed);
-                let (Err(Errno::EACCES), Some(sealed)) = (&result, sealed) else { return result };
-                let mode = fstat(dir)?.st_mode;
-                if mode & 0o200 != 0 {
-                    // Another thread has just opened it up, or the mode is not the obstacle.
-                    return call(dir);
-                }
-                let open = Mode::from_bits_truncate(mode | sealed.mode | 0o700);
-                if fchmod(dir, open).is_err() || fstat(dir)?.st_mode & 0o200 == 0 {
-                    return call(dir);
-                }
-            }
-        })
-    }
-
-    pub fn failure(&self, name: impl AsRef<OsStr>) -> impl FnOnce(Errno) -> Problem {
-        move |errno| problems::writing(&self.place.label(name), errno)
+/// Object stores keep no modes or times, and a directory merged into may be someone else's.
+fn if_allowed(result: nix::Result<()>) -> nix::Result<()> {
+    match result {
+        Err(Errno::EPERM | Errno::EOPNOTSUPP | Errno::ENOSYS) => Ok(()),
+        result => result,
     }
 }
 

@@ -1,0 +1,120 @@
+//! Directories at the destination.
+
+use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::stat::{Mode, fchmod, fstat, futimens, mkdirat};
+
+use super::{Attributes, Writer, if_allowed};
+use crate::copy::{BLOCK, identity, problems};
+use crate::message::{Problem, Result};
+use crate::walk::{Place, Way};
+
+/// A directory at the destination.
+#[derive(Clone)]
+pub struct Folder {
+    pub place: Arc<Place>,
+    /// What it gets when it is finished; `None` leaves it as it is.
+    attributes: Option<Attributes>,
+}
+
+impl Writer<'_> {
+    /// Admits and makes the destination directory, or opens it if it exists and may be merged into.
+    /// With no attributes it always may, and only receives what is put inside.
+    pub fn top_directory(&self, attributes: Option<Attributes>) -> Result<Folder> {
+        let way = if self.options.merge { Way::Following } else { Way::Direct };
+        let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
+        let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
+        self.top.get_or_init(|| identity(&stat));
+        // An earlier copy of a sealed source must be opened up, and so sealed again.
+        folder.attributes = attributes
+            .filter(|new| is_new || (new.is_sealed() && new.mode == stat.st_mode & 0o7777));
+        Ok(folder)
+    }
+
+    /// Admits and makes a directory, or when merging opens the one that is there.
+    pub fn directory(&self, parent: &Folder, name: &OsStr, kept: Attributes) -> Result<Folder> {
+        Ok(self.make_directory(parent, name, Some(kept), Way::Direct)?.0)
+    }
+
+    fn make_directory(
+        &self,
+        parent: &Folder,
+        name: &OsStr,
+        attributes: Option<Attributes>,
+        way: Way,
+    ) -> Result<(Folder, bool)> {
+        self.meter.hooks.admit(BLOCK, 1)?;
+        let mode = if attributes.is_some() { 0o700 } else { 0o777 };
+        let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {
+            Err(Errno::EEXIST) if self.options.merge || attributes.is_none() => false,
+            result => result.map(|()| true).map_err(parent.failure(name))?,
+        };
+        let place = parent.place.child(name, way).map_err(parent.failure(name))?;
+        Ok((Folder { place, attributes }, is_new))
+    }
+
+    /// Gives a directory its mode and times, once everything in it is written.
+    pub fn finish_directory(&self, folder: &Folder) -> Result<()> {
+        let finish = |dir: BorrowedFd| {
+            if let Some(mut kept) = folder.attributes {
+                if self.options.merge {
+                    // A project directory passes its group on, and must keep doing so.
+                    kept.mode |= fstat(dir)?.st_mode & libc::S_ISGID;
+                }
+                if_allowed(fchmod(dir, Mode::from_bits_truncate(kept.mode)))?;
+                if_allowed(futimens(dir, &kept.accessed, &kept.modified))?;
+            }
+            self.flush(dir)
+        };
+        folder.place.with(finish).map_err(folder.failure(""))
+    }
+
+    /// Flushes the destination's own name.
+    pub fn finish(&self) -> Result<()> {
+        match self.options.flush.then(|| self.parent.place.child(".".as_ref(), Way::Direct)) {
+            // A directory that can be written but not read cannot be flushed.
+            None | Some(Err(Errno::EACCES)) => Ok(()),
+            Some(parent) => parent.and_then(|parent| parent.with(|dir| self.flush(dir))),
+        }
+        .map_err(self.parent.failure(self.name))
+    }
+}
+
+impl Attributes {
+    fn is_sealed(&self) -> bool {
+        self.mode & 0o200 == 0
+    }
+}
+
+impl Folder {
+    pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
+        Self { place, attributes }
+    }
+
+    /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.
+    pub(super) fn change<T>(&self, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
+        self.place.with(|dir| {
+            loop {
+                let result = call(dir);
+                let sealed = self.attributes.filter(Attributes::is_sealed);
+                let (Err(Errno::EACCES), Some(sealed)) = (&result, sealed) else { return result };
+                let mode = fstat(dir)?.st_mode;
+                if mode & 0o200 != 0 {
+                    // Another thread has just opened it up, or the mode is not the obstacle.
+                    return call(dir);
+                }
+                let open = Mode::from_bits_truncate(mode | sealed.mode | 0o700);
+                if fchmod(dir, open).is_err() || fstat(dir)?.st_mode & 0o200 == 0 {
+                    return call(dir);
+                }
+            }
+        })
+    }
+
+    pub fn failure(&self, name: impl AsRef<OsStr>) -> impl FnOnce(Errno) -> Problem {
+        move |errno| problems::writing(&self.place.label(name), errno)
+    }
+}
