@@ -90,6 +90,11 @@ class Bench:
     def sstage(self) -> Path:
         return self.target / "release/sstage"
 
+    @property
+    def library(self) -> Path:
+        """The program of library.rs."""
+        return self.target / "release/examples/bench-library"
+
     def conditions(self) -> str:
         cores = len(os.sched_getaffinity(0))
         kernel = ".".join(os.uname().release.split(".")[:2])

@@ -60,7 +60,9 @@ fn one_range_that_fails_fails_the_file() {
 fn a_source_may_lack_direct_reads_entry_types_and_a_listable_root() {
     let lab = lab_with_slowfs();
     lab.set_faults("nodirect,nodtype,unlistable");
-    lab.user("! ls slow; sstage copy slow/data copy; sstage copy slow/data less --exclude c/");
+    lab.user(
+        "ls slow && exit 1; sstage copy slow/data copy; sstage copy slow/data less --exclude c/",
+    );
     lab.assert_same("src/data", "copy");
     assert_eq!(lab.root("ls less/b"), "big\n");
 }

@@ -96,21 +96,19 @@ impl Folder {
 
     /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.
     pub(super) fn change<T>(&self, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
+        const TRIES: usize = 100;
+        let sealed = self.attributes.is_some_and(|kept| kept.is_sealed());
         self.place.with(|dir| {
-            loop {
-                let result = call(dir);
-                let sealed = self.attributes.filter(Attributes::is_sealed);
-                let (Err(Errno::EACCES), Some(sealed)) = (&result, sealed) else { return result };
-                let mode = fstat(dir)?.st_mode;
-                if mode & 0o200 != 0 {
-                    // Another thread has just opened it up, or the mode is not the obstacle.
-                    return call(dir);
-                }
-                let open = Mode::from_bits_truncate(mode | sealed.mode | 0o700);
-                if fchmod(dir, open).is_err() || fstat(dir)?.st_mode & 0o200 == 0 {
-                    return call(dir);
+            for _ in 1..TRIES {
+                match call(dir) {
+                    Err(Errno::EACCES) if sealed => {
+                        let open = Mode::from_bits_truncate(fstat(dir)?.st_mode) | Mode::S_IRWXU;
+                        fchmod(dir, open).map_err(|_| Errno::EACCES)?;
+                    }
+                    result => return result,
                 }
             }
+            call(dir)
         })
     }
 
