@@ -65,6 +65,8 @@ test test-e2e:
 
 # What the end-to-end tests put in their clusters. Under plain `cargo test` they run this themselves.
 test-build: $(TARGET)/tools/slowfs
+	$(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
+	    -o $(TARGET)/tools/spank_pyxis.so tools/pyxis-stand-in.c
 	$(MAKE) all PROFILE=debug
 
 # libfuse is linked in, as another release's root has another libfuse.

@@ -50,6 +50,7 @@ fi
 if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
     "${as_root[@]}" tools/slurm-root.sh "$SUITE" "$SLURM_ROOT"
 fi
+if [[ " $* " == *" test "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
 linters=${CARGO_TARGET_DIR:-target}/linters
 if [[ " $* " == *" lint "* && ! -x $linters/bin/mypy ]]; then
     python3 -m venv "$linters"

@@ -35,12 +35,12 @@ impl<'a> Job<'a> {
         let script = submission.script().ok().flatten();
         let mut job = Self { submission, site, script, launches: Vec::new(), links: Vec::new() };
         let mut options = submission.options.clone();
+        add_pyxis_variables(&mut options, |name| submission.variable(name).map(Into::into));
         if submission.component > 0 && submission.client == Client::Sbatch {
-            // Only the first component runs the script, and has a log.
-            options.0.retain(|(name, _)| !among(name, "output error"));
+            // Only the first component runs the script, with its log and its container.
+            options.0.retain(|(name, _)| name != "error" && !PYXIS_OPTIONS.contains(&&**name));
             options.push("output", "none");
         }
-        add_pyxis_variables(&mut options, |name| submission.variable(name).map(Into::into));
         let mut launch = Launch::of_client(
             submission.client,
             options,

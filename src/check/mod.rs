@@ -58,6 +58,11 @@ impl Finding {
         )
     }
 
+    /// What `sstage check-submission` printed, as far as it got.
+    pub fn read_lines(printed: &[u8]) -> Vec<Self> {
+        serde_json::Deserializer::from_slice(printed).into_iter().map_while(Result::ok).collect()
+    }
+
     pub fn refuses(&self) -> bool {
         self.level == Level::Deny
     }

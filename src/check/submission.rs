@@ -168,10 +168,12 @@ impl Script {
             ("does not start with #!", "make #!/bin/bash its first line".into())
         } else if self.text.windows(2).any(|pair| pair == b"\r\n") {
             ("has DOS line breaks", format!("run: dos2unix {name}"))
+        } else if self.text.contains(&b'\r') && !self.text.contains(&b'\n') {
+            ("has old Mac line breaks", format!("run: mac2unix {name}"))
         } else {
             return Ok(());
         };
-        Err(Problem::new(format!("sbatch would refuse {name}, which {fault}")).hint(fix))
+        Err(Problem::new(format!("Slurm cannot run {name}, which {fault}")).hint(fix))
     }
 }
 

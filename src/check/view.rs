@@ -54,6 +54,7 @@ pub enum Landing {
 pub struct Spot {
     pub path: PathBuf,
     pub storage: Storage,
+    pub is_mounted_in: bool,
     /// The container's mount that leads here, if it has `:ro`.
     pub read_only_bind: Option<Entry>,
     pub is_sure: bool,
@@ -131,6 +132,7 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<L
         return None;
     }
     let mut spot = on_host(bind.on_host(&path)?, site)?;
+    spot.is_mounted_in = true;
     // `ro` does not reach the mounts beneath its source.
     let is_covered = bind.source.as_ref()?.starts_with(&spot.storage.mount_point);
     spot.read_only_bind = (bind.entry.is_read_only() && is_covered).then(|| bind.entry.clone());
@@ -153,6 +155,7 @@ fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
     }
     Some(Spot {
         storage: site.storage(&path),
+        is_mounted_in: false,
         read_only_bind: None,
         is_sure: known_start.is_none(),
         path,

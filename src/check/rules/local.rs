@@ -40,7 +40,7 @@ pub fn output(scope: &Scope) -> Vec<Found> {
                     let cause = format!(
                         "{what} is in {root} on one node, which other nodes cannot see and a restart erases"
                     );
-                    Found::new(cause, write_elsewhere(scope, used))
+                    Found::new(cause, write_elsewhere(scope, used, spot))
                 }
             },
         )

@@ -70,6 +70,7 @@ pub fn unexpanded(scope: &Scope) -> Vec<Found> {
                 true => format!(
                     "write the path out, or give it on the command line: sbatch --{name}=\"{fixed}\""
                 ),
+                false if fixed.contains(' ') => format!("write --{name}=\"{fixed}\""),
                 false => format!("write --{name}={fixed}"),
             };
             let cause =

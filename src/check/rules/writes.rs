@@ -32,7 +32,7 @@ pub fn to_read_only(scope: &Scope) -> Vec<Found> {
             {
                 format!("drop `ro` from {}, or write under another mount", shown(&entry.written))
             }
-            _ => write_elsewhere(scope, used),
+            _ => write_elsewhere(scope, used, spot),
         };
         let cause = format!("{} writes to {why}", described(scope, used, spot));
         Some(Found::new(cause, hint).refusing_if(used.is_sure && spot.is_sure))
@@ -43,7 +43,10 @@ pub fn to_read_only(scope: &Scope) -> Vec<Found> {
 pub fn cache_on_dataset(scope: &Scope) -> Vec<Found> {
     let judge = |(used, spot): (&Use, &Spot)| {
         let cause = format!("{} points to {}", described(scope, used, spot), why_read_only(spot)?);
-        Some(Found::new(cause, format!("unless it is only read, {}", write_elsewhere(scope, used))))
+        Some(Found::new(
+            cause,
+            format!("unless it is only read, {}", write_elsewhere(scope, used, spot)),
+        ))
     };
     scope.launch.spots(&[Role::Cache]).filter_map(judge).collect()
 }
@@ -122,7 +125,14 @@ pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
     format!("{}{}{real}", used.flag, used.path)
 }
 
-pub fn write_elsewhere(scope: &Scope, used: &Use) -> String {
-    let path = scope.site.writable_dir().join(last_name(&used.path));
-    format!("use a shared, writable volume, such as {}{}", used.flag, shown(&path))
+pub fn write_elsewhere(scope: &Scope, used: &Use, spot: &Spot) -> String {
+    let dir = scope.site.writable_dir();
+    let path = dir.join(last_name(&used.path));
+    let mount = spot.is_mounted_in.then(|| format!(", with {} among the mounts", shown(&dir)));
+    format!(
+        "use a shared, writable volume, such as {}{}{}",
+        used.flag,
+        shown(&path),
+        mount.unwrap_or_default()
+    )
 }

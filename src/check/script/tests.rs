@@ -98,3 +98,47 @@ fn a_script_that_explodes_ends_quickly() {
     assert!(refusal(b"f() { f; f; f; f; f; }; f").contains("20000 commands"));
     assert!(refusal(&vec![b'#'; MAX_BYTES + 1]).contains("1.0 MiB"));
 }
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config {
+        cases: 100,
+rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn known_words_expand_as_bash_expands_them(
+        pieces in proptest::collection::vec(proptest::sample::select(PIECES), 1..6),
+    ) {
+        let script = format!("A=/a; S='x  y '; E=; L=(p 'q r'); run {}", pieces.concat());
+        let printing = format!("run() {{ IFS='|'; printf %s \"$*\"; }}; {script}");
+        let bash = std::process::Command::new("bash").env_clear().args(["-c", &printing]).output().unwrap();
+        proptest::prop_assert_eq!(runs(&script), [String::from_utf8(bash.stdout).unwrap()], "{}", script);
+    }
+}
+
+const PIECES: &[&str] = &[
+    " ",
+    "/é",
+    ":",
+    ",",
+    "$A",
+    "${S}",
+    "\"$S\"",
+    "$E",
+    "\"\"",
+    "'$A'",
+    "\\$",
+    "\\ ",
+    "\"\\\"\\z\"",
+    "\"${L[@]}\"",
+    "${L[@]}",
+    "\"${L[*]}\"",
+    "${U:-$S}",
+    "\"${U:-a b}\"",
+    "${E-z}",
+    "${A:+\"$S\"}",
+    "${U:=u}",
+    "\\\n",
+];
