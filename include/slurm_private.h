@@ -1,5 +1,8 @@
 /* What sbatch, salloc and srun export without an installed header. Found with dlsym. */
 
+/* For the type of their global `slurm_conf`. */
+#include <slurm/slurm.h>
+
 /* The clients' global `opt`. Its layout changes between releases and is never needed. */
 typedef struct slurm_opt slurm_opt_t;
 

@@ -42,6 +42,11 @@ impl Problem {
         Self { rule: Some(name.into()), ..self }
     }
 
+    /// Lets callers tell this problem from others, by [`Problem::is`].
+    pub fn errno(self, errno: Errno) -> Self {
+        Self { errno: Some(errno as i32), ..self }
+    }
+
     /// Says where it happened, before the cause.
     pub fn within(self, place: impl fmt::Display) -> Self {
         Self { cause: format!("{place}: {}", self.cause), ..self }
@@ -114,6 +119,12 @@ pub fn shown<T: AsRef<OsStr> + ?Sized>(text: &T) -> impl fmt::Display {
         }
     }
     safe
+}
+
+/// One word of a command in a hint, safe to paste into a shell.
+pub fn quoted<T: AsRef<OsStr> + ?Sized>(word: &T) -> String {
+    let word = shown(word).to_string();
+    shlex::try_quote(&word).map_or_else(|_| word.clone(), Into::into)
 }
 
 /// A size such as `1.5 GiB`.

@@ -1,1 +1,3 @@
-fn main() {}
+fn main() {
+    sstage::hooks::epilog_main();
+}

@@ -1,1 +1,3 @@
-fn main() {}
+fn main() {
+    sstage::hooks::prolog_main();
+}

@@ -1,1 +1,33 @@
-//! The SPANK plugin.
+//! The SPANK plugin: the life of a job, in order. It has no threads, and leaves all work that
+//! could block to child processes.
+#![allow(unsafe_code)]
+
+mod barrier;
+mod carry;
+mod client;
+mod container;
+mod job_script;
+mod progress;
+mod slurm;
+mod step;
+mod submission;
+mod task;
+
+use slurm_spank::Context::{Allocator, JobScript, Local, Remote};
+
+slurm::hooks! {
+    // sbatch, salloc and srun, as the user.
+    slurm_spank_init: Allocator | Local => client::offer_options, Remote => client::accept_options;
+    slurm_spank_init_post_opt: Allocator | Local => client::make_request, Remote => step::set_environment;
+    slurm_spank_local_user_init: Local => client::wait_for_all_nodes;
+
+    // Each node, as root, before the job's first step there.
+    slurm_spank_job_prolog: JobScript => job_script::prolog;
+
+    // Each task, as root and then as the user.
+    slurm_spank_task_init_privileged: Remote => task::call_attendant;
+    slurm_spank_task_init: Remote => task::wait_for_data;
+
+    // Each node, as root, when the job is over.
+    slurm_spank_job_epilog: JobScript => job_script::epilog;
+}

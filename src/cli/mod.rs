@@ -1,18 +1,22 @@
 //! The `sstage` command. Each subcommand has a file with its `Args` and its `run`.
 
+mod cache;
 mod check;
+mod clean;
 mod copy;
 mod plan;
 mod prune;
 mod restore;
+mod status;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::config::Config;
-use crate::message::Result;
+use crate::message::{Problem, Result};
 
 /// Stage Slurm jobs' data to node-local disks, check storage at submission, and clean up
 #[derive(Parser)]
@@ -41,6 +45,9 @@ impl Global {
 enum Command {
     Copy(copy::Args),
     Plan(plan::Args),
+    Status(status::Args),
+    Clean(clean::Args),
+    Cache(cache::Args),
     Check(check::Args),
     #[command(hide = true)]
     CheckSubmission,
@@ -53,6 +60,9 @@ pub fn main() -> ExitCode {
     let outcome: Result<ExitCode> = match command {
         Some(Command::Copy(args)) => copy::run(args, &global),
         Some(Command::Plan(args)) => plan::run(args, &global),
+        Some(Command::Status(args)) => status::run(args, &global),
+        Some(Command::Clean(args)) => clean::run(args, &global),
+        Some(Command::Cache(args)) => cache::run(args, &global),
         Some(Command::Check(args)) => check::run(args, &global),
         Some(Command::CheckSubmission) => check::run_for_plugin(&global),
         Some(Command::Prune(args)) => prune::run(args, &global),
@@ -63,4 +73,16 @@ pub fn main() -> ExitCode {
         eprintln!("{}", problem.as_error());
         ExitCode::FAILURE
     })
+}
+
+/// One line of output. A reader that has left, such as `head`, is no error.
+fn print(line: &str) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+fn require_root(command: &str) -> Result<()> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(Problem::new(format!("{command} needs root")).hint("run it with sudo"));
+    }
+    Ok(())
 }

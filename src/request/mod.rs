@@ -117,7 +117,7 @@ impl Request {
         }
         check_size(self.encode().len())?;
         let placeholders = Fields::placeholders();
-        self.outputs(&placeholders, 1)?;
+        self.outputs(&placeholders, false)?;
         self.prune.iter().try_for_each(|prune| prune.dir.absolute(&placeholders).map(drop))?;
         refuse_collisions(&self.items(&placeholders)?)
     }
@@ -143,13 +143,13 @@ impl Request {
     }
 
     /// Where this node's results go, but for entries that need a field which is not known yet.
-    pub fn outputs(&self, fields: &Fields, nodes: u32) -> Result<Vec<Output>> {
+    pub fn outputs(&self, fields: &Fields, several_nodes: bool) -> Result<Vec<Output>> {
         let known =
             self.out.iter().filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
         known
             .map(|entry| {
                 let mut dest = entry.dest.absolute(fields)?;
-                if nodes > 1 && !entry.merge && !entry.dest.uses(b"N") {
+                if several_nodes && !entry.merge && !entry.dest.uses(b"N") {
                     dest.push(&fields.node);
                 }
                 Ok(Output { source: ScratchPath::new(&entry.source.expand(fields))?, dest })

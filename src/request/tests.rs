@@ -97,11 +97,11 @@ fn excludes_keep_their_braces() {
 #[test]
 fn each_of_several_nodes_has_its_own_output_unless_told_otherwise() {
     let request = parse(&[(Out, "a:/o,b:/o/%N-b,c:/o:merge")]).unwrap();
-    let dests = |nodes| -> Vec<_> {
-        request.outputs(&fields(None), nodes).unwrap().into_iter().map(|o| o.dest).collect()
+    let dests = |several| -> Vec<_> {
+        request.outputs(&fields(None), several).unwrap().into_iter().map(|o| o.dest).collect()
     };
-    assert_eq!(dests(2), ["/o/n1", "/o/n1-b", "/o"].map(PathBuf::from));
-    assert_eq!(dests(1), ["/o", "/o/n1-b", "/o"].map(PathBuf::from));
+    assert_eq!(dests(true), ["/o/n1", "/o/n1-b", "/o"].map(PathBuf::from));
+    assert_eq!(dests(false), ["/o", "/o/n1-b", "/o"].map(PathBuf::from));
 }
 
 #[test]

@@ -33,13 +33,10 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Outpu
         let Some(status) = wait_or_kill(&mut command.spawn()?, limit)? else { return Ok(None) };
         Ok(Some(Output { status, stdout: contents(stdout)?, stderr: contents(stderr)? }))
     };
-    finish(command).on("run", &program)?.ok_or_else(|| Problem {
-        errno: Some(Errno::ETIMEDOUT as i32),
-        ..Problem::new(format!(
-            "{} did not finish in {}",
-            shown(&program),
-            humantime::format_duration(limit)
-        ))
+    finish(command).on("run", &program)?.ok_or_else(|| {
+        let limit = humantime::format_duration(limit);
+        Problem::new(format!("{} did not finish in {limit}", shown(&program)))
+            .errno(Errno::ETIMEDOUT)
     })
 }
 

@@ -35,6 +35,11 @@ impl Owner {
         Ok(Self { uid, gid, groups })
     }
 
+    /// Without further groups, for work on the user's own files.
+    pub fn alone(uid: u32, gid: u32) -> Self {
+        Self { uid: uid.into(), gid: gid.into(), groups: Vec::new() }
+    }
+
     pub fn named(name: &str) -> Result<Self> {
         let user = User::from_name(name).on("look up the account", name)?;
         let user = user.ok_or_else(|| Problem::new(format!("there is no account named {name}")))?;

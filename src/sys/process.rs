@@ -5,12 +5,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{self, ForkResult, Pid};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::channel::Channel;
+use super::channel::{Channel, Received};
 use super::command::patience;
 use super::{Owner, Unprivileged};
 use crate::message::{Context, Problem, Result};
@@ -56,6 +59,26 @@ impl Worker {
         })?;
         Ok(Self { pid, channel })
     }
+}
+
+/// Runs `work` as `owner` and returns its result. Past `limit` the error is `ETIMEDOUT`.
+pub fn as_user<T: Serialize + DeserializeOwned>(
+    owner: &Owner,
+    limit: Duration,
+    work: impl FnOnce(Unprivileged) -> T,
+) -> Result<T> {
+    let mut worker =
+        Worker::start(owner, &[], |as_user, channel| _ = channel.send(&work(as_user)))?;
+    let began = Instant::now();
+    while began.elapsed() < limit {
+        match worker.channel.receive(Duration::from_millis(100)) {
+            Received::Message(result) => return Ok(result),
+            Received::Nothing => {}
+            Received::Closed => return Err(Problem::new("the process that did it was killed")),
+        }
+    }
+    Err(Problem::new(format!("it took longer than {}", humantime::format_duration(limit)))
+        .errno(Errno::ETIMEDOUT))
 }
 
 impl Drop for Worker {

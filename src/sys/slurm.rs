@@ -5,7 +5,7 @@
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-#[allow(dead_code, non_camel_case_types)]
+#[allow(dead_code, non_camel_case_types, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod declared {
     include!(concat!(env!("OUT_DIR"), "/slurm.rs"));
 }
@@ -40,4 +40,16 @@ pub fn client_option(name: &CStr) -> Option<OsString> {
     };
     // That is Slurm's answer for an option of another client.
     value.filter(|value| value != "invalid-context")
+}
+
+/// Whether every node's prolog runs when the job is allocated (`PrologFlags=Alloc`), if it can be told.
+pub fn prologs_run_at_allocation() -> Option<bool> {
+    // SAFETY: Slurm loads only a plugin built for its own release, whose slurm.h gives the layout.
+    // Clients have filled it in before any hook runs.
+    let conf = unsafe {
+        libc::dlsym(libc::RTLD_DEFAULT, c"slurm_conf".as_ptr())
+            .cast::<declared::slurm_conf_t>()
+            .as_ref()
+    };
+    conf.map(|conf| u32::from(conf.prolog_flags) & declared::PROLOG_FLAG_ALLOC != 0)
 }

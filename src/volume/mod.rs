@@ -1,6 +1,7 @@
 //! The site's storage: volumes named in the config, and the mounts that the kernel knows.
 
 mod mount_table;
+mod read_only;
 
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -11,6 +12,7 @@ use toml::Spanned;
 use crate::config::Config;
 use crate::config::units::{AbsolutePath, Size};
 pub use mount_table::{Mount, MountTable};
+pub use read_only::{bind, isolate_mounts, make_read_only};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,0 +1,134 @@
+//! The raw edge towards Slurm: exported symbols, options, and this process's environment.
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use slurm_spank::{Context, OptionCache, SpankError, SpankHandle, init_spank_handle, spank_sys};
+use sstage::installed::Installed;
+use sstage::message::{Problem, Result};
+
+#[unsafe(export_name = "plugin_name")]
+static NAME: [u8; 7] = *b"sstage\0";
+#[unsafe(export_name = "plugin_type")]
+static TYPE: [u8; 6] = *b"spank\0";
+#[unsafe(export_name = "plugin_version")]
+static VERSION: c_uint = spank_sys::SLURM_VERSION_NUMBER;
+
+/// The running hook's handle, which the safe one does not give back.
+static RAW_HANDLE: AtomicPtr<spank_sys::spank_handle> = AtomicPtr::new(std::ptr::null_mut());
+
+pub type Hook = fn(&SpankHandle) -> Result<()>;
+
+/// Exports each hook, and says what it runs in which context.
+macro_rules! hooks {
+    ($($name:ident: $($context:pat => $hook:path),+;)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(
+            spank: slurm_spank::spank_sys::spank_t,
+            argc: std::ffi::c_int,
+            argv: *const *const std::ffi::c_char,
+        ) -> std::ffi::c_int {
+            $crate::slurm::enter(spank, argc, argv, |context| match context {
+                $($context => Some($hook),)+
+                _ => None,
+            })
+        }
+    )+};
+}
+pub(crate) use hooks;
+
+/// Always reports success: a failure drains the node in some hooks, and under `optional` is ignored
+/// in others. Hooks that must stop a job call [`refuse`].
+pub fn enter(
+    spank: spank_sys::spank_t,
+    argc: c_int,
+    argv: *const *const c_char,
+    choose: fn(Context) -> Option<Hook>,
+) -> c_int {
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        RAW_HANDLE.store(spank, Relaxed);
+        let mut options = OptionCache::default();
+        let handle = init_spank_handle(spank, argc, argv, &mut options);
+        let Ok(context) = handle.context() else { return };
+        let is_client = matches!(context, Context::Allocator | Context::Local);
+        if !is_client {
+            sstage::logging::init();
+        }
+        match choose(context).map(|hook| hook(&handle)) {
+            Some(Err(problem)) if is_client => say(&problem.as_warning()),
+            Some(Err(problem)) => log::error!("{problem}"),
+            _ => {}
+        }
+    }));
+    0
+}
+
+/// Prints to the user's terminal or the task's output, with none of Slurm's prefixes.
+pub fn say(text: &str) {
+    let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// Ends sbatch, salloc or srun.
+pub fn refuse(problem: &Problem) -> ! {
+    say(&problem.as_error());
+    std::process::exit(1)
+}
+
+pub fn failed(error: SpankError) -> Problem {
+    Problem::new(format!("Slurm did not answer the plugin: {error}"))
+}
+
+pub type OptionCallback = unsafe extern "C" fn(c_int, *const c_char, c_int) -> c_int;
+
+/// Unlike slurm-spank's own options, one with a callback sees every repeat. Call it in `init`.
+pub fn register_option(
+    [name, form, usage]: [&'static CStr; 3],
+    id: c_int,
+    callback: Option<OptionCallback>,
+) -> Result<()> {
+    let mut option = spank_sys::spank_option {
+        name: name.as_ptr(),
+        arginfo: form.as_ptr(),
+        usage: usage.as_ptr(),
+        has_arg: 1,
+        val: id,
+        cb: callback,
+    };
+    // SAFETY: the handle is the running hook's, and Slurm copies the option.
+    match unsafe { spank_sys::spank_option_register(RAW_HANDLE.load(Relaxed), &mut option) } {
+        0 => Ok(()),
+        _ => Err(Problem::new(format!("cannot offer --{}", name.to_string_lossy()))),
+    }
+}
+
+/// Sets or unsets a variable of sbatch, salloc or srun, from where it reaches the job.
+pub fn set_client_variable(name: impl AsRef<OsStr>, value: Option<&OsStr>) {
+    // SAFETY: clients start no thread until their options are processed.
+    unsafe {
+        match value {
+            Some(value) => std::env::set_var(name, value),
+            None => std::env::remove_var(name),
+        }
+    }
+}
+
+/// The programs that were installed with this plugin.
+pub fn installed() -> Installed {
+    // SAFETY: `dladdr` fills `found` for an address in this library, with a name that outlives it.
+    let path = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(installed as *const c_void, &mut found);
+        if found.dli_fname.is_null() { c"" } else { CStr::from_ptr(found.dli_fname) }
+    };
+    let path = Path::new(OsStr::from_bytes(path.to_bytes()));
+    // It may have been linked into Slurm's plugin directory.
+    Installed::around(
+        &path
+            .read_link()
+            .map_or_else(|_| path.into(), |target| path.with_file_name("").join(target)),
+    )
+}

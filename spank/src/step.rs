@@ -1,0 +1,84 @@
+//! In a step's slurmstepd: the environment that its tasks start with.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use slurm_spank::SpankHandle;
+use sstage::hooks::task::scratch_of;
+use sstage::message::Result;
+use sstage::request::{JobNames, Request, TMP_DIR};
+use sstage::stored::Format;
+
+use crate::slurm::failed;
+use crate::{carry, container};
+
+const BATCH_STEP: u32 = 0xffff_fffb;
+const EXTERN_STEP: u32 = 0xffff_fffc;
+const SCRATCH_VARIABLES: [&str; 2] = ["SSTAGE_DIR", "SLURM_TMPDIR"];
+
+pub fn is_batch(spank: &SpankHandle) -> bool {
+    spank.job_stepid().is_ok_and(|step| step == BATCH_STEP)
+}
+
+pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
+    spank.getenv_os(name).ok().flatten()
+}
+
+pub fn set_environment(spank: &SpankHandle) -> Result<()> {
+    if spank.job_stepid().map_err(failed)? == EXTERN_STEP {
+        return Ok(());
+    }
+    let job = spank.job_id().map_err(failed)?;
+    sstage::logging::about(job, spank.job_uid().map_err(failed)?);
+    let request = settle_request(spank, job)?;
+    let scratch = scratch_of(job, request.is_some_and(|request| request.needs_scratch()));
+    point_at_scratch(spank, scratch.as_deref())?;
+    scratch.map_or(Ok(()), |scratch| container::set_environment(spank, &scratch))
+}
+
+/// Leaves this node's request, with the job's names filled in, where tasks and later steps look.
+/// One that cannot be read is left as it came, for the task to fail on.
+fn settle_request(spank: &SpankHandle, job: u32) -> Result<Option<Request>> {
+    let get = |name: &str| variable(spank, name);
+    let text =
+        get(carry::REQUEST).or_else(|| get(&carry::control_copy()).filter(|_| is_batch(spank)));
+    let groups =
+        (1..).map_while(|group| Some((group, get(&format!("SLURM_JOB_ID_HET_GROUP_{group}"))?)));
+    let own_group = groups.take(128).find(|(_, id)| *id == *job.to_string());
+    let of_group = own_group.and_then(|(group, _)| get(&carry::request_of_group(group)));
+    let mut texts = text.into_iter().chain(of_group);
+    let Some(first) = texts.next() else { return Ok(None) };
+
+    let merged = Request::receive(first.as_bytes()).and_then(|mut request| {
+        texts.try_for_each(|text| request.merge(Request::receive(text.as_bytes())?))?;
+        request.names.get_or_insert_with(|| JobNames::from_env(get));
+        Ok(request)
+    });
+    let text = merged.as_ref().map_or(first, |request| request.encode().into());
+    spank.setenv(carry::REQUEST, text, true).map_err(failed)?;
+    Ok(merged.ok())
+}
+
+fn point_at_scratch(spank: &SpankHandle, scratch: Option<&Path>) -> Result<()> {
+    // An enclosing job's TMPDIR is no choice of the user's.
+    let inherited = variable(spank, SCRATCH_VARIABLES[0]).map(|dir| Path::new(&dir).join(TMP_DIR));
+    let chosen = variable(spank, "TMPDIR")
+        .filter(|dir| !dir.is_empty() && inherited.as_deref() != Some(dir.as_ref()));
+    let tmp = scratch.map(|scratch| scratch.join(TMP_DIR));
+    let mut values: Vec<(&str, Option<&Path>)> =
+        SCRATCH_VARIABLES.map(|name| (name, scratch)).into();
+    values.extend(chosen.is_none().then_some(("TMPDIR", tmp.as_deref())));
+    let passed = tmp.as_ref().map(|tmp| tmp.join(".sstage-barriers"));
+    if is_batch(spank) && variable(spank, carry::REQUEST).is_some() {
+        values.push((carry::PASSED, passed.as_deref()));
+    }
+    for (name, value) in values {
+        match value {
+            Some(value) => spank.setenv(name, value, true).map_err(failed)?,
+            None if inherited.is_some() => spank.unsetenv(name).map_err(failed)?,
+            None => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! In each task, before it becomes the user's program: it waits here until its data is whole.
+
+use std::os::unix::ffi::OsStrExt;
+use std::process::Child;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use slurm_spank::SpankHandle;
+use sstage::hooks::FOR_TASK;
+use sstage::hooks::task::{Event, Task};
+use sstage::message::{Context, Problem, Result};
+use sstage::node::Arrival;
+use sstage::request::Request;
+use sstage::stored::Bytes;
+use sstage::sys::channel::{Channel, Received};
+use sstage::sys::{command, process};
+
+use crate::barrier::Barrier;
+use crate::carry;
+use crate::progress::Progress;
+use crate::slurm::{self, failed};
+use crate::step::{is_batch, variable};
+
+/// How long a task that asks for nothing waits for its datasets to be made read-only.
+const MOUNT_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Attendant {
+    process: Child,
+    channel: Channel,
+}
+
+/// From the hook that is root to the one that is the user.
+static CALLED: Mutex<Option<Result<Attendant>>> = Mutex::new(None);
+
+/// A request that cannot be read counts, so that the task fails on it.
+fn needs_scratch(spank: &SpankHandle) -> bool {
+    variable(spank, carry::REQUEST).is_some_and(|text| {
+        Request::receive(text.as_bytes()).map_or(true, |request| request.needs_scratch())
+    })
+}
+
+fn barrier(spank: &SpankHandle) -> Option<Barrier> {
+    let get = |name: &str| variable(spank, name);
+    let request =
+        Request::receive(get(carry::REQUEST).filter(|_| is_batch(spank))?.as_bytes()).ok()?;
+    let nodes = get("SLURM_JOB_NUM_NODES")?.to_str()?.parse().ok()?;
+    Barrier::if_needed(request, spank.job_id().ok()?, nodes, None, get)
+}
+
+pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
+    let config = sstage::node::usable_config();
+    let protects = config.enabled && config.has_writable_dataset();
+    if protects || needs_scratch(spank) {
+        let called = start_attendant(spank, protects);
+        *CALLED.lock().map_err(|_| Problem::new("an earlier hook failed"))? = Some(called);
+    }
+    Ok(())
+}
+
+fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
+    let (channel, far) = Channel::pair()?;
+    let path = slurm::installed().helper("prolog");
+    // Started first, so that a copy which it begins runs in the node's own mount namespace.
+    let process = command::silenced(command::clean(&path).arg(FOR_TASK).stdin(far))
+        .spawn()
+        .on("run", &path)?;
+    let is_isolated = protects
+        && sstage::volume::isolate_mounts()
+            .inspect_err(|problem| log::warn!("datasets stay writable: {problem}"))
+            .is_ok();
+    // The user can set the variables, so who the job is comes from Slurm.
+    let ids = [
+        ("SLURM_JOB_ID", spank.job_id()),
+        ("SLURM_JOB_UID", spank.job_uid()),
+        ("SLURM_JOB_GID", spank.job_gid()),
+    ];
+    let job = Arrival::from_env(|name| match ids.iter().find(|(id_name, _)| *id_name == name) {
+        Some((_, id)) => id.as_ref().ok().map(|id| id.to_string().into()),
+        // At this point it is still that of the node where srun runs.
+        None if name == "SLURMD_NODENAME" => None,
+        None if name == "SLURM_JOB_RESTART_COUNT" => variable(spank, "SLURM_RESTART_COUNT"),
+        None => variable(spank, name),
+    })?;
+    channel.send(&Task {
+        job,
+        step: spank.job_stepid().map_err(failed)?,
+        pid: std::process::id(),
+        memory: spank
+            .job_alloc_mem()
+            .ok()
+            .filter(|&mib| mib > 0)
+            .map(|mib| mib.saturating_mul(1 << 20)),
+        request: variable(spank, carry::REQUEST).map(Bytes),
+        defers: barrier(spank).is_some(),
+        is_isolated,
+    });
+    Ok(Attendant { process, channel })
+}
+
+pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
+    let called = CALLED.lock().ok().and_then(|mut called| called.take());
+    let needs_scratch = needs_scratch(spank);
+    let Some(called) = called.or_else(|| needs_scratch.then(|| Err(internal()))) else {
+        return Ok(());
+    };
+    process::become_cancellable();
+    let wait = std::panic::AssertUnwindSafe(|| {
+        let attendant = called?;
+        barrier(spank).map_or(Ok(()), Barrier::pass)?;
+        listen(
+            attendant,
+            needs_scratch,
+            spank.task_global_id().is_ok_and(|id| id == 0) || is_batch(spank),
+        )
+    });
+    match std::panic::catch_unwind(wait).unwrap_or_else(|_| Err(internal())) {
+        Err(problem) if needs_scratch => fail(spank, &problem),
+        outcome => outcome,
+    }
+}
+
+fn listen(mut attendant: Attendant, needs_scratch: bool, speaks: bool) -> Result<()> {
+    let mut progress = Progress::new(speaks);
+    loop {
+        match attendant.channel.receive(MOUNT_PATIENCE) {
+            Received::Message(Event::Progress { text, part }) => progress.show(&text, part),
+            Received::Message(Event::Line(line)) => progress.say(&line),
+            Received::Message(Event::Go) => break,
+            Received::Message(Event::Fail(problem)) => return Err(problem),
+            Received::Nothing if needs_scratch => {}
+            Received::Nothing => {
+                return Err(Problem::new("datasets may stay writable: a volume does not answer"));
+            }
+            Received::Closed => {
+                return Err(Problem::new("the wait for the job's data was cut short")
+                    .hint("submit the job again"));
+            }
+        }
+    }
+    // The user's program should not find a child that it never started.
+    let _ = command::wait_or_kill(&mut attendant.process, Duration::from_secs(1));
+    // The working directory may lie under a mount that was only now made.
+    let _ = std::env::current_dir().and_then(std::env::set_current_dir);
+    Ok(())
+}
+
+fn internal() -> Problem {
+    Problem::new("an internal error kept the job's data from being staged")
+        .hint("an admin will find the cause in syslog")
+}
+
+/// Only a task can fail without draining its node. One on each node says why.
+fn fail(spank: &SpankHandle, problem: &Problem) -> ! {
+    if spank.task_id().is_ok_and(|id| id != 0) {
+        // Slurm may kill the others when one fails, so that one must be the first.
+        std::thread::sleep(Duration::from_millis(500));
+    } else {
+        slurm::say(&problem.as_error());
+    }
+    process::exit_now(1)
+}

@@ -1,0 +1,62 @@
+//! `sstage clean`
+
+use std::process::ExitCode;
+
+use super::Global;
+use crate::cache::Cache;
+use crate::clean::{self, Patience};
+use crate::message::{Result, shown};
+use crate::node::{Node, Scratch};
+
+/// Free what ended jobs left on this node
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only say what would be freed
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
+    super::require_root("sstage clean")?;
+    crate::logging::init();
+    let (mut freed, mut problems) = (Vec::new(), Vec::new());
+    if let Some(node) = Node::existing(global.config()?)? {
+        let scratch =
+            Scratch::existing(&node.config.scratch.root, &node.config).unwrap_or_else(|problem| {
+                problems.push(problem);
+                None
+            });
+        let (leftovers, doubts) = clean::find(&node, scratch.as_ref(), Patience::None)?;
+        problems.extend(doubts);
+        freed.extend(leftovers.iter().map(|leftover| (leftover.path(), leftover.why())));
+        if let Some(scratch) = &scratch {
+            let surplus = Cache::open(&node, scratch)?.surplus(&node.lock()?)?;
+            freed.extend(surplus.into_iter().map(|(version, why)| (version.path, why)));
+            if scratch.has_trash() {
+                freed.push((scratch.trash()?.path, "it is waiting to be deleted"));
+            }
+        }
+        if !args.dry_run {
+            problems.extend(clean::collect(&node, scratch.as_ref(), &leftovers));
+        }
+    }
+
+    if args.json {
+        let rows = freed.iter().map(
+            |(path, why)| serde_json::json!({ "path": shown(path).to_string(), "reason": why }),
+        );
+        super::print(&serde_json::Value::from_iter(rows).to_string());
+    } else if freed.is_empty() {
+        super::print("Nothing to free.");
+    } else {
+        let verb = if args.dry_run { "would collect" } else { "collected" };
+        freed
+            .iter()
+            .for_each(|(path, why)| super::print(&format!("{verb} {}: {why}", shown(path))));
+    }
+    problems.iter().for_each(|problem| eprintln!("{}", problem.as_error()));
+    Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,108 @@
+//! What the helpers do when Slurm calls them. Whatever happens they exit with success, since a
+//! prolog or epilog that fails drains the node.
+
+mod epilog;
+mod prolog;
+pub mod task;
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::clean::{self, Patience};
+use crate::message::{Problem, Result};
+use crate::node::{Arrival, Node, Scratch};
+use crate::request::Request;
+use crate::stored::Bytes;
+use crate::{logging, sys};
+
+pub use epilog::MARGIN as EPILOG_MARGIN;
+
+/// The request's name for `job_control_setenv`. Prologs and epilogs get it behind `SPANK_`.
+pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
+/// The argument with which the plugin runs the prolog helper for a task.
+pub const FOR_TASK: &str = "task";
+
+pub fn prolog_main() {
+    let is_for_task = std::env::args_os().nth(1).is_some_and(|argument| argument == FOR_TASK);
+    never_fail(if is_for_task { task::run } else { prolog::run });
+}
+
+pub fn epilog_main() {
+    never_fail(epilog::run);
+}
+
+fn never_fail(hook: fn() -> Result<()>) {
+    sys::process::start_clean();
+    logging::init();
+    if let Ok(Err(problem)) = std::panic::catch_unwind(hook) {
+        log::error!("{problem}");
+    }
+}
+
+impl Arrival {
+    /// From the variables that Slurm sets for prologs, epilogs and tasks.
+    pub fn from_env(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let number = |name: &str| get(name)?.to_str()?.parse::<u32>().ok();
+        let required = |name| {
+            number(name).ok_or_else(|| {
+                Problem::new(format!("{name} is not set: this program is for Slurm to run"))
+            })
+        };
+        let nodes = get("SLURM_JOB_NODELIST").or_else(|| get("SLURM_NODELIST")).unwrap_or_default();
+        Ok(Self {
+            id: required("SLURM_JOB_ID")?,
+            restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
+            uid: required("SLURM_JOB_UID")?,
+            gid: required("SLURM_JOB_GID")?,
+            user: Bytes(get("SLURM_JOB_USER").unwrap_or_default()),
+            node: Bytes(get("SLURMD_NODENAME").unwrap_or_else(short_host_name)),
+            several_nodes: number("SLURM_JOB_NUM_NODES").is_some_and(|count| count > 1)
+                || nodes.as_bytes().iter().any(|byte| b",[".contains(byte))
+                || number("SLURM_HET_JOB_ID").is_some(),
+        })
+    }
+}
+
+fn short_host_name() -> OsString {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().split('.').next().unwrap_or_default().into()
+}
+
+fn arrival() -> Result<Arrival> {
+    Arrival::from_env(|name| std::env::var_os(name)).inspect(|job| logging::about(job.id, job.uid))
+}
+
+/// A request that cannot be read is logged here, and fails the job's tasks, which get it too.
+fn request() -> Request {
+    let text = std::env::var_os(format!("SPANK_{CONTROL_VARIABLE}"));
+    let received = text.map(|text| Request::receive(text.as_bytes()));
+    received
+        .and_then(|request| request.inspect_err(|problem| log::warn!("{problem}")).ok())
+        .unwrap_or_default()
+}
+
+/// Runs `first`, then frees what earlier jobs left under `root`, all in a detached process.
+fn tidy_later(node: &Node, root: &Path, first: impl FnOnce() -> Result<()>) -> Result<()> {
+    sys::detach(&[node.state.as_fd()], || {
+        let mut problems = Vec::from_iter(first().err());
+        let scratch = Scratch::existing(root, &node.config).ok().flatten();
+        // Before the controller is asked anything, as that may take long.
+        problems.extend(
+            scratch
+                .as_ref()
+                .filter(|scratch| scratch.has_trash())
+                .and_then(|scratch| scratch.start_emptying_trash().err()),
+        );
+        match clean::find(node, scratch.as_ref(), Patience::Sparing) {
+            Ok((leftovers, doubts)) => problems.extend(doubts.into_iter().chain(clean::collect(
+                node,
+                scratch.as_ref(),
+                &leftovers,
+            ))),
+            Err(problem) => problems.push(problem),
+        }
+        problems.iter().for_each(|problem| log::warn!("{problem}"));
+    })
+}

@@ -1,0 +1,52 @@
+//! The worker prolog: makes the job's scratch, starts its copy, and returns.
+
+use std::time::Duration;
+
+use crate::clean::{self, End};
+use crate::message::Result;
+use crate::node::{Arrival, Node, boot_id};
+use crate::request::Request;
+use crate::{stage, sys};
+
+/// What a prolog leaves undone, the job's first task does.
+const DEADLINE: Duration = Duration::from_secs(9);
+
+pub fn run() -> Result<()> {
+    sys::process::succeed_after(DEADLINE);
+    let arrival = super::arrival()?;
+    let node = Node::for_hook()?;
+    if let Some(fault) = &node.config_fault {
+        log::error!("{fault}");
+    }
+    if !node.config.enabled {
+        return Ok(());
+    }
+    let prepared =
+        end_earlier_run(&node, &arrival).and_then(|()| prepare(&node, &arrival, &super::request()));
+    super::tidy_later(&node, &node.config.scratch.root, || Ok(())).and(prepared)
+}
+
+/// A job keeps its id when it is requeued, and ids return when the controller starts afresh.
+fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
+    let Some(job) = node.job(arrival.id)? else { return Ok(()) };
+    let record = node.record_or_rebuild(&job, None)?;
+    let is_this_run = record.boot == boot_id()?
+        && record.job.uid == arrival.uid
+        && record.job.restarts >= arrival.restarts;
+    if !is_this_run || job.is_ending() {
+        clean::end_job(node, &job, &record, End::Late)?;
+    }
+    Ok(())
+}
+
+fn prepare(node: &Node, arrival: &Arrival, request: &Request) -> Result<()> {
+    let (job, mut record) = node.enrol(arrival)?;
+    let _lock = job.lock()?;
+    let scratch = node.provide_scratch(&job, &mut record)?;
+    job.note_outputs(&mut record, request)?;
+    // On RAM the copy starts with the first task, which knows the job's memory.
+    if !scratch.is_ram {
+        stage::begin(node, &job, &request.items(&record.fields(request))?, None)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! A task's attendant: root's child of a task that has yet to start. It sees that the task's data
+//! is there and its mounts are right, and tells the plugin what to print and when to go.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sched::{CloneFlags, setns};
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Context, Problem, Result, shown};
+use crate::node::{self, Arrival, Job, Node, Record};
+use crate::request::Request;
+use crate::stage::{self, Copy, State, Step, Summary};
+use crate::stored::Bytes;
+use crate::sys::channel::Channel;
+use crate::{cache, logging};
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+
+/// What the plugin tells the attendant.
+#[derive(Serialize, Deserialize)]
+pub struct Task {
+    pub job: Arrival,
+    pub step: u32,
+    pub pid: u32,
+    pub memory: Option<u64>,
+    /// As it came with the job.
+    pub request: Option<Bytes>,
+    /// Another step reports on the copy in this one's stead.
+    pub defers: bool,
+    /// The task has a mount namespace of its own, for read-only datasets.
+    pub is_isolated: bool,
+}
+
+/// What the attendant tells the plugin.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Progress { text: String, part: Option<f64> },
+    Line(String),
+    Go,
+    Fail(Problem),
+}
+
+/// The job's scratch on this node: where it is, or where the attendant will make it.
+pub fn scratch_of(job: u32, is_needed: bool) -> Option<PathBuf> {
+    let config = node::usable_config();
+    let planned = (is_needed && config.enabled).then(|| config.scratch.of_job(job));
+    let node = Node::existing(config).ok().flatten();
+    let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());
+    match record {
+        Some(record) if record.scratch_inode.is_some() || planned.is_some() => {
+            Some(record.scratch_path())
+        }
+        _ => planned,
+    }
+}
+
+pub(super) fn run() -> Result<()> {
+    let mut plugin =
+        Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing("reach the plugin")?);
+    let task: Task =
+        plugin.wait().ok_or_else(|| Problem::new("no task came: this is for the plugin to run"))?;
+    logging::about(task.job.id, task.job.uid);
+    let attended = attend(&task, &plugin)
+        .map_err(|problem| problem.within(format_args!("node {}", shown(&*task.job.node))));
+    plugin.send(&attended.map_or_else(Event::Fail, |()| Event::Go));
+    Ok(())
+}
+
+fn attend(task: &Task, plugin: &Channel) -> Result<()> {
+    let request = task
+        .request
+        .as_ref()
+        .map(|text| Request::receive(text.as_bytes()))
+        .transpose()?
+        .unwrap_or_default();
+    let mut staged = None;
+    if request.needs_scratch() {
+        let node = Node::for_hook()?;
+        if node.config.enabled || node.job(task.job.id)?.is_some() {
+            staged = Some((stage_for(task, &request, &node, plugin)?, node));
+        } else if let Some(fault) = node.config_fault {
+            return Err(fault);
+        } else {
+            plugin.send(&Event::Line(
+                Problem::new("sstage is switched off on this node, and staged nothing")
+                    .as_warning(),
+            ));
+        }
+    }
+    let is_apart = enter_mounts_of(task.pid)?;
+    if let Some(((record, summary), node)) = staged.filter(|_| is_apart) {
+        cache::show(&node, &record, &summary.views)?;
+    }
+    if task.is_isolated && is_apart {
+        for problem in node::usable_config().protect_datasets(task.job.uid, task.job.gid) {
+            log::warn!("a dataset stays writable: {problem}");
+        }
+    }
+    Ok(())
+}
+
+fn stage_for(
+    task: &Task,
+    request: &Request,
+    node: &Node,
+    plugin: &Channel,
+) -> Result<(Record, Summary)> {
+    let step = Step { id: task.step, memory: task.memory };
+    let (job, record, copies) = begin(task, request, node, step)?;
+    let (mut whole, mut news) = (Summary::default(), None::<Summary>);
+    let mut last_report = Instant::now();
+    for copy in &copies {
+        let outcome = stage::wait(node, &job, copy, step, |state| {
+            let is_due = last_report.elapsed() >= PROGRESS_EVERY;
+            if is_due {
+                last_report = Instant::now();
+            }
+            match !is_due || task.defers || plugin.send(&progress(state)) {
+                true if nix::unistd::getppid().as_raw() as u32 == task.pid => Ok(()),
+                _ => Err(Problem::new("the task is gone").errno(nix::errno::Errno::ESRCH)),
+            }
+        });
+        let has_listener = !task.defers
+            && !outcome.as_ref().is_err_and(|problem| problem.is(nix::errno::Errno::ESRCH));
+        let is_news = has_listener && copy.is_news_to(&job, step.id).unwrap_or(true);
+        let summary = outcome?;
+        if is_news {
+            news.get_or_insert_default().absorb(summary.clone());
+        }
+        whole.absorb(summary);
+    }
+    if let Some(news) = news {
+        for warning in &news.warnings {
+            plugin.send(&Event::Line(warning.as_warning()));
+        }
+        plugin.send(&Event::Line(format!("sstage: {news}")));
+    }
+    cache::show(node, &record, &whole.views)?;
+    Ok((record, whole))
+}
+
+/// Does again what the prolog did, for a prolog that failed and for what only this step asks.
+fn begin(
+    task: &Task,
+    request: &Request,
+    node: &Node,
+    step: Step,
+) -> Result<(Job, Record, Vec<Copy>)> {
+    let (job, _) = node.enrol(&task.job)?;
+    let _lock = job.lock()?;
+    let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
+    if record.job.uid != task.job.uid || job.is_ending() {
+        return Err(Problem::new("an earlier run of this job still holds its scratch")
+            .hint("submit the job again"));
+    }
+    if record.rebuilt {
+        job.save(&record)?;
+    }
+    if let Some(fault) = node.config_fault.clone().filter(|_| record.scratch_inode.is_none()) {
+        return Err(fault);
+    }
+    node.provide_scratch(&job, &mut record)?;
+    job.note_outputs(&mut record, request)?;
+    let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
+    Ok((job, record, copies))
+}
+
+fn progress(state: &State) -> Event {
+    let part = match state {
+        State::Copying { done, total }
+            if done.bytes <= total.bytes && done.files <= total.files =>
+        {
+            Some(done.bytes as f64 / total.bytes.max(1) as f64)
+        }
+        _ => None,
+    };
+    Event::Progress { text: state.to_string(), part }
+}
+
+/// Says whether the task's mount namespace was another than ours.
+fn enter_mounts_of(pid: u32) -> Result<bool> {
+    let doing = "enter the task's mount namespace";
+    // Where this is forbidden, the plugin could not make one either.
+    let Ok(theirs) = File::open(format!("/proc/{pid}/ns/mnt")) else { return Ok(false) };
+    if nix::unistd::getppid().as_raw() as u32 != pid {
+        return Err(Problem::new("the task is gone"));
+    }
+    let is_apart = theirs.metadata().doing(doing)?.ino()
+        != std::fs::metadata("/proc/self/ns/mnt").doing(doing)?.ino();
+    if is_apart {
+        setns(theirs, CloneFlags::CLONE_NEWNS).doing(doing)?;
+    }
+    Ok(is_apart)
+}

@@ -1,0 +1,197 @@
+//! One job's directory of state, and the making of its scratch.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Dir, Node, Scratch, boot_id};
+use crate::message::{Context, Problem, Result};
+use crate::request::{Fields, Output, Request, add_once};
+use crate::stored::{self, Bytes, Format};
+
+const RECORD: &str = "job.json";
+
+/// What Slurm says of a job that reaches this node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    pub id: u32,
+    pub restarts: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub user: Bytes,
+    pub node: Bytes,
+    pub several_nodes: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub job: Arrival,
+    pub boot: String,
+    pub began: SystemTime,
+    /// When the first of the user's jobs that overlap on this node began.
+    pub user_busy_since: SystemTime,
+    #[serde(with = "stored::path")]
+    pub scratch_root: PathBuf,
+    /// Of the directory that was made for the job. No other is ever deleted.
+    pub scratch_inode: Option<u64>,
+    pub outputs: Vec<Output>,
+    pub log: Option<Bytes>,
+    /// The record was damaged and made again, so `outputs` may lack some.
+    pub rebuilt: bool,
+}
+
+impl Format for Record {
+    const NAME: &str = "job record";
+    const VERSION: u32 = 1;
+}
+
+impl Record {
+    pub fn scratch_path(&self) -> PathBuf {
+        self.scratch_root.join(self.job.id.to_string())
+    }
+
+    pub fn fields(&self, request: &Request) -> Fields {
+        let Arrival { id, user, node, .. } = self.job.clone();
+        Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
+    }
+
+    fn add_outputs(&mut self, request: &Request) -> Result<()> {
+        let fields = self.fields(request);
+        for output in request.outputs(&fields, self.job.several_nodes)? {
+            add_once(&mut self.outputs, output);
+        }
+        if let Some(log) = request.log.as_ref().filter(|log| fields.fill(log)) {
+            self.log = Some(Bytes(log.absolute(&fields)?.into()));
+        }
+        Ok(())
+    }
+}
+
+pub struct Job {
+    pub id: u32,
+    pub dir: Dir,
+}
+
+impl Job {
+    pub fn record(&self) -> Result<Record> {
+        self.dir
+            .read(RECORD)?
+            .ok_or_else(|| Problem::new(format!("job {} has no record here", self.id)))
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        self.dir.write(RECORD, record)
+    }
+
+    /// Notes what the epilog must do for `request`.
+    pub fn note_outputs(&self, record: &mut Record, request: &Request) -> Result<()> {
+        let before = record.clone();
+        record.add_outputs(request)?;
+        if *record == before { Ok(()) } else { self.save(record) }
+    }
+
+    /// Guards the record and the list of copies.
+    pub fn lock(&self) -> Result<super::Lock> {
+        self.dir.lock("lock")
+    }
+
+    /// Tells the job's copies to stop.
+    pub fn mark_ending(&self) -> Result<()> {
+        self.dir.mark("ending")
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.dir.has("ending") || self.dir.about().is_ok_and(|about| about.nlink() == 0)
+    }
+}
+
+impl Node {
+    /// Records the job, unless that is done. Its group can read the record, for `sstage status`.
+    pub fn enrol(&self, arrival: &Arrival) -> Result<(Job, Record)> {
+        let _lock = self.lock()?;
+        if let Some(job) = self.job(arrival.id)? {
+            let record = self.record_or_rebuild(&job, Some(arrival))?;
+            return Ok((job, record));
+        }
+        let mut record = self.new_record(arrival.clone())?;
+        for other in self.jobs()?.iter().filter_map(|job| job.record().ok()) {
+            if other.job.uid == arrival.uid && other.boot == record.boot {
+                record.user_busy_since = record.user_busy_since.min(other.user_busy_since);
+            }
+        }
+        let dir = self.state.ensure("jobs", 0o755)?.make(
+            &arrival.id.to_string(),
+            0,
+            arrival.gid,
+            0o750,
+        )?;
+        let job = Job { id: arrival.id, dir };
+        job.save(&record).map(|()| (job, record))
+    }
+
+    /// Removes the job's state in one step. The caller holds the node's lock.
+    pub fn forget(&self, job: &Job) -> Result<()> {
+        let jobs = self.state.child("jobs")?;
+        let identity = |about: std::fs::Metadata| about.ino();
+        // After a requeue, the name may be that of the job's next run.
+        if jobs.about_entry(job.id.to_string()).map(identity) != Some(identity(job.dir.about()?)) {
+            return Ok(());
+        }
+        let gone = jobs.entry("gone");
+        let _ = std::fs::remove_dir_all(&gone);
+        std::fs::rename(jobs.entry(job.id.to_string()), &gone)
+            .and_then(|()| std::fs::remove_dir_all(&gone))
+            .on("remove", &job.dir.path)
+    }
+
+    /// The record, or if it cannot be read, one made from what is left.
+    pub fn record_or_rebuild(&self, job: &Job, arrival: Option<&Arrival>) -> Result<Record> {
+        job.record().or_else(|problem| {
+            log::warn!("{problem}; going by the job's directories");
+            let scratch = self.config.scratch.of_job(job.id).symlink_metadata().ok();
+            let scratch = scratch
+                .filter(|found| found.is_dir() && arrival.is_none_or(|job| job.uid == found.uid()));
+            let guessed = Arrival {
+                id: job.id,
+                restarts: 0,
+                uid: scratch.as_ref().map_or(0, MetadataExt::uid),
+                gid: job.dir.about()?.gid(),
+                user: Bytes::default(),
+                node: Bytes(nix::unistd::gethostname().unwrap_or_default()),
+                several_nodes: true,
+            };
+            let record = self.new_record(arrival.cloned().unwrap_or(guessed))?;
+            Ok(Record { scratch_inode: scratch.map(|found| found.ino()), rebuilt: true, ..record })
+        })
+    }
+
+    fn new_record(&self, job: Arrival) -> Result<Record> {
+        let now = SystemTime::now();
+        Ok(Record {
+            job,
+            boot: boot_id()?,
+            began: now,
+            user_busy_since: now,
+            scratch_root: self.config.scratch.root.to_path_buf(),
+            scratch_inode: None,
+            outputs: Vec::new(),
+            log: None,
+            rebuilt: false,
+        })
+    }
+
+    /// Makes the job's scratch directory, unless that is done. The caller holds the job's lock.
+    pub fn provide_scratch(&self, job: &Job, record: &mut Record) -> Result<Scratch> {
+        let scratch = Scratch::open(&record.scratch_root, &self.config)?;
+        if scratch.job_dir(record).is_none() {
+            // Recorded before it gets its name, so that no crash leaves one that nobody may delete.
+            let made = scratch.prepare_job_dir(&record.job)?;
+            record.scratch_inode = Some(made.about()?.ino());
+            job.save(record)?;
+            scratch.name_job_dir(job.id)?;
+        }
+        Ok(scratch)
+    }
+}

@@ -1,0 +1,42 @@
+//! Who is still running on this node, going by `/proc`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::message::{Context, Result};
+
+/// Whether a step of the job runs here, or is suspended.
+pub fn job_has_step(id: u32) -> Result<bool> {
+    let title = format!("slurmstepd: [{id}.");
+    let is_step = |process: &PathBuf| {
+        fs::read(process.join("cmdline")).is_ok_and(|line| line.starts_with(title.as_bytes()))
+    };
+    // Reading a user's command line can block on their memory, and they can forge it.
+    Ok(processes()?.filter(|process| live_uid(process) == Some(0)).any(|process| is_step(&process)))
+}
+
+/// Whether the user has any process here but the workers of this program.
+pub fn user_has_process(uid: u32) -> Result<bool> {
+    let this_program = fs::read_link("/proc/self/exe").on("read", "/proc/self/exe")?;
+    let is_ours =
+        |process: &PathBuf| fs::read_link(process.join("exe")).is_ok_and(|exe| exe == this_program);
+    Ok(processes()?.any(|process| live_uid(&process) == Some(uid) && !is_ours(&process)))
+}
+
+fn processes() -> Result<impl Iterator<Item = PathBuf>> {
+    let entries = fs::read_dir("/proc").on("list", "/proc")?.flatten();
+    let is_process =
+        |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit);
+    Ok(entries.filter(is_process).map(|entry| entry.path()))
+}
+
+/// The real uid, unless the process is dead.
+fn live_uid(process: &Path) -> Option<u32> {
+    let status = fs::read(process.join("status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let field = |name: &str| {
+        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
+    };
+    let is_dead = field("State:")? == "Z" && field("Threads:")? == "1";
+    field("Uid:")?.parse().ok().filter(|_| !is_dead)
+}

@@ -1,0 +1,280 @@
+//! The scratch root: the jobs' directories, and beside them `.sstage`, which is root's.
+//!
+//! Nothing is deleted in place. It is renamed into the trash, which a detached process empties.
+
+use std::ffi::OsStr;
+use std::ops::{Add, Sub};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use nix::errno::Errno;
+use nix::sys::statvfs::fstatvfs;
+use serde::{Deserialize, Serialize};
+
+use super::{Arrival, Dir, Lock, Record};
+use crate::config::Config;
+use crate::config::units::Share;
+use crate::message::{Context, Problem, Result, shown};
+use crate::request::TMP_DIR;
+use crate::volume::{Kind, MountTable};
+use crate::{remove, sys};
+
+const OWN: &str = ".sstage";
+const TRASH_LOCK: &str = "trash.lock";
+
+pub struct Scratch {
+    pub root: Dir,
+    own: Dir,
+    pub is_ram: bool,
+}
+
+impl Scratch {
+    /// Refuses a root in which it would not be safe to make and delete directories.
+    pub fn open(path: &Path, config: &Config) -> Result<Self> {
+        let is_ram = Self::inspect(path, config)?;
+        let root = Dir::open(path)?;
+        if root.about_entry(OWN).is_some_and(|found| !found.is_dir() || found.uid() != 0) {
+            move_aside(&root, OWN)?;
+        }
+        let own = root.ensure(OWN, 0o755)?;
+        if own.about()?.uid() != 0 {
+            return Err(Problem::new(format!("{} is not root's", shown(&own.path)))
+                .hint("submit the job again"));
+        }
+        let scratch = Self { root, own, is_ram };
+        // Made now, as they are needed most when the disk is full.
+        scratch.trash().and(scratch.kept()).and(scratch.work())?;
+        Ok(scratch)
+    }
+
+    /// Checks the root without changing it, and says whether it is RAM.
+    pub fn inspect(path: &Path, config: &Config) -> Result<bool> {
+        let refuse = |fault: &str, fix: &str| {
+            Problem::new(format!("the scratch root {} {fault}", shown(path)))
+                .hint(format!("an admin must {fix}"))
+        };
+        let elsewhere = "set scratch.root in sstage.toml to a directory on the node's own disk";
+        let mounts = MountTable::read()?;
+        let real = mounts.resolve_local_links(path);
+        let mount =
+            mounts.holding(&real).ok_or_else(|| refuse("is on no known mount", elsewhere))?;
+        if !mount.is_local()
+            || config.volume_of(&real, &mounts).is_some_and(|volume| volume.kind != Kind::Local)
+        {
+            let fault = format!(
+                "is on a network file system ({}), where one node would delete another's data",
+                mount.fs_type
+            );
+            return Err(refuse(&fault, elsewhere));
+        }
+        let about = match real.metadata() {
+            Ok(about) if about.is_dir() => about,
+            _ => return Err(refuse("is missing", &format!("make it, or {elsewhere}"))),
+        };
+        if about.uid() != 0 || (about.mode() & 0o022 != 0 && about.mode() & libc::S_ISVTX == 0) {
+            return Err(refuse(
+                "lets others than root rename what is in it",
+                "give it to root, with mode 755 or 1777",
+            ));
+        }
+        Ok(mount.is_ram())
+    }
+
+    /// Opens what earlier jobs made, for looking at it.
+    pub fn existing(path: &Path, config: &Config) -> Result<Option<Self>> {
+        let is_ram = Self::inspect(path, config)?;
+        let root = Dir::open(path)?;
+        let is_roots = |own: &Dir| own.about().is_ok_and(|about| about.uid() == 0);
+        Ok(root.child(OWN).ok().filter(is_roots).map(|own| Self { root, own, is_ram }))
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.root.as_fd(), self.own.as_fd()]
+    }
+
+    /// Copies in progress, which no task can see.
+    pub fn work(&self) -> Result<Dir> {
+        self.own.ensure("work", 0o700)
+    }
+
+    /// Results that could not be copied out.
+    pub fn kept(&self) -> Result<Dir> {
+        self.own.ensure("kept", 0o755)
+    }
+
+    pub fn cache(&self) -> Result<Dir> {
+        self.own.ensure("cache", 0o755)
+    }
+
+    pub fn trash(&self) -> Result<Dir> {
+        self.own.ensure("trash", 0o700)
+    }
+
+    /// The job's directory, if what has its name is what was made for it.
+    pub fn job_dir(&self, record: &Record) -> Option<Dir> {
+        let dir = self.root.child(record.job.id.to_string()).ok()?;
+        let about = dir.about().ok()?;
+        (Some(about.ino()) == record.scratch_inode && about.uid() == record.job.uid).then_some(dir)
+    }
+
+    pub(super) fn prepare_job_dir(&self, job: &Arrival) -> Result<Dir> {
+        let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, job.gid)?;
+        made.make(TMP_DIR, job.uid, job.gid, 0o700).map(|_| made)
+    }
+
+    pub(super) fn name_job_dir(&self, id: u32) -> Result<()> {
+        let name = id.to_string();
+        if self.root.has(&name) {
+            move_aside(&self.root, &name)?;
+        }
+        sys::rename_new(&self.work()?, format!("{id}.new"), &self.root, &name)
+            .on("make", self.root.path.join(name))
+    }
+
+    /// `name` begins with the job's id and a dot, by which its epilog finds it.
+    pub fn fresh_work_dir(&self, name: &str, uid: u32, gid: u32) -> Result<Dir> {
+        let work = self.work()?;
+        self.discard(&work, name)?;
+        work.make(name, uid, gid, 0o700)
+    }
+
+    pub fn discard_work(&self, prefix: &str) -> Result<()> {
+        let work = self.work()?;
+        work.names()?
+            .iter()
+            .filter(|name| name.starts_with(prefix))
+            .try_for_each(|name| self.discard(&work, name))
+    }
+
+    /// Moves `name` to the trash, if it exists.
+    pub fn discard(&self, parent: impl AsFd, name: impl AsRef<OsStr>) -> Result<()> {
+        match sys::rename_new(&parent, &name, self.trash()?, unique_suffix()) {
+            Ok(()) | Err(Errno::ENOENT) => Ok(()),
+            // Some file systems cannot even rename when they are full.
+            Err(Errno::ENOSPC | Errno::EDQUOT) => {
+                remove::tree(parent.as_fd(), name.as_ref()).map(drop)
+            }
+            Err(errno) => Err(errno).on("discard", name),
+        }
+    }
+
+    pub fn has_trash(&self) -> bool {
+        self.trash().and_then(|trash| trash.names()).is_ok_and(|names| !names.is_empty())
+    }
+
+    pub fn is_emptying_trash(&self) -> bool {
+        self.own.is_locked(TRASH_LOCK)
+    }
+
+    /// Empties the trash after whoever is at it now. Returns what stood in the way.
+    pub fn empty_trash(&self) -> Result<Vec<Problem>> {
+        self.empty_trash_under(&self.own.queue_for_lock(TRASH_LOCK)?)
+    }
+
+    /// Starts emptying the trash in a detached process. False if another is at it.
+    pub fn start_emptying_trash(&self) -> Result<bool> {
+        let Some(lock) = self.own.try_lock(TRASH_LOCK)? else { return Ok(false) };
+        sys::detach(&[self.own.as_fd(), lock.as_fd()], || {
+            let problems = self.empty_trash_under(&lock).unwrap_or_else(|problem| vec![problem]);
+            problems.iter().for_each(|problem| log::warn!("{problem}"));
+        })?;
+        Ok(true)
+    }
+
+    fn empty_trash_under(&self, _: &Lock) -> Result<Vec<Problem>> {
+        let trash = self.trash()?;
+        let (mut tried, mut problems) = (std::collections::HashSet::new(), Vec::new());
+        loop {
+            let fresh: Vec<String> =
+                trash.names()?.into_iter().filter(|name| tried.insert(name.clone())).collect();
+            if fresh.is_empty() {
+                return Ok(problems);
+            }
+            let failures =
+                fresh.iter().filter_map(|name| remove::tree(trash.as_fd(), name.as_ref()).err());
+            problems.extend(failures.map(|problem| problem.within(shown(&trash.path))));
+        }
+    }
+
+    pub fn capacity(&self) -> Result<u64> {
+        let disk = fstatvfs(&self.root).on("measure", &self.root.path)?;
+        Ok(disk.blocks() * disk.fragment_size())
+    }
+
+    /// What users may still take, less `reserve` of the bytes and the same part of the inodes.
+    pub fn free(&self, reserve: Share) -> Result<Room> {
+        let disk = fstatvfs(&self.root).on("measure", &self.root.path)?;
+        let capacity = disk.blocks() * disk.fragment_size();
+        let part = reserve.of(capacity) as f64 / capacity.max(1) as f64;
+        // A total of zero means that the file system sets no limit.
+        let spare = |free: u64, total: u64| match total {
+            0 => u64::MAX,
+            _ => free.saturating_sub((total as f64 * part) as u64),
+        };
+        Ok(Room {
+            bytes: spare(disk.blocks_available() * disk.fragment_size(), capacity),
+            inodes: spare(disk.files_available(), disk.files()),
+        })
+    }
+}
+
+fn move_aside(root: &Dir, name: &str) -> Result<()> {
+    let aside = format!("{name}.found-{}", unique_suffix());
+    log::warn!("{} was not made by sstage, and is now {aside}", shown(&root.path.join(name)));
+    sys::rename_new(root, name, root, aside).on("move aside", root.path.join(name))
+}
+
+fn unique_suffix() -> String {
+    format!(
+        "{}-{}",
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos(),
+        std::process::id()
+    )
+}
+
+/// Space on the scratch disk. Its arithmetic stops at zero and at the largest number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl Room {
+    pub fn fits_in(self, other: Self) -> bool {
+        self.bytes <= other.bytes && self.inodes <= other.inodes
+    }
+
+    pub fn divided_by(self, parts: u64) -> Self {
+        Self { bytes: self.bytes / parts, inodes: self.inodes / parts }
+    }
+}
+
+impl Add for Room {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            inodes: self.inodes.saturating_add(other.inodes),
+        }
+    }
+}
+
+impl Sub for Room {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_sub(other.bytes),
+            inodes: self.inodes.saturating_sub(other.inodes),
+        }
+    }
+}
+
+impl std::iter::Sum for Room {
+    fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
+        rooms.fold(Self::default(), Add::add)
+    }
+}

@@ -1,0 +1,239 @@
+//! One copy from start to end: size, reserve, copy where no task can see, and publish.
+
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::cached::{self, Wanted};
+use super::ledger::Ledger;
+use super::plan::{Plan, Survey};
+use super::publish::{Parcel, publish};
+use super::reserve::Limits;
+use super::watch::{Errand, Watch};
+use super::{Amount, Copy, State, Status, Summary};
+use crate::cache::{self, Cache};
+use crate::copy;
+use crate::message::{Problem, Result, shown};
+use crate::node::{Dir, Job, Node, Record, Room, Scratch};
+use crate::request::Item;
+use crate::sys::Owner;
+use crate::volume::MountTable;
+
+pub fn run(node: &Node, job: &Job, copy: &Copy, status: Status, memory: Option<u64>) {
+    let conclude = |result: Result<Summary>| {
+        let state = match result {
+            Err(problem) if problem.is(Errno::ECANCELED) => {
+                return log::info!("staging stopped: {problem}");
+            }
+            Err(problem) => State::Failed { problem },
+            Ok(summary) => State::Ready { summary },
+        };
+        log::log!(
+            if matches!(state, State::Failed { .. }) { log::Level::Warn } else { log::Level::Info },
+            "{state}"
+        );
+        copy.save(&Status { state, ..status.clone() })
+            .unwrap_or_else(|problem| log::error!("{problem}"));
+    };
+    let opened = job
+        .record()
+        .and_then(|record| Ok((Scratch::open(&record.scratch_root, &node.config)?, record)));
+    let (scratch, record) = match opened {
+        Ok(opened) => opened,
+        Err(problem) => return conclude(Err(problem)),
+    };
+    let work_name = format!("{}.{}.{}", job.id, copy.number, std::process::id());
+    let result = watch_over(node, job, &scratch, &record, copy, status.clone(), memory, &work_name);
+    let discarded = scratch.work().and_then(|work| scratch.discard(work, &work_name));
+    let used_cache = result.as_ref().is_ok_and(|summary| !summary.views.is_empty());
+    conclude(result);
+    // The tasks need not wait for the rest.
+    let tidied = discarded.and_then(|()| {
+        crate::sys::detach(&[&scratch.descriptors()[..], &[node.state.as_fd()]].concat(), || {
+            let settled = if used_cache {
+                Cache::open(node, &scratch).and_then(|cache| cache.settle())
+            } else {
+                Ok(())
+            };
+            settled
+                .and_then(|()| scratch.empty_trash().map(drop))
+                .unwrap_or_else(|problem| log::warn!("{problem}"));
+        })
+    });
+    tidied.unwrap_or_else(|problem| log::warn!("{problem}"));
+}
+
+#[allow(clippy::too_many_arguments)]
+fn watch_over(
+    node: &Node,
+    job: &Job,
+    scratch: &Scratch,
+    record: &Record,
+    copy: &Copy,
+    status: Status,
+    memory: Option<u64>,
+    work_name: &str,
+) -> Result<Summary> {
+    let began = Instant::now();
+    let statuses: Vec<Status> =
+        Copy::all(job)?.iter().filter_map(|copy| copy.status().ok()).collect();
+    let held = statuses.iter().map(|status| match &status.state {
+        State::Ready { summary } => summary.room,
+        _ => Room::default(),
+    });
+    let limits = Limits {
+        max_files: node.config.scratch.max_files,
+        memory: memory.filter(|_| scratch.is_ram),
+        held: held.sum(),
+    };
+    let standing = statuses.iter().filter(|status| !matches!(status.state, State::Failed { .. }));
+    let all_items: Vec<Item> = standing.flat_map(|status| status.items.clone()).collect();
+    let items = status.items.clone();
+
+    let watch = Watch::new(node, job, scratch, copy, status, limits)?;
+    let owner = Owner::look_up(record.job.uid, record.job.gid)?;
+    // What a killed supervisor of this copy left.
+    scratch.discard_work(&format!("{}.{}.", job.id, copy.number))?;
+    let work = scratch.fresh_work_dir(work_name, record.job.uid, record.job.gid)?;
+    let mut supervisor = Supervisor { watch, owner, record, work, summary: Summary::default() };
+    supervisor.stage(items, &all_items)?;
+    Ledger::open(node, &supervisor.watch.claim)?.post(None)?;
+    Ok(Summary { seconds: began.elapsed().as_secs_f64(), ..supervisor.summary })
+}
+
+struct Supervisor<'a> {
+    watch: Watch<'a>,
+    owner: Owner,
+    record: &'a Record,
+    work: Dir,
+    summary: Summary,
+}
+
+enum Route {
+    Private(Survey),
+    Cached(Wanted),
+}
+
+/// What a worker tells of a finished copy.
+#[derive(Serialize, Deserialize)]
+pub struct Copied {
+    pub amount: Amount,
+    pub reused_bytes: u64,
+    pub warnings: Vec<Problem>,
+}
+
+impl From<copy::Report> for Copied {
+    fn from(copy::Report { files, bytes, reused_bytes, warnings, .. }: copy::Report) -> Self {
+        Self { amount: Amount { files, bytes }, reused_bytes, warnings }
+    }
+}
+
+impl<'a> Supervisor<'a> {
+    fn stage(&mut self, items: Vec<Item>, all_items: &[Item]) -> Result<()> {
+        let mounts = MountTable::read()?;
+        let mut routes = Vec::new();
+        for item in items {
+            let neighbours =
+                all_items.iter().filter(|other| **other != item).cloned().collect::<Vec<_>>();
+            let plan = Plan::locate(&mut self.watch, &self.owner, item, &mounts)?;
+            routes.push((self.route(&plan, &neighbours)?, plan));
+        }
+        let (mut total, mut room, mut private_room) =
+            (Amount::default(), Room::default(), Room::default());
+        for (route, _) in &routes {
+            let survey = match route {
+                Route::Private(survey) => {
+                    private_room = private_room + survey.room;
+                    survey
+                }
+                Route::Cached(wanted) => &wanted.survey,
+            };
+            (total, room) = (total + survey.amount, room + survey.room);
+        }
+        self.watch.limits.check(room)?;
+        if private_room != Room::default() {
+            self.watch.reserve(private_room)?;
+        }
+
+        let mut parcels = Vec::new();
+        for (index, (route, plan)) in routes.into_iter().enumerate() {
+            self.watch.set_state(State::Copying { done: self.summary.staged, total });
+            parcels.push(self.fetch(route, &plan, index.to_string())?);
+        }
+        self.publish(parcels)
+    }
+
+    fn route(&mut self, plan: &Plan<'a>, neighbours: &[Item]) -> Result<Route> {
+        if plan.item.cache.unwrap_or(plan.volume.is_some_and(|volume| volume.cache)) {
+            match cached::obstacle(&self.watch, &plan.item, neighbours)? {
+                None => {
+                    return Wanted::identify(&mut self.watch, plan, &self.owner).map(Route::Cached);
+                }
+                Some(obstacle) => self.went_private(plan, obstacle),
+            }
+        }
+        plan.survey(&mut self.watch, &self.owner, false).map(Route::Private)
+    }
+
+    fn went_private(&mut self, plan: &Plan, why: Problem) {
+        self.summary
+            .warnings
+            .push(why.within(format_args!("made a private copy of {}", shown(&*plan.item.source))));
+    }
+
+    /// Leaves the copy, or the places where a cached one will be mounted, in the work directory.
+    fn fetch(&mut self, route: Route, plan: &Plan<'a>, name: String) -> Result<Parcel> {
+        let dest = plan.item.dest.clone();
+        if let Route::Cached(wanted) = route {
+            match cached::serve(&mut self.watch, plan, &self.owner, wanted, &self.work, &name)? {
+                Ok(served) => {
+                    self.summary.absorb(served);
+                    return Ok(Parcel { name, merges: dest.is_top(), dest });
+                }
+                Err(obstacle) => self.went_private(plan, obstacle),
+            }
+        }
+        let (work, used_before) = (self.work.as_fd(), self.watch.used);
+        let errand = Errand { owner: &self.owner, doing: &plan.reading(), descriptors: &[work] };
+        let Copied { amount, warnings, .. } = self.watch.reading(plan.volume, |watch| {
+            watch.run(&errand, |desk| {
+                copy::run(
+                    &plan.source(),
+                    work,
+                    name.as_ref(),
+                    &plan.options()?,
+                    &desk.control,
+                    desk,
+                )
+                .map(Copied::from)
+            })
+        })?;
+        self.summary.absorb(Summary {
+            staged: amount,
+            room: self.watch.used - used_before,
+            warnings,
+            ..Summary::default()
+        });
+        Ok(Parcel { name, dest, merges: plan.item.lands_inside() })
+    }
+
+    fn publish(&mut self, mut parcels: Vec<Parcel>) -> Result<()> {
+        let job_dir = self.watch.scratch.job_dir(self.record).ok_or_else(|| {
+            Problem::new(format!("{} is gone", shown(&self.record.scratch_path())))
+                .hint("do not move or remove $SSTAGE_DIR itself")
+        })?;
+        // Those that must be new go first, so that what merges cannot take their place.
+        parcels.sort_by_key(|parcel| parcel.merges);
+        self.watch.save_state(State::Publishing)?;
+        let descriptors = [self.work.as_fd(), job_dir.as_fd()];
+        let errand = Errand {
+            owner: &self.owner,
+            doing: "moving the copy into place",
+            descriptors: &descriptors,
+        };
+        self.watch.run(&errand, |desk| publish(&parcels, descriptors[0], descriptors[1], desk))?;
+        cache::show(self.watch.node, self.record, &self.summary.views)
+    }
+}

@@ -1,0 +1,228 @@
+//! The supervisor's watch over one copy: it runs workers, keeps them within the node's limits,
+//! writes the status, and notices when the job ends or the source hangs.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::ledger::{Claim, Ledger, fair_share, must_give_way_to};
+use super::reserve::Limits;
+use super::worker::{self, Allowance, Beat, Desk, Report};
+use super::{Amount, Copy, State, Status};
+use crate::message::{Problem, Result};
+use crate::node::{Job, Node, Room, Scratch};
+use crate::sys::Owner;
+use crate::sys::channel::Received;
+use crate::sys::process::Worker;
+use crate::volume::Volume;
+
+const TICK: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(20);
+const BLOCK: u64 = 4096;
+
+pub struct Watch<'a> {
+    pub node: &'a Node,
+    pub job: &'a Job,
+    pub scratch: &'a Scratch,
+    pub limits: Limits,
+    pub(super) claim: Claim,
+    /// What finished workers have taken of the room that was promised.
+    pub(super) used: Room,
+    copy: &'a Copy,
+    status: Status,
+    volume: Option<&'a Volume>,
+    allowance: Allowance,
+    in_flight: u64,
+    next_tick: Instant,
+}
+
+/// One piece of work for a user's process.
+pub struct Errand<'a> {
+    pub owner: &'a Owner,
+    /// Names the work in "no progress while ...".
+    pub doing: &'a str,
+    pub descriptors: &'a [BorrowedFd<'a>],
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(
+        node: &'a Node,
+        job: &'a Job,
+        scratch: &'a Scratch,
+        copy: &'a Copy,
+        status: Status,
+        limits: Limits,
+    ) -> Result<Self> {
+        let claim = Ledger::join(node, job.id, copy.number)?;
+        let (used, allowance, next_tick) =
+            (Room::default(), Allowance::default(), Instant::now() + TICK);
+        Ok(Self {
+            node,
+            job,
+            scratch,
+            limits,
+            claim,
+            used,
+            copy,
+            status,
+            volume: None,
+            allowance,
+            in_flight: 0,
+            next_tick,
+        })
+    }
+
+    /// Shows from the next tick on.
+    pub fn set_state(&mut self, state: State) {
+        self.status.state = state;
+    }
+
+    pub fn save_state(&mut self, state: State) -> Result<()> {
+        self.set_state(state);
+        self.copy.save(&self.status)
+    }
+
+    /// Runs `work` with a share of `volume`'s limits, once there is one to have.
+    pub fn reading<T>(
+        &mut self,
+        volume: Option<&'a Volume>,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.volume =
+            volume.filter(|volume| volume.max_requests.is_some() || volume.max_bandwidth.is_some());
+        if self.volume.is_some() {
+            self.tick()?;
+            while self.allowance.requests == Some(0) || self.allowance.bandwidth == Some(0) {
+                self.pause("other jobs to share the volume")?;
+            }
+        }
+        let result = work(self);
+        (self.volume, self.allowance, self.in_flight) = (None, Allowance::default(), 0);
+        result
+    }
+
+    /// Waits a moment, for something that `reason` names.
+    pub fn pause(&mut self, reason: &str) -> Result<()> {
+        let state =
+            std::mem::replace(&mut self.status.state, State::Waiting { reason: reason.into() });
+        std::thread::sleep(POLL);
+        let ticked = self.tick_if_due();
+        self.status.state = state;
+        ticked
+    }
+
+    /// Runs `work` in a process of the errand's owner, and returns its result.
+    pub fn run<T: Serialize + DeserializeOwned>(
+        &mut self,
+        errand: &Errand,
+        work: impl FnOnce(&Desk) -> Result<T>,
+    ) -> Result<T> {
+        let mut worker = Worker::start(errand.owner, errand.descriptors, |as_user, channel| {
+            worker::serve(as_user, channel, work)
+        })?;
+        let before = (self.status.state.clone(), self.used);
+        let (mut sent, mut activity, mut last_moved) = (None, 0, Instant::now());
+        loop {
+            let allowance = Allowance { room: self.claim.promised - before.1, ..self.allowance };
+            if sent.replace(allowance) != Some(allowance) {
+                worker.channel.send(&allowance);
+            }
+            match worker.channel.receive(POLL) {
+                Received::Message(Report::Done(result)) => {
+                    self.claim.written = self.used;
+                    return result;
+                }
+                Received::Message(Report::Beat(beat)) => {
+                    self.take_in(&beat, &before.0, before.1);
+                    let was_short = !self.used.fits_in(self.claim.promised);
+                    if was_short {
+                        self.extend_reservation()?;
+                    }
+                    if std::mem::replace(&mut activity, beat.activity) != beat.activity || was_short
+                    {
+                        last_moved = Instant::now();
+                    }
+                }
+                Received::Nothing => {}
+                Received::Closed => return Err(interrupted("the copier was killed")),
+            }
+            self.tick_if_due()?;
+            let limit = self.node.config.scratch.stall_timeout;
+            if last_moved.elapsed() > limit.0 {
+                return Err(Problem::new(format!("no progress for {limit} while {}", errand.doing))
+                    .hint("the volume seems to hang: see `sstage volumes`, and submit the job again when it answers"));
+            }
+        }
+    }
+
+    fn take_in(&mut self, beat: &Beat, state_before: &State, used_before: Room) {
+        self.in_flight = beat.in_flight;
+        self.used = used_before + beat.wanted;
+        // Room is asked for before it is filled, long before for a big file.
+        let Amount { files, bytes } = beat.done;
+        let filled = beat.wanted.bytes.min(bytes.saturating_add(files.saturating_mul(BLOCK)));
+        self.claim.written = used_before + Room { bytes: filled, ..beat.wanted };
+        self.status.state = match *state_before {
+            State::Sizing { found } => State::Sizing { found: found + files },
+            State::Copying { done, total } => State::Copying { done: done + beat.done, total },
+            _ => state_before.clone(),
+        };
+    }
+
+    fn tick_if_due(&mut self) -> Result<()> {
+        if self.job.is_ending() {
+            return Err(interrupted("the job has ended"));
+        }
+        if Instant::now() < self.next_tick {
+            return Ok(());
+        }
+        self.tick()?;
+        self.copy.save(&self.status)
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let ledger = Ledger::open(self.node, &self.claim)?;
+        // Each tick looks at every copy, so many copies tick less often.
+        self.next_tick = Instant::now() + TICK * (1 + ledger.others.len() as u32 / 16);
+        if let Some(earlier) = must_give_way_to(&self.claim, &ledger.others) {
+            return Err(Problem::new(format!(
+                "job {} came first and needs the room in scratch",
+                earlier.job
+            ))
+            .hint("submit the job again; `--exclusive` gives it the node's whole disk"));
+        }
+        self.share_volume(&ledger.others);
+        ledger.post(Some(&self.claim))
+    }
+
+    fn share_volume(&mut self, others: &[Claim]) {
+        self.claim.volume = self.volume.map(|volume| volume.path().into());
+        let sharers = || others.iter().filter(|other| other.volume == self.claim.volume);
+        let share = |limit: Option<u64>, had: Option<u64>, held: fn(&Claim) -> u64| {
+            // A worker that runs cannot be given nothing.
+            limit.map(|limit| fair_share(limit, sharers().map(held)).max(had.unwrap_or(0).min(1)))
+        };
+        let had = self.allowance;
+        let max_requests =
+            self.volume.and_then(|volume| volume.max_requests).map(|count| count.get().into());
+        let max_bandwidth = self
+            .volume
+            .and_then(|volume| volume.max_bandwidth)
+            .map(|size| size.0)
+            .filter(|&rate| rate > 0);
+        self.allowance.requests = share(max_requests, had.requests, |claim| claim.requests);
+        self.allowance.bandwidth = share(max_bandwidth, had.bandwidth, |claim| claim.bandwidth);
+        // A share that shrinks is handed on only once the worker has had a tick to obey.
+        self.claim.requests =
+            self.allowance.requests.max(had.requests).unwrap_or(0).max(self.in_flight);
+        self.claim.bandwidth = self.allowance.bandwidth.max(had.bandwidth).unwrap_or(0);
+    }
+}
+
+/// Not a failure of the copy: a waiting task may start it again.
+fn interrupted(cause: &str) -> Problem {
+    Problem::new(cause).errno(Errno::ECANCELED)
+}
