@@ -5,6 +5,7 @@
 # make demo-shell get a prompt in that cluster
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1; PUBLISH=1 updates the docs)
+# make test-install   try the packages, `make install` and `cargo install`
 # make lint       check formatting and run the linters
 
 PREFIX ?= /usr/local
@@ -25,13 +26,13 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := test test-e2e test-build demo demo-shell lint
+FOR_CLUSTER := test test-e2e test-install test-build demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast \
     $(if $(AS_ROOT),--config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]')
 
-.PHONY: all bench install uninstall deb rpm test-install $(FOR_CLUSTER)
+.PHONY: all bench install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
 	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
@@ -51,7 +52,7 @@ uninstall:
 deb rpm:
 	tools/setup.sh build $@
 	$(MAKE) all
-	packaging/$@/build.sh "$(BUILT)" "$(TARGET)/packages"
+	packaging/build.sh $@ "$(BUILT)" "$(TARGET)/packages"
 
 demo demo-shell:
 	tools/setup.sh build cluster $(if $(DATA),,demo)
@@ -62,6 +63,12 @@ test test-e2e:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
 	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS)
+
+# Installs sstage outside the checkout in each way that the docs give, and runs the demo from there.
+test-install:
+	tools/setup.sh build cluster demo deb rpm
+	$(MAKE) all PROFILE=debug
+	$(AS_ROOT) tests/install.sh "$(TARGET)"
 
 # What the end-to-end tests put in their clusters. Under plain `cargo test` they run this themselves.
 test-build: $(TARGET)/tools/slowfs

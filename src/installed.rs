@@ -16,6 +16,11 @@ impl Installed {
         self.prefix.join("bin/sstage")
     }
 
+    /// A file for the admin to link or copy.
+    pub fn shared(&self, name: &str) -> PathBuf {
+        self.prefix.join("share/sstage").join(name)
+    }
+
     pub fn helper(&self, name: &str) -> PathBuf {
         self.prefix.join("libexec/sstage").join(name)
     }

@@ -8,6 +8,7 @@ pub mod config;
 pub mod container;
 pub mod copy;
 pub mod hooks;
+mod doctor;
 pub mod installed;
 pub mod logging;
 pub mod message;

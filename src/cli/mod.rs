@@ -4,10 +4,14 @@ mod cache;
 mod check;
 mod clean;
 mod copy;
+mod doctor;
+mod manual;
 mod plan;
 mod prune;
 mod restore;
 mod status;
+mod table;
+mod volumes;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -53,12 +57,22 @@ enum Command {
     CheckSubmission,
     Prune(prune::Args),
     Restore(restore::Args),
+    /// Show where data can live on this cluster, and how each volume stands
+    Volumes(volumes::Args),
+    /// Check how sstage is set up on this machine, and say how to mend each fault
+    Doctor(doctor::Args),
+    /// Write the man pages and shell completions, for `make install`
+    #[command(hide = true)]
+    WriteManual(manual::Args),
 }
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
         Some(Command::Copy(args)) => copy::run(args, &global),
+        Some(Command::Volumes(args)) => volumes::run(args, &global),
+        Some(Command::Doctor(args)) => doctor::run(args, &global),
+        Some(Command::WriteManual(args)) => manual::run(args),
         Some(Command::Plan(args)) => plan::run(args, &global),
         Some(Command::Status(args)) => status::run(args, &global),
         Some(Command::Clean(args)) => clean::run(args, &global),

@@ -2,6 +2,7 @@
 
 mod mount_table;
 mod read_only;
+pub(crate) mod survey;
 
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -19,6 +20,8 @@ pub use read_only::{bind, isolate_mounts, make_read_only};
 pub struct Volume {
     pub path: Spanned<AbsolutePath>,
     pub kind: Kind,
+    /// What belongs there, as `sstage volumes` tells users.
+    pub description: Option<String>,
     /// Requests in flight from one node, over all its jobs.
     pub max_requests: Option<NonZeroU32>,
     /// Bytes a second to one node, over all its jobs.

@@ -2,4 +2,6 @@
 
 pub mod cluster;
 
+mod doctor;
 mod harness;
+mod volumes;

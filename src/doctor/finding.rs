@@ -1,0 +1,57 @@
+//! One line of the doctor's report.
+
+use serde::Serialize;
+
+use crate::message::Problem;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// An optional part that the site has not switched on.
+    Unused,
+    Warning,
+    Fault,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Unused => "unused",
+            Self::Warning => "warning",
+            Self::Fault => "fault",
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub status: Status,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+impl Finding {
+    pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
+        Self { check, status: Status::Ok, message: message.into(), hint: None }
+    }
+
+    pub fn unused(check: &'static str, message: impl Into<String>) -> Self {
+        Self { status: Status::Unused, ..Self::ok(check, message) }
+    }
+
+    pub fn warning(check: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { status: Status::Warning, hint: Some(fix.into()), ..Self::ok(check, cause) }
+    }
+
+    pub fn fault(check: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { status: Status::Fault, ..Self::warning(check, cause, fix) }
+    }
+
+    pub fn of_problem(check: &'static str, problem: Problem) -> Self {
+        let fix = problem.hint.unwrap_or_else(|| "check the path and its permissions".into());
+        Self::fault(check, problem.cause, fix)
+    }
+}

@@ -1,0 +1,97 @@
+//! Examines one machine's installation. It changes nothing.
+
+mod finding;
+mod optional;
+mod plugin;
+mod plugstack;
+mod scripts;
+mod slurm;
+mod storage;
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::config::{self, Config};
+use crate::installed::Installed;
+use crate::message::{Context, Result, counted, shown};
+use finding::Finding;
+pub use finding::Status;
+use slurm::{Role, Slurm};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub host: String,
+    pub roles: Vec<Role>,
+    pub findings: Vec<Finding>,
+}
+
+/// What the checks look at.
+struct Site {
+    config: Config,
+    roles: Vec<Role>,
+    installed: Installed,
+    /// How long a volume or a command may take to answer.
+    patience: Duration,
+}
+
+impl Site {
+    fn is(&self, role: Role) -> bool {
+        self.roles.contains(&role)
+    }
+}
+
+pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report> {
+    let host = nix::unistd::gethostname().doing("learn the host name")?;
+    let host = host.to_string_lossy().into_owned();
+    let command = std::env::current_exe().doing("find sstage's own path")?;
+    let installed = Installed::around(&command.with_file_name("sstage/sstage"));
+
+    let loaded = Config::load(config_file);
+    let mut findings = vec![check_config(&loaded, config_file)];
+    // The defaults would be judged in place of what the admin meant.
+    let Ok(config) = loaded else {
+        let roles = slurm::roles(&host, Slurm::ask(&Config::default(), patience).ok().as_ref());
+        return Ok(Report { host, roles, findings });
+    };
+
+    let slurm = Slurm::ask(&config, patience);
+    let site =
+        Site { roles: slurm::roles(&host, slurm.as_ref().ok()), config, installed, patience };
+    match slurm {
+        Ok(slurm) => {
+            findings.push(Finding::ok("slurm", format!("release {}", slurm.release)));
+            let stack = plugstack::read(&slurm.plugstack_file());
+            findings.extend(plugin::check(&site, &slurm, &stack));
+            findings.extend(scripts::check(&site, &slurm));
+            findings.extend(optional::check(&site, &slurm, &stack));
+        }
+        Err(problem) => findings.push(Finding::of_problem("slurm", problem)),
+    }
+    findings.extend(storage::check(&site)?);
+    Ok(Report { host, roles: site.roles, findings })
+}
+
+fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {
+    let file = file.unwrap_or(config::DEFAULT_PATH.as_ref());
+    let name = shown(file);
+    match loaded {
+        Err(problem) => Finding::of_problem("config", problem.clone()),
+        Ok(_) if !file.exists() => Finding::ok("config", format!("no {name}: the defaults serve")),
+        Ok(_) if !storage::is_readable_by_all(file) => Finding::fault(
+            "config",
+            format!("users cannot read {name}, and their sbatch and srun must"),
+            format!("chmod 644 {name}"),
+        ),
+        Ok(config) if !config.enabled => Finding::warning(
+            "config",
+            format!("{name} switches sstage off"),
+            "remove `enabled = false` to switch it on",
+        ),
+        Ok(config) => {
+            let volumes = counted(config.volumes.len() as u64, "volume");
+            Finding::ok("config", format!("{name}, with {volumes}"))
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The parts that a site may leave out: the enroot hook, and pruning at a job's end.
+
+use std::path::Path;
+
+use nix::unistd::{User, geteuid};
+
+use super::plugin::is_program;
+use super::plugstack::{self, Entry};
+use super::slurm::{Role, Slurm};
+use super::{Finding, Site, scripts};
+use crate::message::shown;
+use crate::sys::command;
+
+pub fn check(site: &Site, slurm: &Slurm, stack: &[Entry]) -> Vec<Finding> {
+    let hook = site.is(Role::Worker).then(|| enroot_hook(site, stack));
+    let pruning = site.is(Role::Controller).then(|| pruning(site, slurm));
+    hook.into_iter().chain(pruning).collect()
+}
+
+fn enroot_hook(site: &Site, stack: &[Entry]) -> Finding {
+    const CHECK: &str = "enroot-hook";
+    if !stack.iter().any(|entry| entry.is("pyxis")) {
+        return Finding::unused(CHECK, "pyxis is not in use");
+    }
+    let is_ours = |hook: &Path| {
+        let is_link_to_ours =
+            hook.read_link().is_ok_and(|to| to.ends_with("sstage/enroot-hook.sh"));
+        is_link_to_ours || std::fs::read_to_string(hook).is_ok_and(|text| text.contains("SSTAGE_"))
+    };
+    let link = format!(
+        "ln -s {} /etc/enroot/hooks.d/50-sstage.sh",
+        shown(&site.installed.shared("enroot-hook.sh"))
+    );
+    let folders = ["/etc/enroot/hooks.d/*", "/usr/local/etc/enroot/hooks.d/*"];
+    let mut hooks = folders.into_iter().flat_map(|pattern| plugstack::matches(pattern.as_ref()));
+    match hooks.find(|hook| is_ours(hook)) {
+        None => Finding {
+            hint: Some(format!("to have it mounted for them: {link}")),
+            ..Finding::unused(CHECK, "not installed, so container users mount scratch themselves")
+        },
+        Some(hook) if is_program(&hook) && hook.extension().is_some_and(|end| end == "sh") => {
+            Finding::ok(CHECK, format!("{} shows scratch to containers", shown(&hook)))
+        }
+        Some(hook) => Finding::fault(
+            CHECK,
+            format!("enroot skips {}: it runs only executable files named *.sh", shown(&hook)),
+            format!("remove it, then {link}"),
+        ),
+    }
+}
+
+fn pruning(site: &Site, slurm: &Slurm) -> Finding {
+    const CHECK: &str = "sudoers";
+    let helper = site.installed.helper("epilog-slurmctld");
+    let name = shown(&helper).to_string();
+    if !scripts::runs_helper(slurm, "EpilogSlurmctld", "epilog-slurmctld") {
+        return Finding {
+            hint: Some(format!("to switch it on, set EpilogSlurmctld={name} in slurm.conf")),
+            ..Finding::unused(CHECK, "nothing is pruned when a job ends")
+        };
+    }
+    if !is_program(&helper) {
+        return Finding::fault(CHECK, format!("{name} is missing"), "install sstage again");
+    }
+    // Printed as `slurm(64030)`.
+    let account =
+        slurm.value("SlurmUser").and_then(|user| user.split('(').next()).unwrap_or("root");
+    if account == "root" {
+        return Finding::ok(CHECK, "SlurmUser is root, so pruning needs no sudo rule");
+    }
+    let is_account =
+        User::from_name(account).ok().flatten().is_some_and(|user| user.uid == geteuid());
+    if !is_account && !geteuid().is_root() {
+        return Finding::warning(CHECK, "only root can check the sudo rule", "run this as root");
+    }
+    let mut list = command::clean("sudo");
+    let rules = command::run(list.args(["-n", "-ll", "-U", account]), b"", site.patience);
+    let rules =
+        rules.map(|ran| String::from_utf8_lossy(&ran.stdout).into_owned()).unwrap_or_default();
+    let allows =
+        |rule: &str| rule.contains("!authenticate") && rule.contains(&format!("{name} as-owner"));
+    if rules.split("Sudoers entry").any(allows) {
+        return Finding::ok(CHECK, format!("{account} may prune as a job's owner"));
+    }
+    Finding::fault(
+        CHECK,
+        format!("sudo does not let {account} run `{name} as-owner`, so nothing is pruned"),
+        format!(
+            "install sudo; install -m 440 {} /etc/sudoers.d/sstage; see that it names {account}",
+            shown(&site.installed.shared("sudoers"))
+        ),
+    )
+}

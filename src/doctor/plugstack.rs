@@ -1,0 +1,71 @@
+//! plugstack.conf, read the way Slurm reads it.
+
+use std::path::{Path, PathBuf};
+
+/// A plugin's line.
+pub struct Entry {
+    pub required: bool,
+    pub plugin: PathBuf,
+    pub file: PathBuf,
+}
+
+impl Entry {
+    pub fn is(&self, name: &str) -> bool {
+        self.plugin.file_name().is_some_and(|file| file.to_string_lossy().contains(name))
+    }
+}
+
+/// The plugins in the order in which they load. A missing file lists none.
+pub fn read(file: &Path) -> Vec<Entry> {
+    const DEEPEST_INCLUDE: u32 = 4;
+    read_nested(file, DEEPEST_INCLUDE)
+}
+
+fn read_nested(file: &Path, depth_left: u32) -> Vec<Entry> {
+    let text = std::fs::read(file).unwrap_or_default();
+    let mut entries = Vec::new();
+    for line in String::from_utf8_lossy(&text).lines() {
+        let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+        match (words.next(), words.next()) {
+            (Some("include"), Some(pattern)) if depth_left > 0 => {
+                for included in matches(&file.with_file_name(pattern)) {
+                    entries.extend(read_nested(&included, depth_left - 1));
+                }
+            }
+            (Some(need @ ("required" | "optional")), Some(plugin)) => entries.push(Entry {
+                required: need == "required",
+                plugin: plugin.into(),
+                file: file.into(),
+            }),
+            _ => {}
+        }
+    }
+    entries
+}
+
+/// The paths that a shell pattern names, in order.
+pub fn matches(pattern: &Path) -> Vec<PathBuf> {
+    let like_a_shell =
+        glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
+    let found = glob::glob_with(&pattern.to_string_lossy(), like_a_shell);
+    found.into_iter().flatten().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn includes_load_in_name_order_and_a_loop_ends() {
+        let dir = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| std::fs::write(dir.path().join(name), text).unwrap();
+        write("main", "# required /no.so\ninclude *.conf\noptional last.so # why");
+        write("pyxis.conf", "required\t/spank_pyxis.so runtime_path=/run");
+        write("00-sstage.conf", "optional /spank_sstage.so");
+        write("loop", "include loop");
+        let plugins: Vec<_> =
+            read(&dir.path().join("main")).into_iter().map(|e| e.plugin).collect();
+        assert_eq!(plugins, ["/spank_sstage.so", "/spank_pyxis.so", "last.so"].map(PathBuf::from));
+        assert!(read(&dir.path().join("loop")).is_empty());
+    }
+}

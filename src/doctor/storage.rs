@@ -1,0 +1,180 @@
+//! The scratch root, the volumes, and the accounts that the config names.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::unistd::{Group, User, geteuid};
+
+use super::slurm::Role;
+use super::{Finding, Site, Status};
+use crate::message::{Result, bytes, shown};
+use crate::volume::survey::{self, Directory, Sight};
+use crate::volume::{Kind, MountTable, Volume};
+
+pub fn check(site: &Site) -> Result<Vec<Finding>> {
+    let is_needed = |volume: &&Volume| volume.kind != Kind::Local || site.is(Role::Worker);
+    let volumes: Vec<&Volume> = site.config.volumes.iter().filter(is_needed).collect();
+    let root = site.is(Role::Worker).then_some(&*site.config.scratch.root);
+    let paths = root.into_iter().chain(volumes.iter().map(|volume| volume.path()));
+    let mut sights = survey::look_at(paths, site.patience)?.into_iter();
+    let mounts = MountTable::read()?;
+
+    let mut findings = Vec::new();
+    if let Some(sight) = root.and_then(|_| sights.next()) {
+        findings.push(scratch(site, &sight, &mounts));
+        findings.extend(cache_account(site));
+    }
+    for (volume, sight) in volumes.into_iter().zip(sights) {
+        let mut finding = mounted(volume, &sight, &mounts);
+        // A controller needs a volume only to prune there.
+        if finding.status == Status::Fault && site.roles == [Role::Controller] {
+            finding.status = Status::Warning;
+        }
+        let is_usable_dataset = finding.status == Status::Ok && volume.kind == Kind::Dataset;
+        findings.push(finding);
+        if is_usable_dataset && site.is(Role::Worker) {
+            findings.push(dataset(site, volume, &mounts));
+        }
+    }
+    Ok(findings)
+}
+
+fn scratch(site: &Site, sight: &Sight, mounts: &MountTable) -> Finding {
+    const CHECK: &str = "scratch";
+    const ELSEWHERE: &str = "set [scratch] root to a directory on this node's own disk";
+    let root = shown(&site.config.scratch.root);
+    let seen = match sight {
+        Sight::Seen(seen) => seen,
+        Sight::Hung => return Finding::fault(CHECK, format!("{root} does not answer"), ELSEWHERE),
+        Sight::Failed(problem) => {
+            return Finding::fault(CHECK, &problem.cause, format!("mkdir {root}, or {ELSEWHERE}"));
+        }
+    };
+    let Some(mount) = mounts.holding(&seen.real_path).filter(|mount| mount.is_local()) else {
+        let fs_type = mounts.holding(&seen.real_path).map_or("?", |mount| &mount.fs_type);
+        let cause =
+            format!("{root} is on {fs_type}, which is not this node's own, so it is not used");
+        return Finding::fault(CHECK, cause, ELSEWHERE);
+    };
+    let (free, reserve) = (seen.available, site.config.scratch.reserve.of(seen.size));
+    if mount.read_only {
+        Finding::fault(
+            CHECK,
+            format!("{root} is read-only"),
+            "see dmesg for disk errors; remount it",
+        )
+    } else if !only_root_can_rename_in(seen) {
+        let cause = format!("others than root can replace a job's directory in {root}");
+        Finding::fault(
+            CHECK,
+            cause,
+            format!("chown root {root} && chmod 755 {root} (1777 works too)"),
+        )
+    } else if free <= reserve {
+        let cause =
+            format!("{root} has {} free, within the reserve of {}", bytes(free), bytes(reserve));
+        Finding::fault(
+            CHECK,
+            cause,
+            "see `sstage status`, run `sstage clean`, or lower [scratch] reserve",
+        )
+    } else {
+        let memory = if mount.is_ram() { " (staged data takes memory)" } else { "" };
+        let space = format!("{} free of {}", bytes(free), bytes(seen.size));
+        Finding::ok(CHECK, format!("{root} is local {}{memory}, with {space}", mount.fs_type))
+    }
+}
+
+fn only_root_can_rename_in(directory: &Directory) -> bool {
+    directory.owner == 0 && (directory.mode & 0o022 == 0 || directory.mode & libc::S_ISVTX != 0)
+}
+
+fn cache_account(site: &Site) -> Option<Finding> {
+    let name = site.config.cache.account.as_ref()?;
+    let cause = match User::from_name(name) {
+        Ok(Some(user)) if !user.uid.is_root() => return None,
+        Ok(Some(_)) => format!("[cache] account {name} is root"),
+        _ => format!("[cache] account {name} is not known on this node"),
+    };
+    Some(Finding::fault("cache", cause, "name an unprivileged account, made with useradd --system"))
+}
+
+fn mounted(volume: &Volume, sight: &Sight, mounts: &MountTable) -> Finding {
+    const CHECK: &str = "volume";
+    let path = shown(volume.path());
+    let mount_it = format!("mount {path}, or remove its [[volume]] from the config");
+    match sight {
+        Sight::Hung => {
+            Finding::fault(CHECK, format!("{path} is hung"), "check its servers and the network")
+        }
+        Sight::Failed(problem) if problem.is(Errno::EACCES) => {
+            Finding::warning(CHECK, &problem.cause, "run this as a user who may enter it")
+        }
+        Sight::Failed(problem) => Finding::fault(CHECK, &problem.cause, mount_it),
+        Sight::Seen(seen) if seen.is_mounted(volume.kind, mounts) => {
+            Finding::ok(CHECK, format!("{path} ({}) is mounted", volume.kind.name()))
+        }
+        Sight::Seen(seen) if seen.is_empty => {
+            Finding::fault(CHECK, format!("{path} is an empty mount point"), mount_it)
+        }
+        Sight::Seen(_) => {
+            let cause = format!("{path} is not mounted: its files are on this machine's root disk");
+            Finding::fault(CHECK, cause, mount_it)
+        }
+    }
+}
+
+fn dataset(site: &Site, volume: &Volume, mounts: &MountTable) -> Finding {
+    const CHECK: &str = "dataset";
+    let path = shown(volume.path());
+    let is_unknown = |group: &&String| !matches!(Group::from_name(group), Ok(Some(_)));
+    if let Some(group) = volume.writers.iter().find(is_unknown) {
+        let cause =
+            format!("{path} names the writers `{group}`, and this node knows no such group");
+        return Finding::fault(CHECK, cause, "mend `writers` in the config, or add the group");
+    }
+    let real_path = mounts.resolve_local_links(volume.path());
+    let mut parts = mounts.visible().filter(|mount| mount.point.starts_with(&real_path));
+    if mounts.holding(&real_path).is_some_and(|mount| mount.read_only)
+        && parts.all(|part| part.read_only)
+    {
+        return Finding::ok(CHECK, format!("{path} is mounted read-only"));
+    }
+    if !geteuid().is_root() {
+        let cause = format!("only root can try making {path} read-only");
+        return Finding::warning(CHECK, cause, "run this as root");
+    }
+    match try_read_only(&real_path, site) {
+        Ok(()) => Finding::ok(CHECK, format!("{path} can be made read-only for jobs")),
+        Err(problem) => Finding::fault(
+            CHECK,
+            problem.cause,
+            format!("let slurmd make mount namespaces (CAP_SYS_ADMIN), or mount {path} read-only"),
+        ),
+    }
+}
+
+/// Does what a task's start does, in a child whose mounts end with it.
+fn try_read_only(path: &Path, site: &Site) -> Result<()> {
+    use crate::message::Context;
+    use nix::mount::{MsFlags, mount};
+    let attempt = || {
+        let change = |source: Option<&Path>, target: &Path, flags| {
+            mount(source, target, None::<&str>, flags, None::<&str>)
+        };
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS)
+            .and_then(|()| change(None, "/".as_ref(), MsFlags::MS_REC | MsFlags::MS_SLAVE))
+            .and_then(|()| change(Some(path), path, MsFlags::MS_BIND | MsFlags::MS_REC))
+            .and_then(|()| {
+                change(None, path, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY)
+            })
+            .on("make a read-only view of", path)
+    };
+    let hung = || Err(crate::message::Problem::new(format!("mounting {} hangs", shown(path))));
+    survey::Probe::start(site.patience, attempt)?.answer().unwrap_or_else(hung)
+}
+
+pub fn is_readable_by_all(file: &Path) -> bool {
+    file.metadata().is_ok_and(|about| about.mode() & 0o004 != 0)
+}

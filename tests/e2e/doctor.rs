@@ -1,0 +1,120 @@
+//! `sstage doctor` finds each fault, and following its hint cures it.
+
+use crate::cluster::{Cluster, Shell};
+
+const LINK: &str = "/etc/slurm/plugstack.conf.d/00-sstage.conf";
+
+/// After `harm`, the doctor names the fault; after `cure`, it finds none.
+#[track_caller]
+fn finds(host: &Shell, harm: &str, fault: &str, cure: &str) {
+    host.run(harm).ok();
+    let report = host.run("sstage doctor").exits(1);
+    let mut lines = report.stdout.lines();
+    let named = lines.any(|line| line.starts_with("fault") && line.contains(fault));
+    assert!(named && lines.next().unwrap().contains("hint: "), "expected {fault:?}\n{report}");
+    host.run(cure).ok();
+    host.run("sstage doctor").ok();
+}
+
+#[test]
+fn a_plain_install_has_no_fault_on_any_kind_of_machine() {
+    let cluster = Cluster::start();
+    let report = cluster.node("n1").run("sstage doctor").ok().says("n1 is a worker.");
+    report.says("/scratch is local ext4").says("0 faults.").never_says("warning");
+    cluster.root().run("sstage doctor").ok().says("is the controller").never_says("scratch");
+    let on_a_login_node = "unshare --uts --pid --fork --mount-proc sh -c 'hostname login1
+        echo 127.0.0.1 login1 >>/etc/hosts; runuser -u alice -- sstage doctor --json'";
+    cluster.root().run(on_a_login_node).ok().says(r#""roles":["login"]"#);
+}
+
+#[test]
+fn faults_of_the_plugin_are_found() {
+    let cluster = Cluster::start();
+    let n1 = cluster.node("n1");
+    let relink = format!("ln -s /usr/share/sstage/plugstack.conf {LINK}");
+    finds(&n1, &format!("rm {LINK}"), "do not list sstage", &relink);
+    n1.run("sstage doctor").says("systemctl restart slurmd");
+    cluster.restart_slurmd("n1");
+    n1.run("sstage doctor").never_says("systemctl restart slurmd");
+
+    n1.run("echo optional /usr/lib/spank_pyxis.so >/etc/slurm/plugstack.conf.d/pyxis.conf").ok();
+    let late = "/etc/slurm/plugstack.conf.d/sstage.conf";
+    finds(&n1, &format!("mv {LINK} {late}"), "loads first", &format!("mv {late} {LINK}"));
+    finds(&n1, &format!("cp {LINK} {late}"), "listed twice", &format!("rm {late}"));
+
+    let helper = "/usr/libexec/sstage/epilog";
+    finds(&n1, &format!("chmod -x {helper}"), "not executable", &format!("chmod +x {helper}"));
+    finds(&n1, &format!("chown bob {helper}"), "others than root", &format!("chown 0 {helper}"));
+
+    // The same plugin, under a Slurm that says it has been upgraded.
+    let upgrade = r#"mkdir /opt/new; echo 'slurm_bin = "/opt/new"' >/etc/slurm/sstage.toml
+        echo '#!/bin/sh
+            [ $1 != --version ] || exec echo slurm 99.05.1
+            exec /usr/bin/scontrol "$@"' | install /dev/stdin /opt/new/scontrol"#;
+    finds(&n1, upgrade, "so 99.05 will not load it", "rm /etc/slurm/sstage.toml");
+
+    let hook = "/etc/enroot/hooks.d/50-sstage";
+    let link =
+        format!("mkdir -p /etc/enroot/hooks.d; ln -s /usr/share/sstage/enroot-hook.sh {hook}");
+    finds(&n1, &link, "enroot skips", &format!("mv {hook} {hook}.sh"));
+    n1.run("sstage doctor").says("shows scratch to containers");
+}
+
+#[test]
+fn faults_of_config_and_storage_are_found() {
+    let cluster = Cluster::start();
+    let n1 = cluster.node("n1");
+    let config = |toml: &str| format!("echo '{toml}' >/etc/slurm/sstage.toml");
+    let volume = |keys: &str| config(&format!("volume = [{{ {keys} }}]"));
+    let plain = config("");
+
+    finds(&n1, &config("[scratch]\nrot = 1"), "line 2", &plain);
+    let chmod = |mode| format!("chmod {mode} /etc/slurm/sstage.toml");
+    finds(&n1, &chmod(666), "written by others", &chmod(644));
+    finds(&n1, &chmod(600), "users cannot read", &chmod(644));
+
+    finds(&n1, &config(r#"scratch.root = "/nvme""#), "cannot reach /nvme", "mkdir /nvme");
+    cluster.mount_slowfs("/common", "/remote", "");
+    finds(&n1, &config(r#"scratch.root = "/remote""#), "not this node's own", &plain);
+    finds(&n1, "chmod 777 /scratch", "can replace a job's directory", "chmod 1777 /scratch");
+    finds(&n1, &config(r#"scratch.reserve = "1T""#), "within the reserve", &plain);
+
+    let lustre = format!("mkdir /lustre; {}", volume(r#"path = "/lustre", kind = "pfs""#));
+    finds(&n1, &lustre, "empty mount point", "mount -t tmpfs tmpfs /lustre");
+    let dataset =
+        |group| volume(&format!(r#"path = "/common", kind = "dataset", writers = ["{group}"]"#));
+    finds(&n1, &dataset("curator"), "no such group", &dataset("curators"));
+    n1.run("sstage doctor; touch /common/still-writable").ok().says("can be made read-only");
+    let without_the_right = "setpriv --bounding-set -sys_admin sstage doctor";
+    n1.run(without_the_right).exits(1).says("let slurmd make mount namespaces");
+}
+
+#[test]
+fn faults_of_slurm_conf_and_sudo_are_found() {
+    let cluster = Cluster::builder()
+        .slurm_conf("PrologEpilogTimeout=600")
+        .slurm_conf("EpilogSlurmctld=/usr/libexec/sstage/epilog-slurmctld")
+        .start();
+    let shorter = r#"echo 'scratch.stage_out_timeout = "5m"' >/etc/slurm/sstage.toml"#;
+    finds(&cluster.node("n1"), "true", "Timeout=600 would drain", shorter);
+    let rule = "install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage";
+    finds(&cluster.root(), "true", "sudo does not let slurm", rule);
+}
+
+#[test]
+fn run_in_job_needs_the_helpers_as_scripts() {
+    // Older releases refuse the flag, so here scontrol alone claims it.
+    let cluster = Cluster::builder()
+        .config(r#"slurm_bin = "/opt/new""#)
+        .slurm_conf("Prolog=/etc/slurm/prolog.d/*\nEpilog=/etc/slurm/epilog.sh")
+        .setup("mkdir /opt/new /etc/slurm/prolog.d; echo '#!/bin/sh' >/etc/slurm/epilog.sh")
+        .setup(
+            r#"chmod +x /etc/slurm/epilog.sh; echo '#!/bin/sh
+            /usr/bin/scontrol "$@" | sed "/^PrologFlags/s/=.*/= Alloc,Contain,RunInJob/"
+            ' | install /dev/stdin /opt/new/scontrol"#,
+        )
+        .start();
+    let add = "ln -s /usr/libexec/sstage/prolog /etc/slurm/prolog.d/50-sstage
+        echo /usr/libexec/sstage/epilog >>/etc/slurm/epilog.sh";
+    finds(&cluster.node("n1"), "true", "under RunInJob", add);
+}
