@@ -54,7 +54,9 @@ impl<'c> Shell<'c> {
         let process = Command::new("nsenter")
             .args(namespaces.map(|(flag, file)| format!("--{flag}=/proc/{cluster}/ns/{file}")))
             .args(["cluster-host", "run", &self.host, &self.user])
-            .args(["setsid", "--wait", "sh", "-c", &note_pid, script])
+            // nsenter stops when its child does, and would then never let the cluster end.
+            .args(["sh", "-c", r#""$@"; exit $?"#, "sh"])
+            .args(["setsid", "sh", "-c", &note_pid, script])
             .env_clear()
             .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
             .stdin(Stdio::null())
