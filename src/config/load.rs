@@ -14,6 +14,7 @@ use crate::message::{Context, Problem, Result, shown};
 
 pub const DEFAULT_PATH: &str = "/etc/slurm/sstage.toml";
 const MAX_BYTES: u64 = 1 << 20;
+const LONGEST_QUOTE: usize = 100;
 
 impl Config {
     /// Reads `path`, or else the site's file, which need not exist.
@@ -25,9 +26,11 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let at = |span: Range<usize>, why: &str| {
             let number = text[..span.start].matches('\n').count();
-            let line = text.lines().nth(number).unwrap_or_default().trim();
-            Problem::new(format!("{}, line {}: `{line}`: {}", shown(path), number + 1, why.trim()))
-                .hint("an admin must mend that line; see sstage.toml(5)")
+            let line = text.lines().nth(number).unwrap_or_default();
+            let quote: String = line.trim().chars().take(LONGEST_QUOTE).collect();
+            let place = format!("{}, line {}", shown(path), number + 1);
+            Problem::new(format!("{place}: `{quote}`: {}", why.trim()))
+                .hint(format!("an admin must {}; see sstage.toml(5)", fix_for(line, why)))
         };
         let config: Self = toml::from_str(text)
             .map_err(|error| at(error.span().unwrap_or_default(), error.message()))?;
@@ -47,6 +50,23 @@ impl Config {
             let repeated = self.volumes[..index].iter().any(|other| other.path() == volume.path());
             repeated.then(|| (volume.path.span(), "another volume has the same path".into()))
         })
+    }
+}
+
+/// Names the slips that are hard to see in a quoted line.
+fn fix_for(line: &str, why: &str) -> &'static str {
+    if line.contains('\r') {
+        "save the file with Unix or Windows line ends"
+    } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "replace the no-break space in that line with a plain one"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "replace the curly quotes in that line with straight ones"
+    } else if why.starts_with("invalid type: string") && why.contains("sequence") {
+        "write that value as a list, in [ ]"
+    } else if why.starts_with("invalid type: string") {
+        "write numbers, true and false without quotes"
+    } else {
+        "mend that line"
     }
 }
 
@@ -111,6 +131,19 @@ mod tests {
     fn an_unknown_key_is_named_with_its_line() {
         let cause = parse("enabled = true\n[scratch]\nrot = \"/x\"\n").unwrap_err().cause;
         assert!(cause.contains("line 3") && cause.contains("unknown field `rot`"), "{cause}");
+    }
+
+    #[test]
+    fn a_slip_that_is_hard_to_see_is_named() {
+        for (text, fix) in [
+            ("enabled = true\r[scratch]\r", "line ends"),
+            ("enabled =\u{a0}true", "no-break space"),
+            ("scratch.root = “/x”", "curly quotes"),
+            ("scratch.max_files = \"100\"", "without quotes"),
+            ("tmp.sweep = \"/tmp\"", "as a list"),
+        ] {
+            assert!(parse(text).unwrap_err().hint.unwrap().contains(fix), "{text}");
+        }
     }
 
     #[test]

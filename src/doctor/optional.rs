@@ -31,8 +31,8 @@ fn enroot_hook(site: &Site, stack: &[Entry]) -> Finding {
         "ln -s {} /etc/enroot/hooks.d/50-sstage.sh",
         shown(&site.installed.shared("enroot-hook.sh"))
     );
-    let folders = ["/etc/enroot/hooks.d/*", "/usr/local/etc/enroot/hooks.d/*"];
-    let mut hooks = folders.into_iter().flat_map(|pattern| plugstack::matches(pattern.as_ref()));
+    let folders = site.config.containers.enroot_config.iter();
+    let mut hooks = folders.flat_map(|folder| plugstack::matches(&folder.join("hooks.d/*")));
     match hooks.find(|hook| is_ours(hook)) {
         None => Finding {
             hint: Some(format!("to have it mounted for them: {link}")),

@@ -30,7 +30,16 @@ fn man_pages_render_and_completions_complete() {
 #[test]
 fn every_config_key_is_in_the_man_page_and_the_docs() {
     let (template, docs) = (configs::template(), read("docs/configuration.md"));
-    let tables = ["", "[scratch]", "[cache]", "[tmp]", "[[volume]]", "[prune]", "[[prune.policy]]"];
+    let tables = [
+        "",
+        "[scratch]",
+        "[cache]",
+        "[tmp]",
+        "[containers]",
+        "[[volume]]",
+        "[prune]",
+        "[[prune.policy]]",
+    ];
     for table in tables {
         // The complaint about an unknown key lists the known ones.
         let complaint = Config::parse(&format!("{table}\nx = 1"), "".as_ref()).unwrap_err().cause;
