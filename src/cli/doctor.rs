@@ -21,18 +21,18 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let report = doctor::examine(global.config.as_deref(), *args.timeout)?;
     let faults = report.findings.iter().filter(|finding| finding.status == Status::Fault).count();
     if args.json {
-        println!("{}", stored::json(&report));
+        super::print(&stored::json(&report));
     } else {
         let roles: Vec<_> = report.roles.iter().map(|role| role.phrase()).collect();
-        println!("{} is {}.", shown(&report.host), roles.join(" and "));
+        super::print(&format!("{} is {}.", shown(&report.host), roles.join(" and ")));
         for finding in &report.findings {
             let (status, check) = (finding.status.name(), finding.check);
-            println!("{status:<8} {check:<12} {}", shown(&finding.message));
+            super::print(&format!("{status:<8} {check:<12} {}", shown(&finding.message)));
             if let Some(hint) = &finding.hint {
-                println!("{:<21} hint: {}", "", shown(hint));
+                super::print(&format!("{:<21} hint: {}", "", shown(hint)));
             }
         }
-        println!("{}.", counted(faults as u64, "fault"));
+        super::print(&format!("{}.", counted(faults as u64, "fault")));
     }
     Ok(if faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

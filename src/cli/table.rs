@@ -8,6 +8,6 @@ pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     });
     for row in &rows {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
-        println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
+        super::print(cells.collect::<Vec<_>>().join("  ").trim_end());
     }
 }

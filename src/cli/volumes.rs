@@ -46,7 +46,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let rows: Vec<Row> =
         places.into_iter().zip(sights).map(|(place, sight)| place.row(sight, &mounts)).collect();
     if args.json {
-        println!("{}", stored::json(&rows));
+        super::print(&stored::json(&rows));
     } else {
         let header = ["PATH", "KIND", "ACCESS", "STATE", "SIZE", "USED", "WHAT BELONGS THERE"];
         super::table::print(header, rows.iter().map(Row::cells));

@@ -1,14 +1,11 @@
 //! slurm.conf's prolog and epilog settings, where they bear on a worker's helpers.
 
 use std::path::Path;
-use std::time::Duration;
 
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, plugstack};
+use crate::hooks::epilog;
 use crate::message::shown;
-
-/// What the epilog may need beyond copying results out.
-const EPILOG_MARGIN: Duration = Duration::from_secs(60);
 
 pub fn check(site: &Site, slurm: &Slurm) -> Vec<Finding> {
     if !site.is(Role::Worker) {
@@ -59,7 +56,8 @@ fn epilog_timeout(site: &Site, slurm: &Slurm) -> Finding {
     /// How Slurm prints a timeout that was never set.
     const UNSET: u64 = 65_534;
     let ours = site.config.scratch.stage_out_timeout;
-    let needed = (ours.0 + EPILOG_MARGIN).as_secs();
+    let margin = 2 * epilog::MARGIN;
+    let needed = (ours.0 + margin).as_secs();
     let theirs = ["EpilogTimeout", "PrologEpilogTimeout"].into_iter().find_map(|key| {
         let seconds: u64 = slurm.value(key)?.split(' ').next()?.parse().ok()?;
         (1..UNSET).contains(&seconds).then_some((key, seconds))
@@ -72,7 +70,7 @@ fn epilog_timeout(site: &Site, slurm: &Slurm) -> Finding {
             ),
             format!(
                 "raise it to {needed} in slurm.conf, or set [scratch] stage_out_timeout {} s below it",
-                EPILOG_MARGIN.as_secs()
+                margin.as_secs()
             ),
         ),
         _ => Finding::ok(CHECK, format!("Slurm lets an epilog copy results out for {ours}")),

@@ -8,9 +8,10 @@ use nix::unistd::{Group, User, geteuid};
 
 use super::slurm::Role;
 use super::{Finding, Site, Status};
-use crate::message::{Result, bytes, shown};
+use crate::config::Config;
+use crate::message::{Problem, Result, bytes, shown};
 use crate::volume::survey::{self, Directory, Sight};
-use crate::volume::{Kind, MountTable, Volume};
+use crate::volume::{Kind, MountTable, Volume, isolate_mounts};
 
 pub fn check(site: &Site) -> Result<Vec<Finding>> {
     let is_needed = |volume: &&Volume| volume.kind != Kind::Local || site.is(Role::Worker);
@@ -145,7 +146,7 @@ fn dataset(site: &Site, volume: &Volume, mounts: &MountTable) -> Finding {
         let cause = format!("only root can try making {path} read-only");
         return Finding::warning(CHECK, cause, "run this as root");
     }
-    match try_read_only(&real_path, site) {
+    match try_read_only(volume, site) {
         Ok(()) => Finding::ok(CHECK, format!("{path} can be made read-only for jobs")),
         Err(problem) => Finding::fault(
             CHECK,
@@ -156,22 +157,14 @@ fn dataset(site: &Site, volume: &Volume, mounts: &MountTable) -> Finding {
 }
 
 /// Does what a task's start does, in a child whose mounts end with it.
-fn try_read_only(path: &Path, site: &Site) -> Result<()> {
-    use crate::message::Context;
-    use nix::mount::{MsFlags, mount};
+fn try_read_only(volume: &Volume, site: &Site) -> Result<()> {
+    let for_everyone = Volume { writers: Vec::new(), ..volume.clone() };
+    let config = Config { volumes: vec![for_everyone], ..Config::default() };
     let attempt = || {
-        let change = |source: Option<&Path>, target: &Path, flags| {
-            mount(source, target, None::<&str>, flags, None::<&str>)
-        };
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS)
-            .and_then(|()| change(None, "/".as_ref(), MsFlags::MS_REC | MsFlags::MS_SLAVE))
-            .and_then(|()| change(Some(path), path, MsFlags::MS_BIND | MsFlags::MS_REC))
-            .and_then(|()| {
-                change(None, path, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY)
-            })
-            .on("make a read-only view of", path)
+        isolate_mounts()?;
+        config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)
     };
-    let hung = || Err(crate::message::Problem::new(format!("mounting {} hangs", shown(path))));
+    let hung = || Err(Problem::new(format!("mounting {} hangs", shown(volume.path()))));
     survey::Probe::start(site.patience, attempt)?.answer().unwrap_or_else(hung)
 }
 

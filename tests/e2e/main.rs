@@ -2,6 +2,7 @@
 
 pub mod cluster;
 
+mod docs;
 mod doctor;
 mod harness;
 mod volumes;
