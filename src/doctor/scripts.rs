@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, plugstack};
-use crate::hooks::epilog;
+use crate::hooks::EPILOG_MARGIN;
 use crate::message::shown;
 
 pub fn check(site: &Site, slurm: &Slurm) -> Vec<Finding> {
@@ -56,7 +56,7 @@ fn epilog_timeout(site: &Site, slurm: &Slurm) -> Finding {
     /// How Slurm prints a timeout that was never set.
     const UNSET: u64 = 65_534;
     let ours = site.config.scratch.stage_out_timeout;
-    let margin = 2 * epilog::MARGIN;
+    let margin = 2 * EPILOG_MARGIN;
     let needed = (ours.0 + margin).as_secs();
     let theirs = ["EpilogTimeout", "PrologEpilogTimeout"].into_iter().find_map(|key| {
         let seconds: u64 = slurm.value(key)?.split(' ').next()?.parse().ok()?;

@@ -10,8 +10,11 @@ use super::slurm::Role;
 use super::{Finding, Site, Status};
 use crate::config::Config;
 use crate::message::{Problem, Result, bytes, shown};
-use crate::volume::survey::{self, Directory, Sight};
+use crate::node::Scratch;
+use crate::volume::survey::{self, Sight};
 use crate::volume::{Kind, MountTable, Volume, isolate_mounts};
+
+const SEE_DMESG: &str = "see dmesg for disk errors, and mount it again";
 
 pub fn check(site: &Site) -> Result<Vec<Finding>> {
     let is_needed = |volume: &&Volume| volume.kind != Kind::Local || site.is(Role::Worker);
@@ -43,35 +46,19 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
 
 fn scratch(site: &Site, sight: &Sight, mounts: &MountTable) -> Finding {
     const CHECK: &str = "scratch";
-    const ELSEWHERE: &str = "set [scratch] root to a directory on this node's own disk";
-    let root = shown(&site.config.scratch.root);
-    let seen = match sight {
-        Sight::Seen(seen) => seen,
-        Sight::Hung => return Finding::fault(CHECK, format!("{root} does not answer"), ELSEWHERE),
-        Sight::Failed(problem) => {
-            return Finding::fault(CHECK, &problem.cause, format!("mkdir {root}, or {ELSEWHERE}"));
+    let path = &site.config.scratch.root;
+    let root = shown(path);
+    let (seen, is_ram) = match (sight, Scratch::inspect(path, &site.config)) {
+        (_, Err(problem)) => return Finding::of_problem(CHECK, problem),
+        (Sight::Seen(seen), Ok(is_ram)) => (seen, is_ram),
+        (Sight::Failed(problem), _) => return Finding::of_problem(CHECK, problem.clone()),
+        (Sight::Hung, _) => {
+            return Finding::fault(CHECK, format!("{root} does not answer"), SEE_DMESG);
         }
     };
-    let Some(mount) = mounts.holding(&seen.real_path).filter(|mount| mount.is_local()) else {
-        let fs_type = mounts.holding(&seen.real_path).map_or("?", |mount| &mount.fs_type);
-        let cause =
-            format!("{root} is on {fs_type}, which is not this node's own, so it is not used");
-        return Finding::fault(CHECK, cause, ELSEWHERE);
-    };
     let (free, reserve) = (seen.available, site.config.scratch.reserve.of(seen.size));
-    if mount.read_only {
-        Finding::fault(
-            CHECK,
-            format!("{root} is read-only"),
-            "see dmesg for disk errors; remount it",
-        )
-    } else if !only_root_can_rename_in(seen) {
-        let cause = format!("others than root can replace a job's directory in {root}");
-        Finding::fault(
-            CHECK,
-            cause,
-            format!("chown root {root} && chmod 755 {root} (1777 works too)"),
-        )
+    if mounts.holding(&seen.real_path).is_some_and(|mount| mount.read_only) {
+        Finding::fault(CHECK, format!("{root} is read-only"), SEE_DMESG)
     } else if free <= reserve {
         let cause =
             format!("{root} has {} free, within the reserve of {}", bytes(free), bytes(reserve));
@@ -81,14 +68,12 @@ fn scratch(site: &Site, sight: &Sight, mounts: &MountTable) -> Finding {
             "see `sstage status`, run `sstage clean`, or lower [scratch] reserve",
         )
     } else {
-        let memory = if mount.is_ram() { " (staged data takes memory)" } else { "" };
-        let space = format!("{} free of {}", bytes(free), bytes(seen.size));
-        Finding::ok(CHECK, format!("{root} is local {}{memory}, with {space}", mount.fs_type))
+        let medium = if is_ram { "in memory" } else { "a local disk" };
+        Finding::ok(
+            CHECK,
+            format!("{root} is {medium}, with {} free of {}", bytes(free), bytes(seen.size)),
+        )
     }
-}
-
-fn only_root_can_rename_in(directory: &Directory) -> bool {
-    directory.owner == 0 && (directory.mode & 0o022 == 0 || directory.mode & libc::S_ISVTX != 0)
 }
 
 fn cache_account(site: &Site) -> Option<Finding> {

@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -19,8 +18,6 @@ use crate::sys::channel::{Channel, Received};
 pub struct Directory {
     #[serde(with = "stored::path")]
     pub real_path: PathBuf,
-    pub owner: u32,
-    pub mode: u32,
     pub is_empty: bool,
     pub size: u64,
     pub used: u64,
@@ -78,13 +75,11 @@ pub fn look_at<'p>(
 
 fn look(path: &Path) -> Result<Directory> {
     // The final dot makes an automounter mount it, and a file fail.
-    let about = path.join(".").metadata().on("reach", path)?;
+    path.join(".").metadata().on("reach", path)?;
     let space = nix::sys::statvfs::statvfs(path).on("reach", path)?;
     let bytes = |blocks: u64| blocks.saturating_mul(space.fragment_size());
     Ok(Directory {
         real_path: path.canonicalize().on("reach", path)?,
-        owner: about.uid(),
-        mode: about.mode(),
         is_empty: path.read_dir().is_ok_and(|mut names| names.next().is_none()),
         size: bytes(space.blocks()),
         used: bytes(space.blocks().saturating_sub(space.blocks_free())),
@@ -157,7 +152,7 @@ mod tests {
     fn a_mount_point_with_nothing_mounted_is_not_the_volume() {
         let mounted = |path: &str, kind, is_empty| {
             let real_path = path.into();
-            Directory { real_path, owner: 0, mode: 0, is_empty, size: 0, used: 0, available: 0 }
+            Directory { real_path, is_empty, size: 0, used: 0, available: 0 }
                 .is_mounted(kind, &MountTable::parse(TABLE))
         };
         assert!(mounted("/lustre", Kind::Pfs, true));

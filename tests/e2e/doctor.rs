@@ -20,7 +20,7 @@ fn finds(host: &Shell, harm: &str, fault: &str, cure: &str) {
 fn a_plain_install_has_no_fault_on_any_kind_of_machine() {
     let cluster = Cluster::start();
     let report = cluster.node("n1").run("sstage doctor").ok().says("n1 is a worker.");
-    report.says("/scratch is local ext4").says("0 faults.").never_says("warning");
+    report.says("/scratch is a local disk").says("0 faults.").never_says("warning");
     cluster.root().run("sstage doctor").ok().says("is the controller").never_says("scratch");
     let on_a_login_node = "unshare --uts --pid --fork --mount-proc sh -c 'hostname login1
         echo 127.0.0.1 login1 >>/etc/hosts; runuser -u alice -- sstage doctor --json'";
@@ -73,10 +73,10 @@ fn faults_of_config_and_storage_are_found() {
     finds(&n1, &chmod(666), "written by others", &chmod(644));
     finds(&n1, &chmod(600), "users cannot read", &chmod(644));
 
-    finds(&n1, &config(r#"scratch.root = "/nvme""#), "cannot reach /nvme", "mkdir /nvme");
+    finds(&n1, &config(r#"scratch.root = "/nvme""#), "/nvme is missing", "mkdir /nvme");
     cluster.mount_slowfs("/common", "/remote", "");
-    finds(&n1, &config(r#"scratch.root = "/remote""#), "not this node's own", &plain);
-    finds(&n1, "chmod 777 /scratch", "can replace a job's directory", "chmod 1777 /scratch");
+    finds(&n1, &config(r#"scratch.root = "/remote""#), "network file system", &plain);
+    finds(&n1, "chmod 777 /scratch", "others than root", "chmod 1777 /scratch");
     finds(&n1, &config(r#"scratch.reserve = "1T""#), "within the reserve", &plain);
 
     let lustre = format!("mkdir /lustre; {}", volume(r#"path = "/lustre", kind = "pfs""#));
