@@ -121,6 +121,9 @@ pub fn started(daemon: &str) -> Option<SystemTime> {
     let ticks: u64 = std::fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
         let stat = std::fs::read_to_string(process.path().join("stat")).ok()?;
         let (_, fields) = stat.split_once(&format!(" ({daemon}) "))?;
+        // One in a container has a second process id, and serves another node.
+        let status = std::fs::read_to_string(process.path().join("status")).ok()?;
+        status.lines().find(|line| line.starts_with("NSpid:") && line.split('\t').count() == 2)?;
         fields.split(' ').nth(START_TIME_AFTER_NAME)?.parse().ok()
     })?;
     let uptime = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);

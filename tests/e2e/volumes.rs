@@ -12,7 +12,7 @@ fn row(listing: &Ran, path: &str) -> String {
 #[test]
 fn each_volume_is_shown_as_it_stands_and_a_hung_one_blocks_nothing() {
     let config = r#"volume = [
-        { path = "/work", kind = "pfs", description = "our results" },
+        { path = "/results", kind = "pfs", description = "our results" },
         { path = "/datasets", kind = "dataset" },
         { path = "/common", kind = "dataset" },
         { path = "/empty", kind = "sfs" },
@@ -21,14 +21,14 @@ fn each_volume_is_shown_as_it_stands_and_a_hung_one_blocks_nothing() {
     ]"#;
     let cluster = Cluster::builder()
         .config(config)
-        .setup("mkdir /empty /small; mount -t tmpfs -o size=8M tmpfs /small; ln -s /small /work")
+        .setup("mkdir /empty /small; mount -t tmpfs -o size=8M tmpfs /small; ln -s /small /results")
         .setup("head -c 2M /dev/zero >/small/file")
         .start();
     cluster.mount_slowfs("/common", "/hung", "ttl=0").signal("STOP");
 
     // Through a pipe, which a process stuck on the volume must not hold open.
     let listing = cluster.alice().run("sstage volumes | cat").ok();
-    assert_eq!(row(&listing, "/work"), "/work pfs read-write mounted 8.0 MiB 2.0 MiB our results");
+    assert_eq!(row(&listing, "/results"), "/results pfs read-write mounted 8.0 MiB 2.0 MiB our results");
     assert!(row(&listing, "/datasets").contains("dataset read-only mounted"));
     assert!(row(&listing, "/common").contains("dataset read-only in jobs mounted"));
     assert!(row(&listing, "/empty").contains("unmounted"));
