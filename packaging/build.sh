@@ -20,7 +20,7 @@ printf -v beyond %d.%02d $((number >> 16)) $(((number >> 8 & 255) + 1))
 fill() {
     sed -e "s/@VERSION@/$version/g; s/@RELEASE@/$release/g; s/@BEYOND@/$beyond/g" \
         -e "s|@DATE@|$(date -R -d "@${SOURCE_DATE_EPOCH:-$(date +%s)}")|" \
-        -e "s|@MAINTAINER@|${DEBFULLNAME:-sstage local build} <${DEBEMAIL:-root@localhost.localdomain}>|" "$1"
+        -e "s|@MAINTAINER@|${DEBFULLNAME:-sstage local build} <${DEBEMAIL:-local-build@sstage.invalid}>|" "$1"
 }
 
 ./install.sh "$built" /usr "$tree"
@@ -38,13 +38,12 @@ deb)
     fill deb/changelog >"$work/debian/changelog"
     fill deb/control >"$work/debian/control"
     gzip -9n <"$work/debian/changelog" >"$doc/changelog.gz"
-    install -D -m 644 deb/lintian-overrides "$tree/usr/share/lintian/overrides/sstage"
     mkdir "$tree/DEBIAN"
     (cd "$tree" && find usr -type f -exec md5sum {} + >DEBIAN/md5sums)
     cd "$work"
     # The plugin's spank_* symbols come from whichever Slurm program loads it.
     dpkg-shlibdeps --warnings=0 "${programs[@]}"
-    dpkg-gencontrol
+    dpkg-gencontrol -P"$tree"
     dpkg-deb --root-owner-group -Zxz -z1 --build "$tree" "$out"
     ;;
 rpm)

@@ -84,7 +84,8 @@ fn config_page() -> Roff {
     section(&mut page, "KEYS", &[]);
     let (_preamble, keys) =
         include_str!("../../packaging/sstage.toml").split_once("\n\n").unwrap_or_default();
-    verbatim(&mut page, &keys.replace("\n#", "\n").replacen('#', "", 1).replace("\n ", "\n    "));
+    // The keys are shown in force, and the prose as comments.
+    verbatim(&mut page, &keys.replace("\n#", "\n").replace("\n ", "\n# "));
     section(&mut page, "SEE ALSO", &["sstage(1), sstage-doctor(1), sstage-options(7)"]);
     page
 }
