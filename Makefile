@@ -84,7 +84,6 @@ $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 bench:
 	tools/setup.sh build cluster bench
 	$(MAKE) all $(TARGET)/tools/slowfs PROFILE=release
-	$(BUILD) build --workspace --release --example bench-library
 	$(AS_ROOT) unshare --mount python3 -B -m bench --target "$(TARGET)" $(ONLY) \
 	    $(if $(SCALE),--scale $(SCALE)) $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(PUBLISH),--publish)
 

@@ -47,10 +47,14 @@ class Case:
             copy = mounts.enter_context(self.bench.disk()) / "copy"
             slowfs = None
             if self.slowfs_options:
-                slowfs = mounts.enter_context(self.bench.slowfs(self.data, self.slowfs_options))
+                slowfs = mounts.enter_context(
+                    self.bench.slowfs(self.data, self.slowfs_options)
+                )
             source = slowfs.path if slowfs else self.data
             touch_memory(2 * self.size)
-            run = measure(script, sstage=self.bench.sstage, source=source, copy=copy, **paths)
+            run = measure(
+                script, sstage=self.bench.sstage, source=source, copy=copy, **paths
+            )
             run.counts = slowfs.counters() if slowfs else {}
             if "{copy}" in script and script not in self.checked:
                 require_equal(self.data, copy)

@@ -17,10 +17,15 @@ class Table:
     """Seconds by case and tool, if the table should be drawn too."""
 
     def add(self, *cells: str | float) -> None:
-        self.rows.append([cell if isinstance(cell, str) else _figure(cell) for cell in cells])
+        self.rows.append(
+            [cell if isinstance(cell, str) else _figure(cell) for cell in cells]
+        )
 
     def markdown(self, conditions: str) -> str:
-        widths = [max(map(len, column)) for column in zip(self.columns, *self.rows, strict=True)]
+        widths = [
+            max(map(len, column))
+            for column in zip(self.columns, *self.rows, strict=True)
+        ]
         rows = [self.columns, ["-" * width for width in widths], *self.rows]
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
         return "\n".join([f"{self.title} ({conditions}):", "", *lines])
@@ -40,20 +45,30 @@ def publish(table: Table, conditions: str, docs: Path) -> None:
     page = docs / "performance.md"
     picture = f"\n\n![{table.title}]({table.name}.svg)" if table.chart else ""
     block = f"<!-- bench:{table.name} -->\n{table.markdown(conditions)}{picture}\n<!-- /bench -->"
-    marks = re.compile(f"<!-- bench:{re.escape(table.name)} -->.*?<!-- /bench -->", re.DOTALL)
+    marks = re.compile(
+        f"<!-- bench:{re.escape(table.name)} -->.*?<!-- /bench -->", re.DOTALL
+    )
     text, found = marks.subn(lambda _: block, page.read_text())
     page.write_text(text if found else f"{text}\n{block}\n")
     table.draw(docs)
 
 
 def _figure(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 100 else f"{value:,.0f}"
+    return (
+        f"{value:.2f}"
+        if value < 10
+        else f"{value:.1f}"
+        if value < 100
+        else f"{value:,.0f}"
+    )
 
 
 def _bars(cases: dict[str, dict[str, float]]) -> str:
     """A group of bars for each case, the longest for the fastest tool."""
     left, longest, step = 190, 400, 18
-    shapes = ['<text x="10" y="20">Speed, relative to the fastest (longer is better)</text>']
+    shapes = [
+        '<text x="10" y="20">Speed, relative to the fastest (longer is better)</text>'
+    ]
     y = 30
     for case, tools in cases.items():
         y += step + 8

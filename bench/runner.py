@@ -50,7 +50,9 @@ def call(*command: str | Path) -> None:
 
 def measure(script: str, **paths: Path) -> Run:
     """Times a shell script, in which each {name} stands for that path."""
-    script = script.format(**{name: shlex.quote(str(path)) for name, path in paths.items()})
+    script = script.format(
+        **{name: shlex.quote(str(path)) for name, path in paths.items()}
+    )
     with tempfile.NamedTemporaryFile("r") as usage:
         timed = ["time", "-o", usage.name, "-f", "%U %S %M", "sh", "-ec", script]
         began = time.monotonic()
@@ -64,7 +66,9 @@ def measure(script: str, **paths: Path) -> Run:
 
 def require_equal(original: Path, copy: Path) -> None:
     """Ends the benchmark unless names, link targets and contents are the same."""
-    if subprocess.run(["diff", "-rq", "--no-dereference", original, copy], check=False).returncode:
+    if subprocess.run(
+        ["diff", "-rq", "--no-dereference", original, copy], check=False
+    ).returncode:
         sys.exit(f"bench: {copy} is not a copy of {original}")
 
 
@@ -75,7 +79,9 @@ def touch_memory(size: int) -> None:
 
 
 def files_in(tree: Path) -> list[Path]:
-    return [path for path in tree.rglob("*") if path.is_file() and not path.is_symlink()]
+    return [
+        path for path in tree.rglob("*") if path.is_file() and not path.is_symlink()
+    ]
 
 
 @dataclass
@@ -93,27 +99,39 @@ class Bench:
     @property
     def library(self) -> Path:
         """The program of library.rs."""
-        return self.target / "release/examples/bench-library"
+        return self.target / "release/bench-library"
 
     def conditions(self) -> str:
         cores = len(os.sched_getaffinity(0))
         kernel = ".".join(os.uname().release.split(".")[:2])
-        return f"{cores} cores, Linux {kernel}, SCALE={self.scale:g}, ROUNDS={self.rounds}"
+        return (
+            f"{cores} cores, Linux {kernel}, SCALE={self.scale:g}, ROUNDS={self.rounds}"
+        )
 
     def dataset(self, kind: str, scale: float = 1.0) -> Path:
         """A dataset of tools/mkdata.py, made once and shared by the suites: do not change it."""
         scale *= self.scale
         path = self.work / f"{kind}-{scale:g}"
         if not path.exists():
-            call(sys.executable, REPOSITORY / "tools/mkdata.py", kind, path, f"--scale={scale}")
+            call(
+                sys.executable,
+                REPOSITORY / "tools/mkdata.py",
+                kind,
+                path,
+                f"--scale={scale}",
+            )
             call("sync", "--file-system", path)
         return path
 
     @contextmanager
-    def slowfs(self, source: Path, options: str = "delay_us=500,mbps=200") -> Iterator[Slowfs]:
+    def slowfs(
+        self, source: Path, options: str = "delay_us=500,mbps=200"
+    ) -> Iterator[Slowfs]:
         """`source` as cold shared storage."""
         with tempfile.TemporaryDirectory(dir=self.work) as mount:
-            call(self.target / "tools/slowfs", "-o", f"source={source},{options}", mount)
+            call(
+                self.target / "tools/slowfs", "-o", f"source={source},{options}", mount
+            )
             try:
                 yield Slowfs(Path(mount))
             finally:
@@ -125,7 +143,16 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.work) as place:
             image, mount = Path(place, "image"), Path(place, "disk")
             mount.mkdir()
-            call("mkfs.ext4", "-qF", "-N", str(inodes), "-E", "lazy_journal_init", image, "32G")
+            call(
+                "mkfs.ext4",
+                "-qF",
+                "-N",
+                str(inodes),
+                "-E",
+                "lazy_journal_init",
+                image,
+                "32G",
+            )
             call("mount", "-o", "loop,noinit_itable", image, mount)
             try:
                 yield mount
@@ -135,7 +162,9 @@ class Bench:
                 os.close(top)
                 call("umount", "--lazy", mount)
 
-    def race(self, case: str, entrants: Mapping[str, Callable[[], Run]]) -> dict[str, Run]:
+    def race(
+        self, case: str, entrants: Mapping[str, Callable[[], Run]]
+    ) -> dict[str, Run]:
         """Each entrant's medians, over rounds in shuffled order.
 
         One that took over 3 s, and over twice as long as three others, runs only once.
@@ -145,9 +174,13 @@ class Bench:
         for _ in range(self.rounds):
             for name in random.sample(racing, len(racing)):
                 runs[name].append(run := entrants[name]())
-                note(f"{case}: {name}: {run.seconds:.2f} s, CPU {run.cpu_seconds:.2f} s")
+                note(
+                    f"{case}: {name}: {run.seconds:.2f} s, CPU {run.cpu_seconds:.2f} s"
+                )
             third = sorted(done[0].seconds for done in runs.values())[:3][-1]
-            racing = [name for name in racing if runs[name][0].seconds <= max(3, 2 * third)]
+            racing = [
+                name for name in racing if runs[name][0].seconds <= max(3, 2 * third)
+            ]
         return {name: _medians(done) for name, done in runs.items()}
 
 
@@ -156,5 +189,8 @@ def _medians(runs: list[Run]) -> Run:
         statistics.median(run.seconds for run in runs),
         statistics.median(run.cpu_seconds for run in runs),
         statistics.median(run.peak_mb for run in runs),
-        {name: statistics.median(run.counts[name] for run in runs) for name in runs[0].counts},
+        {
+            name: statistics.median(run.counts[name] for run in runs)
+            for name in runs[0].counts
+        },
     )

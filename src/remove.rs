@@ -210,7 +210,7 @@ fn explain(path: &Path, errno: Errno) -> Problem {
     match errno {
         Errno::EXDEV | Errno::EBUSY => {
             let cause = format!("cannot remove {}: something is mounted there", shown(path));
-            Problem { cause, ..problem }.hint("unmount it")
+            Problem { cause, ..problem }.hint("unmount it; on NFS, close the file that is open")
         }
         Errno::ENOTEMPTY | Errno::ENOTDIR => {
             problem.hint("stop the process that still writes there")

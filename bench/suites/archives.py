@@ -37,13 +37,17 @@ def text(bench: Bench) -> Path:
     return path
 
 
-def unpack(bench: Bench, data: Path, packed: Path, script: str, checked: set[str]) -> Run:
+def unpack(
+    bench: Bench, data: Path, packed: Path, script: str, checked: set[str]
+) -> Run:
     size = sum(file.stat().st_size for file in files_in(data))
     with bench.disk() as disk, bench.slowfs(packed) as slowfs:
         # slowfs must never wait for the disk.
         measure("cat {packed}/* >/dev/null", packed=packed)
         touch_memory(2 * size)
-        run = measure(script, sstage=bench.sstage, source=slowfs.path, copy=disk / "copy")
+        run = measure(
+            script, sstage=bench.sstage, source=slowfs.path, copy=disk / "copy"
+        )
         if script not in checked:
             require_equal(data, disk / "copy")
             checked.add(script)
@@ -51,7 +55,14 @@ def unpack(bench: Bench, data: Path, packed: Path, script: str, checked: set[str
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    columns = ["Data", "Packed as", "sstage", "tar -xf or unzip", "Lead", "sstage's peak MB"]
+    columns = [
+        "Data",
+        "Packed as",
+        "sstage",
+        "tar -xf or unzip",
+        "Lead",
+        "sstage's peak MB",
+    ]
     table = Table("archives", "Seconds to unpack from slowfs", columns)
     for kind, form, pack, peer in CASES:
         data = text(bench) if kind == "text" else bench.dataset(kind)

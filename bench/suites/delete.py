@@ -23,8 +23,14 @@ def delete(bench: Bench, script: str) -> Run:
 def run(bench: Bench) -> Iterator[Table]:
     title = f"Deleting {100_000 * bench.scale:,.0f} files of 1 KB from ext4"
     table = Table("delete", title, ["Tool", "Seconds", "CPU s", "MB", "rm -rf / tool"])
-    runs = bench.race("delete", {tool: partial(delete, bench, how) for tool, how in TOOLS.items()})
+    runs = bench.race(
+        "delete", {tool: partial(delete, bench, how) for tool, how in TOOLS.items()}
+    )
     for tool, result in runs.items():
-        lead = against_goal(runs["rm -rf"].seconds / result.seconds, 2) if tool == "sstage" else ""
+        lead = (
+            against_goal(runs["rm -rf"].seconds / result.seconds, 2)
+            if tool == "sstage"
+            else ""
+        )
         table.add(tool, result.seconds, result.cpu_seconds, result.peak_mb, lead)
     yield table

@@ -18,9 +18,19 @@ def run(bench: Bench) -> Iterator[Table]:
     cores = len(os.sched_getaffinity(0))
     for kind, share in SHARES.items():
         case = Case(bench, bench.dataset(kind, share), None)
-        scripts = [SSTAGE, xargs(cores, len(case.files)), rclone(2 * cores, cores), CP, RSYNC]
-        entrants = {tool: partial(case.run, script) for tool, script in zip(tools, scripts)}
-        ours, *peers = (result.seconds for result in bench.race(kind, entrants).values())
+        scripts = [
+            SSTAGE,
+            xargs(cores, len(case.files)),
+            rclone(2 * cores, cores),
+            CP,
+            RSYNC,
+        ]
+        entrants = {
+            tool: partial(case.run, script) for tool, script in zip(tools, scripts)
+        }
+        ours, *peers = (
+            result.seconds for result in bench.race(kind, entrants).values()
+        )
         label = kind if share == 1 else f"{kind} x {share}"
         table.add(label, ours, *peers, against_goal(min(peers) / ours, 1))
     yield table

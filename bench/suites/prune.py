@@ -24,12 +24,16 @@ def make_runs(top: Path, runs: int) -> None:
             for name in ("model.safetensors", "optimizer.pt"):
                 with (save / name).open("wb") as weights:
                     weights.truncate(WEIGHT_BYTES)
-            (save / "trainer_state.json").write_text('{"best_model_checkpoint": "checkpoint-100"}')
+            (save / "trainer_state.json").write_text(
+                '{"best_model_checkpoint": "checkpoint-100"}'
+            )
 
 
 def on_slowfs(bench: Bench, top: Path, script: str) -> Run:
     with bench.slowfs(top, "delay_us=500") as slowfs:
-        result = measure(script, sstage=bench.sstage, top=slowfs.path, out=bench.work / "listing")
+        result = measure(
+            script, sstage=bench.sstage, top=slowfs.path, out=bench.work / "listing"
+        )
         result.counts = slowfs.counters()
     return result
 
@@ -40,15 +44,26 @@ def run(bench: Bench) -> Iterator[Table]:
     with bench.disk() as disk:
         top = disk / "runs"
         make_runs(top, runs)
-        ours = bench.race("prune", {"sstage": partial(on_slowfs, bench, top, plan)})["sstage"]
+        ours = bench.race("prune", {"sstage": partial(on_slowfs, bench, top, plan)})[
+            "sstage"
+        ]
         planned = json.loads((bench.work / "listing").read_text())["runs"]
         # One request at a time takes time in proportion to the tree, so `du` gets a hundredth.
         du_seconds = 100 * on_slowfs(bench, top, "du -s {top}/group-0 >{out}").seconds
-    removals = sum(save["fate"] == "remove" for each in planned for save in each["saves"])
+    removals = sum(
+        save["fate"] == "remove" for each in planned for save in each["saves"]
+    )
     if removals != runs * (SAVES - KEEP - 1):
         raise SystemExit(f"bench: the plan removes {removals} saves of {runs} runs")
 
-    columns = ["Runs", "Seconds", "`du` / sstage", "Requests a run", "Bytes read a run", "MB"]
+    columns = [
+        "Runs",
+        "Seconds",
+        "`du` / sstage",
+        "Requests a run",
+        "Bytes read a run",
+        "MB",
+    ]
     table = Table("prune", f"Planning a prune on slowfs, {SAVES} saves a run", columns)
     verdict = "meets" if ours.seconds < GOAL_SECONDS * runs / RUNS else "misses"
     table.add(

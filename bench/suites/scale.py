@@ -9,7 +9,10 @@ from ..copying import SSTAGE
 from ..report import Table
 from ..runner import Bench, Run, call, measure, touch_memory
 
-SHAPES = {"1,000 a directory": (2_000_000, 1000), "one directory": (1_000_000, sys.maxsize)}
+SHAPES = {
+    "1,000 a directory": (2_000_000, 1000),
+    "one directory": (1_000_000, sys.maxsize),
+}
 KERNEL_BYTES_A_FILE = 1500
 
 
@@ -28,7 +31,12 @@ def copy(bench: Bench, files: int, width: int) -> Run:
         fill(source / "tree", files, width)
         call("sync", "--file-system", source)
         touch_memory(files * KERNEL_BYTES_A_FILE)
-        run = measure(SSTAGE, sstage=bench.sstage, source=source / "tree", copy=destination / "tree")
+        run = measure(
+            SSTAGE,
+            sstage=bench.sstage,
+            source=source / "tree",
+            copy=destination / "tree",
+        )
         if os.statvfs(source).f_ffree != os.statvfs(destination).f_ffree:
             sys.exit("bench: the copy has another number of files")
         return run
@@ -40,7 +48,12 @@ def run(bench: Bench) -> Iterator[Table]:
     for shape, (count, width) in SHAPES.items():
         files = int(count * bench.scale)
         tenth, whole = copy(bench, files // 10, width), copy(bench, files, width)
-        each, at_a_tenth = whole.seconds / files * 1e6, tenth.seconds / (files // 10) * 1e6
+        each, at_a_tenth = (
+            whole.seconds / files * 1e6,
+            tenth.seconds / (files // 10) * 1e6,
+        )
         ratio = f"{each / at_a_tenth:.2f}x ({'within' if each <= 1.3 * at_a_tenth else 'over'} 1.3x)"
-        table.add(shape, f"{files:,}", whole.seconds, whole.peak_mb, each, at_a_tenth, ratio)
+        table.add(
+            shape, f"{files:,}", whole.seconds, whole.peak_mb, each, at_a_tenth, ratio
+        )
     yield table

@@ -22,17 +22,32 @@ def read_only(case: Case) -> Run:
         for path in case.files:
             size = path.stat().st_size
             for offset in range(0, max(size, 1), RANGE):
-                print(offset, min(RANGE, size - offset), path.relative_to(case.data), file=out)
+                print(
+                    offset,
+                    min(RANGE, size - offset),
+                    path.relative_to(case.data),
+                    file=out,
+                )
     return case.run("cd {source}; {program} <{ranges}", program=program, ranges=ranges)
 
 
 def run(bench: Bench) -> Iterator[Table]:
     tools = ["sstage", "xargs cp", "rclone", "cp -a", "rsync", "only reading"]
-    times = Table("shared", "Seconds to copy from slowfs", ["Data", *tools, "Best peer / sstage"])
+    times = Table(
+        "shared", "Seconds to copy from slowfs", ["Data", *tools, "Best peer / sstage"]
+    )
     costs = Table(
         "shared-costs",
         "What those copies by sstage cost",
-        ["Data", "Requests a file", "Most in flight", "MB", "CPU s", "slowfs CPU s", "Cores busy"],
+        [
+            "Data",
+            "Requests a file",
+            "Most in flight",
+            "MB",
+            "CPU s",
+            "slowfs CPU s",
+            "Cores busy",
+        ],
     )
     for kind, goal in GOALS.items():
         case = Case(bench, bench.dataset(kind), MODEL)

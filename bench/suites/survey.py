@@ -9,12 +9,23 @@ from ..runner import Bench
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    columns = ["Data", "Delay", "Survey s", "Requests a file", "Copy s", "Most in flight"]
-    table = Table("survey", "Surveying and copying on slowfs", [*columns, "Copy / survey"])
+    columns = [
+        "Data",
+        "Delay",
+        "Survey s",
+        "Requests a file",
+        "Copy s",
+        "Most in flight",
+    ]
+    table = Table(
+        "survey", "Surveying and copying on slowfs", [*columns, "Copy / survey"]
+    )
     for kind, delay_us in [("small", 500), ("flat", 500), ("small", 2000)]:
         case = Case(bench, bench.dataset(kind), f"delay_us={delay_us},mbps=200")
         entrants = {
-            "survey": partial(case.run, "{library} survey {source}", library=bench.library),
+            "survey": partial(
+                case.run, "{library} survey {source}", library=bench.library
+            ),
             "copy": partial(case.run, SSTAGE),
         }
         survey, copy = bench.race(kind, entrants).values()

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::sys::stat::FileStat;
 
@@ -10,7 +11,7 @@ use crate::walk::lock;
 
 /// Bounds memory when the other names lie outside the source, as in a snapshot. Past it, further
 /// files are copied once for each name.
-const MAX_REMEMBERED: usize = 400_000;
+pub const MAX_REMEMBERED: usize = 400_000;
 
 pub enum Claim<C> {
     /// Copy it; nobody waits for it.
@@ -33,11 +34,14 @@ struct Known<C, W> {
 }
 
 /// `C` says where a copy is, and `W` who waits for one.
-pub struct HardLinks<C, W>(Mutex<HashMap<Identity, Box<Known<C, W>>>>);
+pub struct HardLinks<C, W> {
+    files: Mutex<HashMap<Identity, Box<Known<C, W>>>>,
+    overflowed: AtomicBool,
+}
 
 impl<C, W> Default for HardLinks<C, W> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { files: Mutex::default(), overflowed: AtomicBool::default() }
     }
 }
 
@@ -47,9 +51,10 @@ impl<C: Clone, W> HardLinks<C, W> {
         if stat.st_nlink < 2 || followed {
             return Claim::Alone;
         }
-        let mut files = lock(&self.0);
+        let mut files = lock(&self.files);
         let Some(known) = files.get_mut(&identity(stat)) else {
             if files.len() >= MAX_REMEMBERED {
+                self.overflowed.store(true, Relaxed);
                 return Claim::Alone;
             }
             let names_to_come = (stat.st_nlink - 1) as u32;
@@ -73,9 +78,13 @@ impl<C: Clone, W> HardLinks<C, W> {
         }
     }
 
+    pub fn overflowed(&self) -> bool {
+        self.overflowed.load(Relaxed)
+    }
+
     /// Ends a [`Claim::First`], with the copy or without one, and returns who waited.
     pub fn publish(&self, stat: &FileStat, copy: Option<C>) -> Vec<W> {
-        let mut files = lock(&self.0);
+        let mut files = lock(&self.files);
         let Some(Known { state, names_to_come }) =
             files.remove(&identity(stat)).map(|known| *known)
         else {
@@ -89,5 +98,36 @@ impl<C: Clone, W> HardLinks<C, W> {
             State::Copying(waiters) => waiters,
             State::Copied(_) => Vec::new(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(inode: usize) -> FileStat {
+        let mut stat = nix::sys::stat::stat("/").unwrap();
+        (stat.st_ino, stat.st_nlink) = (inode as u64, 2);
+        stat
+    }
+
+    #[test]
+    fn a_file_is_forgotten_once_all_its_names_were_seen() {
+        let links = HardLinks::default();
+        assert!(matches!(links.claim(&file(1), false, || "first"), Claim::First));
+        assert!(matches!(links.claim(&file(1), false, || "second"), Claim::Queued));
+        assert_eq!(links.publish(&file(1), Some(())), ["second"]);
+        assert!(lock(&links.files).is_empty());
+    }
+
+    #[test]
+    fn past_the_limit_files_are_copied_alone() {
+        let (links, mut stat) = (HardLinks::<(), ()>::default(), file(0));
+        for inode in 0..MAX_REMEMBERED {
+            stat.st_ino = inode as u64;
+            assert!(matches!(links.claim(&stat, false, || ()), Claim::First));
+        }
+        assert!(matches!(links.claim(&file(MAX_REMEMBERED), false, || ()), Claim::Alone));
+        assert!(links.overflowed());
     }
 }

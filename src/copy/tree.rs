@@ -12,7 +12,7 @@ use nix::sys::stat::{FileStat, fstatat};
 
 use super::buffers::Buffers;
 use super::file::{Attempt, Transfer};
-use super::hard_links::HardLinks;
+use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
 use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
 use super::write::{Folder, Writer};
@@ -31,11 +31,21 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
     };
     let run = |folder| scan::run(&copier, folder, roots, writer.options, writer.meter);
     if roots.iter().any(|root| root.name.is_empty()) {
-        return run(writer.parent.clone());
+        run(writer.parent.clone())?;
+    } else {
+        let folder = writer.top_directory(None)?;
+        run(folder.clone())?;
+        writer.finish_directory(&folder)?;
     }
-    let folder = writer.top_directory(None)?;
-    run(folder.clone())?;
-    writer.finish_directory(&folder)
+    if copier.hard_links.overflowed() {
+        let cause = format!(
+            "over {MAX_REMEMBERED} files have hard links, so some were copied once for each name"
+        );
+        writer
+            .meter
+            .warn(Problem::new(cause).hint("the content is the same; it may take more room"));
+    }
+    Ok(())
 }
 
 pub struct Copier<'a> {
