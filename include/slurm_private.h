@@ -7,4 +7,5 @@
 typedef struct slurm_opt slurm_opt_t;
 
 typedef char *(*slurm_option_get_f)(slurm_opt_t *opt, const char *name);
+typedef bool (*slurm_option_isset_f)(slurm_opt_t *opt, const char *name);
 typedef void (*slurm_xfree_f)(void **allocation);

@@ -6,6 +6,10 @@ pub const REQUEST: &str = "SLURM_SSTAGE_REQUEST";
 pub const IS_BARRIER: &str = "SLURM_SSTAGE_BARRIER";
 /// Names the file that lists the barriers which the job has passed.
 pub const PASSED: &str = "SLURM_SSTAGE_PASSED";
+/// The job's `--storage-checks`.
+pub const CHECKS: &str = "SLURM_SSTAGE_CHECKS";
+/// Our own `--container-mounts`, as Apptainer's binds.
+pub const MOUNTS: &str = "SLURM_SSTAGE_MOUNTS";
 
 /// The request of a later component of a heterogeneous job.
 pub fn request_of_group(group: usize) -> String {

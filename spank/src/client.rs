@@ -16,7 +16,7 @@ use sstage::sys::slurm::{client_option, prologs_run_at_allocation};
 
 use crate::barrier::{self, Barrier};
 use crate::slurm::{self, failed, refuse, set_client_variable};
-use crate::{carry, submission};
+use crate::{carry, container, submission};
 
 /// Options add up, also from one component of a heterogeneous job to the next.
 static GIVEN: Mutex<Vec<(JobOption, OsString)>> = Mutex::new(Vec::new());
@@ -38,7 +38,8 @@ pub fn accept_options(_: &SpankHandle) -> Result<()> {
 fn register(callback: Option<slurm::OptionCallback>) -> Result<()> {
     (0..)
         .zip(JobOption::ALL)
-        .try_for_each(|(id, option)| slurm::register_option(option.help(), id, callback))
+        .try_for_each(|(id, option)| slurm::register_option(option.help(), id, callback))?;
+    container::offer_mounts()
 }
 
 unsafe extern "C" fn note_option(id: c_int, value: *const c_char, _is_remote: c_int) -> c_int {

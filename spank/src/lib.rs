@@ -24,6 +24,9 @@ slurm::hooks! {
     // Each node, as root, before the job's first step there.
     slurm_spank_job_prolog: JobScript => job_script::prolog;
 
+    // Each step, as the user.
+    slurm_spank_user_init: Remote => container::hide_scratch_if_unseen;
+
     // Each task, as root and then as the user.
     slurm_spank_task_init_privileged: Remote => task::call_attendant;
     slurm_spank_task_init: Remote => task::wait_for_data;

@@ -105,6 +105,26 @@ pub fn register_option(
     }
 }
 
+/// The value that a step gave an option, whichever plugin offers it. Call it from `user_init` on.
+pub fn option_of_any_plugin(name: &CStr) -> Option<std::ffi::OsString> {
+    let (arginfo, usage) = (c"".as_ptr(), c"".as_ptr());
+    let mut option = spank_sys::spank_option {
+        name: name.as_ptr(),
+        arginfo,
+        usage,
+        has_arg: 1,
+        val: 0,
+        cb: None,
+    };
+    let mut value = std::ptr::null_mut();
+    // SAFETY: the handle is the running hook's. Slurm copies the option, and leaves in `value`
+    // null or a C string of its own.
+    unsafe {
+        spank_sys::spank_option_getopt(RAW_HANDLE.load(Relaxed), &mut option, &mut value);
+        (!value.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(value).to_bytes()).into())
+    }
+}
+
 /// Sets or unsets a variable of sbatch, salloc or srun, from where it reaches the job.
 pub fn set_client_variable(name: impl AsRef<OsStr>, value: Option<&OsStr>) {
     // SAFETY: clients start no thread until their options are processed.

@@ -34,7 +34,8 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     let request = settle_request(spank, job)?;
     let scratch = scratch_of(job, request.is_some_and(|request| request.needs_scratch()));
     point_at_scratch(spank, scratch.as_deref())?;
-    scratch.map_or(Ok(()), |scratch| container::set_environment(spank, &scratch))
+    container::set_environment(spank, scratch.as_deref());
+    Ok(())
 }
 
 /// Leaves this node's request, with the job's names filled in, where tasks and later steps look.

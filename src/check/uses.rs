@@ -20,8 +20,8 @@ pub const CACHE_VARIABLES: &str = "HF_DATASETS_CACHE HF_HOME HF_HUB_CACHE NCCL_D
     WANDB_DIR XDG_CACHE_HOME";
 
 /// Programs whose arguments are text, or questions that may be answered with no.
-const TEXT_ONLY: &str = ": [ alias echo egrep eval exit false grep logger mail pgrep pkill printf \
-    set test trap true unset";
+const TEXT_ONLY: &str = ": [ alias echo egrep eval exit grep logger mail pgrep pkill printf \
+    set test trap unset";
 /// Programs after which a path may mean something else.
 const OTHER_VIEWS: &str = "apptainer bwrap ch-run chroot docker enroot podman podman-hpc proot \
     salloc sarus sbatch shifter singularity srun ssh udocker unshare";

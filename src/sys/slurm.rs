@@ -42,6 +42,18 @@ pub fn client_option(name: &CStr) -> Option<OsString> {
     value.filter(|value| value != "invalid-context")
 }
 
+/// Whether the user gave that option, as [`client_option`] also answers with defaults.
+pub fn client_option_is_given(name: &CStr) -> bool {
+    // SAFETY: as in `client_option`.
+    unsafe {
+        let options = libc::dlsym(libc::RTLD_DEFAULT, c"opt".as_ptr());
+        let is_set = libc::dlsym(libc::RTLD_DEFAULT, c"slurm_option_isset".as_ptr());
+        let is_set =
+            std::mem::transmute::<*mut libc::c_void, declared::slurm_option_isset_f>(is_set);
+        !options.is_null() && is_set.is_some_and(|is_set| is_set(options.cast(), name.as_ptr()))
+    }
+}
+
 /// Whether every node's prolog runs when the job is allocated (`PrologFlags=Alloc`), if it can be told.
 pub fn prologs_run_at_allocation() -> Option<bool> {
     // SAFETY: Slurm loads only a plugin built for its own release, whose slurm.h gives the layout.

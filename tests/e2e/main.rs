@@ -2,6 +2,8 @@
 
 pub mod cluster;
 
+mod checks;
+mod containers;
 mod docs;
 mod doctor;
 mod harness;

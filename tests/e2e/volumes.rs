@@ -28,7 +28,10 @@ fn each_volume_is_shown_as_it_stands_and_a_hung_one_blocks_nothing() {
 
     // Through a pipe, which a process stuck on the volume must not hold open.
     let listing = cluster.alice().run("sstage volumes | cat").ok();
-    assert_eq!(row(&listing, "/results"), "/results pfs read-write mounted 8.0 MiB 2.0 MiB our results");
+    assert_eq!(
+        row(&listing, "/results"),
+        "/results pfs read-write mounted 8.0 MiB 2.0 MiB our results"
+    );
     assert!(row(&listing, "/datasets").contains("dataset read-only mounted"));
     assert!(row(&listing, "/common").contains("dataset read-only in jobs mounted"));
     assert!(row(&listing, "/empty").contains("unmounted"));

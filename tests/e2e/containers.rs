@@ -1,0 +1,119 @@
+//! Scratch in containers: through a stand-in for pyxis, and the real Apptainer.
+
+use crate::checks::with_pyxis;
+use crate::cluster::{Builder, Cluster};
+
+/// Where tools/apptainer.sh installs it.
+const APPTAINER: &str = "/var/cache/sstage/apptainer";
+
+/// With `apptainer`, and an image at /pfs/image that has `sh`, `cat`, `mktemp` and no home.
+fn with_apptainer() -> Builder {
+    assert!(std::path::Path::new(APPTAINER).exists(), "run tools/apptainer.sh first");
+    Cluster::builder().setting("LAB", APPTAINER).setup(&format!(
+        r#"mkdir -p {APPTAINER}; mount --bind /lab {APPTAINER}
+        printf '#!/bin/sh\nverb=$1; shift; exec {APPTAINER}/bin/apptainer $verb --userns --no-home --no-mount cwd --pwd / "$@"' |
+            install /dev/stdin /usr/local/bin/apptainer
+        mkdir -p /pfs/image/{{etc,tmp,var/tmp}}; cp /etc/{{passwd,group}} /pfs/image/etc
+        cp --parents -L /bin/{{sh,cat,mktemp}} $(ldd /bin/{{sh,cat,mktemp}} | grep -o '/.*\.so[.0-9]*' | sort -u) /pfs/image
+        mkdir -m 777 /common/a /common/b; echo in-a >/common/a/file; echo in-b >/common/b/file"#
+    ))
+}
+
+#[test]
+fn apptainer_sees_scratch_beside_the_users_own_binds() {
+    let cluster = with_apptainer().start();
+    let alice = cluster.alice();
+    let look = "apptainer exec /pfs/image sh -ec 'cat $SSTAGE_DIR/a/file /b/file; mktemp'";
+    for name in ["APPTAINER_BIND", "SINGULARITY_BIND", "APPTAINER_BINDPATH"] {
+        let bind = format!("export {name}=/common/b:/b");
+        let before = alice.run(&format!("{bind}; srun --stage-to-scratch=/common/a {look}"));
+        before.ok().says("in-a\nin-b\n/scratch/").never_says("WARNING");
+        let within =
+            alice.sbatch("--stage-to-scratch=/common/a", &format!("{bind}; {look}; srun {look}"));
+        within.wait().completed().says("in-a\nin-b\n/scratch/").never_says("WARNING");
+    }
+}
+
+#[test]
+fn a_nested_job_does_not_bind_the_scratch_of_the_job_that_submitted_it() {
+    let cluster = with_apptainer().start();
+    let alice = cluster.alice();
+    for bind in ["", "--export=ALL,APPTAINER_BIND=/common/a"] {
+        let nested =
+            "sbatch --parsable -d afterok:$SLURM_JOB_ID --wrap 'apptainer exec /pfs/image mktemp'";
+        let inner = alice.sbatch(bind, nested).wait().completed().output.trim().parse().unwrap();
+        alice.job(inner).wait().completed().says(&format!("/scratch/{inner}/"));
+    }
+}
+
+#[test]
+fn a_site_without_pyxis_can_offer_container_mounts_for_apptainer() {
+    let cluster = with_apptainer().start();
+    let alice = cluster.alice();
+    alice.run("srun --container-mounts=/common true").fails().says("unrecognized option");
+    cluster
+        .configure("containers.offer_mounts = true\nvolume = [{ path = '/common', kind = 'sfs' }]");
+
+    let script = "#SBATCH --container-mounts=./a:/a:ro,/common/b:/b
+        look='cat /a/file /b/file; mktemp; echo >/b/new; ! echo >/a/new'
+        apptainer exec /pfs/image sh -ec \"$look\"
+        srun apptainer exec /pfs/image sh -ec \"$look\"
+        srun --container-mounts=/common/b:/a apptainer exec /pfs/image sh -ec 'cat /a/file; test ! -e /b'";
+    let job = alice.sbatch("--chdir=/common", script).wait();
+    job.completed()
+        .says("in-a\nin-b\n/scratch/")
+        .says("Read-only")
+        .never_says("WARNING")
+        .never_says("sstage");
+
+    let srun = |list: &str| {
+        alice.run(&format!("srun --container-mounts={list} apptainer exec /pfs/image cat"))
+    };
+    srun("/common/c:/a").exits(1).says("[missing-mount-source]");
+    srun("/common/a:ro").exits(1).says("write /common/a:/common/a:ro");
+    srun("/common/a:/a:readonly").ok().says("[unknown-mount-flag]");
+}
+
+#[test]
+fn no_variable_points_at_scratch_in_a_container_that_lacks_it() {
+    let cluster = with_pyxis().start();
+    let alice = cluster.alice();
+    let srun = "srun -w n1 --container-image=/pfs/image.sqsh";
+    let count = "sh -c 'env | grep -c ^[A-Z_]*DIR=/scratch/ || :'";
+    alice.run(&format!("{srun} {count}")).ok().stdout_is("0").never_says("sstage");
+    alice
+        .run(&format!("{srun} --stage-to-scratch=/common/mnist {count}"))
+        .ok()
+        .stdout_is("0")
+        .says("enroot hook");
+    alice.run(&format!("PYXIS_CONTAINER_NAME=c srun {count}")).ok().stdout_is("0");
+    alice.run(&format!("{srun} --container-mounts=/scratch {count}")).ok().stdout_is("3");
+    alice.run(&format!("TMPDIR=/tmp {srun} printenv TMPDIR")).ok().stdout_is("/tmp");
+
+    let install = "mkdir -p /etc/enroot/hooks.d; ln -s /usr/share/sstage/enroot-hook.sh /etc/enroot/hooks.d/50-sstage.sh";
+    cluster.root().run(install).ok();
+    alice.run(&format!("{srun} {count}")).ok().stdout_is("3");
+    let hook =
+        "export ENROOT_MOUNTS=$TMPDIR/fstab; /etc/enroot/hooks.d/50-sstage.sh; cat $ENROOT_MOUNTS";
+    let ended = alice.sbatch("--container-image=/pfs/image.sqsh", hook).wait().completed();
+    assert_eq!(
+        ended.output,
+        format!("/scratch/{0} /scratch/{0} none x-create=dir,rbind\n", ended.id)
+    );
+    alice.run("ENROOT_MOUNTS=/dev/stdout /etc/enroot/hooks.d/50-sstage.sh").ok().stdout_is("");
+}
+
+#[test]
+fn a_staged_path_is_whole_before_pyxis_looks_for_it() {
+    let cluster = with_pyxis().start();
+    cluster.mount_slowfs("/pfs", "/slow", "delay_us=50000");
+    let script = "srun --stage-to-scratch=/slow/image.sqsh,/common/mnist \
+        --container-image=$SSTAGE_DIR/image.sqsh --container-mounts=$SSTAGE_DIR/mnist:/data echo started";
+    cluster
+        .alice()
+        .sbatch("--nodes=2", script)
+        .wait()
+        .completed()
+        .says("started")
+        .never_says("warning");
+}
