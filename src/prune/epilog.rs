@@ -1,10 +1,12 @@
 //! `EpilogSlurmctld`. It returns at once, and a detached process becomes the job's owner, waits
 //! for the job's end, and prunes.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
+use std::num::NonZeroU32;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -146,7 +148,7 @@ impl Ended {
         let standing = self.wait(config)?;
         limit_time_and_memory(config)?;
         if standing == Standing::Ended {
-            self.prune.iter().for_each(|prune| log_failure(self.requested(prune, config)));
+            log_failure(self.requested(config));
         } else if !self.prune.is_empty() {
             log::info!(
                 "the job was requeued and may resume from any save: it is pruned at its end"
@@ -176,20 +178,36 @@ impl Ended {
         Err(Problem::new("the job is still COMPLETING, so its results may still be arriving"))
     }
 
-    fn requested(&self, prune: &Prune, config: &Config) -> Result<()> {
-        let nodes = match prune.dir.uses(b"N") {
+    /// Where entries overlap, the nearest governs, and of two for one directory the larger KEEP.
+    fn directories(&self, config: &Config) -> Result<BTreeMap<PathBuf, NonZeroU32>> {
+        let nodes = match self.prune.iter().any(|prune| prune.dir.uses(b"N")) {
             true => queue::host_names(config, &self.nodes)?,
             false => vec![OsString::new()],
         };
+        let mut directories = BTreeMap::new();
         for node in nodes {
             let names = Some(self.names.clone());
             let fields = Fields { job: self.job, user: user_name().into(), node, names };
-            let top: PathBuf = prune.dir.absolute(&fields)?;
-            let directories = self.prune.iter().map(|prune| prune.dir.clone()).collect();
-            let siblings = self.names.array_job.map(|array| (array, directories));
-            let live = Question { config: config.clone(), own_job: None, siblings };
-            let order = Order::new(top.clone(), Rules::keeping(prune.keep), Some(live));
-            log_report(&top, &Order { job: Some(self.job), ..order }.carry_out(config));
+            for prune in &self.prune {
+                let dir = prune.dir.absolute(&fields)?;
+                let keep =
+                    directories.entry(dir.canonicalize().unwrap_or(dir)).or_insert(prune.keep);
+                *keep = prune.keep.max(*keep);
+            }
+        }
+        Ok(directories)
+    }
+
+    fn requested(&self, config: &Config) -> Result<()> {
+        let directories = self.directories(config)?;
+        let patterns = self.prune.iter().map(|prune| prune.dir.clone()).collect();
+        let siblings = self.names.array_job.map(|array| (array, patterns));
+        let live = Question { config: config.clone(), own_job: None, siblings };
+        for (top, &keep) in &directories {
+            let inner = directories.keys().filter(|dir| dir.starts_with(top) && *dir != top);
+            let order = Order::new(top.clone(), Rules::keeping(keep), Some(live.clone()));
+            let order = Order { job: Some(self.job), except: inner.cloned().collect(), ..order };
+            log_report(top, &order.carry_out(config));
         }
         Ok(())
     }
@@ -207,7 +225,7 @@ fn limit_time_and_memory(config: &Config) -> Result<()> {
     setrlimit(Resource::RLIMIT_DATA, limit, limit).doing("limit memory")
 }
 
-fn log_report(top: &std::path::Path, report: &Report) {
+fn log_report(top: &Path, report: &Report) {
     report.warnings.iter().for_each(|problem| log::warn!("{}", with_hint(problem)));
     report.errors.iter().for_each(|problem| log::error!("{}", with_hint(problem)));
     for plan in &report.plans {

@@ -30,7 +30,7 @@ pub struct Order {
     pub dry_run: bool,
     /// `top` is a policy's root. All users' runs lie there, so naming it protects none.
     pub shared: bool,
-    /// Trees that have a policy of their own.
+    /// Trees that have rules of their own.
     pub except: Vec<PathBuf>,
     /// Saves written after this second stay, as older ones make room enough.
     pub cutoff: Option<u64>,
@@ -241,6 +241,7 @@ impl<'a> Pass<'a> {
                 from: origin.strip_prefix(&trash.site_path).unwrap_or(origin).into(),
                 name: verdict.name.clone(),
                 members: verdict.members.iter().map(Into::into).collect(),
+                whole_run: plan.retire,
                 bytes,
                 trashed: seconds(SystemTime::now()),
                 job: self.order.job,

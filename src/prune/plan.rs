@@ -65,8 +65,12 @@ pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan 
         }
     }
     plan.saves.extend(run.others.iter().map(|name| {
-        let writing = is_temporary(name.as_bytes());
-        verdict(name, if writing { Reason::Unfinished } else { Reason::Unknown }, run.touched)
+        let reason = match name.as_bytes() {
+            name if is_temporary(name) => Reason::Unfinished,
+            name if name::is_special(name) => Reason::Special,
+            _ => Reason::Unknown,
+        };
+        verdict(name, reason, run.touched)
     }));
     if plan.stopped.is_some() {
         plan.spare(&Reason::Stopped, |_| true);
@@ -146,7 +150,8 @@ fn doubts(series: &[Save], by_time: &[usize], run: &Run, rules: &Rules) -> Vec<O
     let mut sizes: [Vec<u64>; 2] = Default::default();
     for &index in by_time {
         let save = &series[index];
-        let earlier = &mut sizes[usize::from(save.resumes)];
+        // Without a marker, weights alone may be a save whose optimizer is yet to come.
+        let earlier = &mut sizes[usize::from(save.resumes || save.evidence == Evidence::Unmarked)];
         doubts[index] = if save.obstacle == Some(Obstacle::NotOwned) {
             Some(Reason::NotOwned)
         } else if save.obstacle == Some(Obstacle::Unread) {

@@ -22,6 +22,7 @@ pub struct Trashed {
     /// Where it was.
     #[serde(with = "stored::path")]
     pub path: PathBuf,
+    pub whole_run: bool,
     pub bytes: u64,
     /// In seconds since 1970.
     pub trashed: u64,
@@ -70,9 +71,9 @@ pub(super) fn records(trashes: &[PathBuf], warnings: &mut Vec<Problem>) -> Vec<T
         };
         for id in ids {
             match Record::of(&trash, &id) {
-                Ok(Some(Record { from, name, bytes, trashed, job, reason, .. })) => {
+                Ok(Some(Record { from, name, whole_run, bytes, trashed, job, reason, .. })) => {
                     let (place, path) = ((path.clone(), id), trash.site_path.join(from).join(name));
-                    found.push(Trashed { path, bytes, trashed, job, reason, place });
+                    found.push(Trashed { path, whole_run, bytes, trashed, job, reason, place });
                 }
                 Ok(None) => {}
                 Err(problem) => warnings.push(problem),
@@ -95,8 +96,10 @@ impl Trashed {
             |problem: Problem| problem.within(format!("cannot restore {}", shown(&self.path)));
         item.and_then(Item::restore).map_err(failed)?;
         trash.vanish_if_empty();
-        // A run that was brought back is in use, and must not be retired again at once.
-        if let Ok((dir, _)) = open_top(&self.path) {
+        // A run must not be retired again at once. A save keeps its time, which orders rotation.
+        if self.whole_run
+            && let Ok((dir, _)) = open_top(&self.path)
+        {
             let _ = dir.set_modified(SystemTime::now());
         }
         log_removal("restored", &self.path, self.bytes, "asked for");

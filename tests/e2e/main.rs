@@ -7,4 +7,5 @@ mod containers;
 mod docs;
 mod doctor;
 mod harness;
+mod prune;
 mod volumes;

@@ -78,6 +78,8 @@ fn deepspeed() {
         say r/latest global_step3; say r/latest_universal global_step1",
     );
     site.prunes("r --keep 1", "r/global_step2");
+    site.sh("put off/global_step{1,2,3}/0_{model,optim}_states.pt; rm off/*3/0_optim_states.pt");
+    site.prunes("off --keep 2", "");
 }
 
 #[test]

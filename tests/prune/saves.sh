@@ -2,14 +2,14 @@
 # Makes checkpoints for the tests. Each file is a minute newer than the one before, from 2020 on.
 
 put() {
-    local file clock
-    clock=$(cat "$CLOCK" 2>/dev/null || echo 1577836800)
+    local file now
+    now=$(cat "$CLOCK" 2>/dev/null || echo 1577836800)
     for file; do
         [[ $file != */* ]] || [ -d "${file%/*}" ] || mkdir -p "${file%/*}"
         printf '{"x": "%0990d"}\n' 0 >"$file"
-        touch -d "@$((clock += 60))" "$file"
+        touch -d "@$((now += 60))" "$file"
     done
-    echo "$clock" >"$CLOCK"
+    echo "$now" >"$CLOCK"
 }
 
 # Whole Hugging Face saves: hf DIR STEP...

@@ -2,7 +2,7 @@
 
 use crate::site::{Site, says};
 
-const SNAPSHOT: &str = r"find r -type f -printf '%p %s %T@\n' | sort";
+const SNAPSHOT: &str = r"find r -mindepth 2 -printf '%p %s %T@\n' | sort";
 
 #[test]
 fn a_pruned_save_is_listed_and_comes_back_as_it_was() {

@@ -79,7 +79,8 @@ fn ask(config: &Config, program: &str, arguments: &[&str]) -> Result<Option<Vec<
 }
 
 pub fn standing(config: &Config, job: u32) -> Result<Standing> {
-    let arguments = ["--noheader", "--states=all", "--format=%A %T", &format!("--jobs={job}")];
+    let arguments =
+        ["--noheader", "--array", "--states=all", "--format=%A %T", &format!("--jobs={job}")];
     let answer = ask(config, "squeue", &arguments)?.unwrap_or_default();
     // The id of an array's last task also selects all the others.
     let answer = String::from_utf8_lossy(&answer);

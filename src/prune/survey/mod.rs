@@ -19,7 +19,7 @@ use super::claims::Claims;
 use super::contents::{Contents, File};
 use super::plan::Rules;
 use super::run::{self, Entry, Obstacle, Pointer, Run};
-use super::{name, trash};
+use super::{name, pointer, trash};
 use crate::message::{Context, Problem, Result, shown};
 use crate::walk::{Dir, Gauge, Kind, Place, Visitor, Walk, Way, lock};
 pub use records::{PIN, pins_above, pointers_above};
@@ -154,7 +154,11 @@ impl Reader<'_> {
             lock(&self.survey).owners.insert(about.st_uid);
         }
         let (bytes, modified) = (about.st_size as u64, modified(&about));
-        if name == PIN {
+        // Root opens nothing of a user's, and so must assume the most of it.
+        let closed = self.uid == 0 && obstacle.is_some();
+        if name == PIN && closed {
+            lock(&self.survey).claims.pin(dir.note.path.clone(), &path);
+        } else if name == PIN {
             records::pin(&path, &mut lock(&self.survey).claims);
         } else if kind == Kind::Directory && trash::is_trash(&name) {
             lock(&dir.note.found).holds_trash = true;
@@ -177,7 +181,10 @@ impl Reader<'_> {
                 }
             }
         }
-        let pointers = records::pointers(&dir.place, &path, kind);
+        let pointers = match closed && (kind == Kind::Link || pointer::reader(&name).is_some()) {
+            true => Err(format!("{} is another user's, and may name a save", shown(&path))),
+            false => records::pointers(&dir.place, &path, kind),
+        };
         let mut found = lock(&dir.note.found);
         match pointers {
             Ok(pointers) => found.pointers.extend(pointers),

@@ -37,6 +37,8 @@ pub struct Record {
     pub name: OsString,
     /// The former names of `0`, `1` and so on.
     pub members: Vec<Bytes>,
+    /// It is a retired run, not one save.
+    pub whole_run: bool,
     pub bytes: u64,
     /// In seconds since 1970.
     pub trashed: u64,
