@@ -4,6 +4,7 @@
 #
 #   install.sh TARGET_DIR
 set -euo pipefail
+if [ -z "${OWN_MOUNTS:-}" ]; then OWN_MOUNTS=1 exec unshare --mount "$0" "$@"; fi
 target=$1
 checkout=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d -p /var/tmp)
@@ -60,11 +61,10 @@ demo_after "
 
 echo '== cargo install, with no Slurm headers'
 unset SLURM_INCLUDE
-unshare --mount bash -ec "
-    for headers in /usr/include/slurm /usr/local/include/slurm; do
-        if [ -d \$headers ]; then mount -t tmpfs tmpfs \$headers; fi
-    done
-    cargo install -q --locked --debug --root cargo --git 'file://$checkout' sstage"
+for headers in /usr/include/slurm /usr/local/include/slurm; do
+    if [ -d $headers ]; then mount -t tmpfs tmpfs $headers; fi
+done
+cargo install --locked --debug --root cargo --git "file://$checkout" sstage
 cargo/bin/sstage copy "$checkout/examples" copied
 diff -r "$checkout/examples" copied
 echo 'All four ways work.'
