@@ -33,12 +33,19 @@ def cluster(bench: Bench, profile: str, data: Path = REPOSITORY) -> Iterator[Tim
     command = [str(REPOSITORY / "tools/cluster.sh"), "bash", "-e"]
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        command, env=os.environ | settings, stdin=pipe, stdout=pipe, text=True, bufsize=1
+        command,
+        env=os.environ | settings,
+        stdin=pipe,
+        stdout=pipe,
+        text=True,
+        bufsize=1,
     ) as shell:
 
         def seconds(script: str) -> float:
             assert shell.stdin and shell.stdout
-            print(f"times=$(exec </dev/null; {NOW}; {script}); {IDLE}", file=shell.stdin)
+            print(
+                f"times=$(exec </dev/null; {NOW}; {script}); {IDLE}", file=shell.stdin
+            )
             print("echo $times", file=shell.stdin)
             times = sorted(map(float, shell.stdout.readline().split()))
             if len(times) < 2:
@@ -53,12 +60,16 @@ def as_alice(script: str, host: str = "ctl") -> str:
 
 
 def verdict(added: float, goal: float, unit: str) -> str:
-    return f"{added:.2f} {unit} ({'meets' if added <= goal else 'misses'} {goal:g} {unit})"
+    return (
+        f"{added:.2f} {unit} ({'meets' if added <= goal else 'misses'} {goal:g} {unit})"
+    )
 
 
 def asking_nothing(bench: Bench) -> Table:
     title = "Milliseconds for a job that asks for nothing"
-    table = Table("idle-job", title, ["From the command until", "No plugin", "sstage", "Added"])
+    table = Table(
+        "idle-job", title, ["From the command until", "No plugin", "sstage", "Added"]
+    )
     cases = {
         "srun's task starts": f"srun {NOW}",
         "srun's tasks start on two nodes": f"srun -N2 {NOW}",
@@ -67,7 +78,9 @@ def asking_nothing(bench: Bench) -> Table:
     with cluster(bench, "none") as without, cluster(bench, "release") as with_plugin:
         for case, script in cases.items():
             jobs = range(JOBS_A_ROUND * bench.rounds)
-            pairs = [(without(as_alice(script)), with_plugin(as_alice(script))) for _ in jobs]
+            pairs = [
+                (without(as_alice(script)), with_plugin(as_alice(script))) for _ in jobs
+            ]
             plain, ours = (1000 * statistics.median(times) for times in zip(*pairs))
             table.add(case, plain, ours, verdict(ours - plain, 20, "ms"))
     return table
@@ -75,7 +88,9 @@ def asking_nothing(bench: Bench) -> Table:
 
 def staging(bench: Bench) -> Table:
     title = "Seconds until two nodes have their data, from slowfs at 0.5 ms"
-    table = Table("through-slurm", title, ["Data", "sstage copy on each", "srun -N2", "Added"])
+    table = Table(
+        "through-slurm", title, ["Data", "sstage copy on each", "srun -N2", "Added"]
+    )
     copy = f"sstage copy /slow /scratch/mine/data 2>/dev/null; {NOW}"
     bare = f"{as_alice(copy, 'n1')} & {as_alice(copy, 'n2')}; wait $!"
     job = as_alice(f"srun -N2 --stage-to-scratch=/slow {NOW} 2>/dev/null")
@@ -92,7 +107,9 @@ def staging(bench: Bench) -> Table:
     for kind in ["small", "large"]:
         data = bench.dataset(kind, 0.25)
         entrants = {"bare": partial(once, data, bare), "job": partial(once, data, job)}
-        alone, through = (result.seconds for result in bench.race(kind, entrants).values())
+        alone, through = (
+            result.seconds for result in bench.race(kind, entrants).values()
+        )
         table.add(f"{kind} x 0.25", alone, through, verdict(through - alone, 1, "s"))
     return table
 
