@@ -26,13 +26,13 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := test test-e2e test-install test-build demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-install test-build demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
-TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast \
-    $(if $(AS_ROOT),--config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]')
+THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
+TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
 
-.PHONY: all bench install uninstall deb rpm $(FOR_CLUSTER)
+.PHONY: all install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
 	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)

@@ -1,7 +1,8 @@
 //! The docs' examples work as written.
 //!
 //! A block under `<!-- run: USER@HOST -->` is run, in its page's order, on one cluster a page.
-//! Of a `console` block the `$ ` lines are run; a script with `#SBATCH` lines is submitted.
+//! Of a `console` block the `$ ` lines are run, and must give the error that it shows, if any.
+//! Every whole job script is submitted, with or without the mark.
 
 use std::path::Path;
 
@@ -11,6 +12,7 @@ struct Example {
     user: String,
     host: String,
     script: String,
+    error: Option<String>,
 }
 
 fn read(file: &str) -> String {
@@ -27,9 +29,11 @@ fn examples(page: &str) -> Vec<Example> {
             "console" => commands.collect::<Vec<_>>().join("\n"),
             _ => block.into(),
         };
-        Some(Example { user: user.into(), host: host.into(), script })
+        let error = block.lines().find(|line| line.starts_with("sstage: error: ")).map(Into::into);
+        Some(Example { user: user.into(), host: host.into(), script, error })
     };
-    let text = read(page);
+    let job_script = "\n```bash\n#!/bin/bash\n#SBATCH";
+    let text = read(page).replace(job_script, &format!("\n<!-- run: alice@ctl -->{job_script}"));
     let marked = text.split("\n<!-- run: ").skip(1);
     marked.map(|marked| parse(marked).expect("a block under the mark")).collect()
 }
@@ -38,8 +42,10 @@ impl Example {
     #[track_caller]
     fn run(&self, cluster: &Cluster) {
         let shell = cluster.user(&self.user).on(&self.host);
-        if self.script.contains("#SBATCH") && !self.script.contains("sbatch") {
+        if self.script.starts_with("#!/bin/bash\n#SBATCH") {
             shell.sbatch("", &self.script).wait().completed();
+        } else if let Some(error) = &self.error {
+            shell.run(&self.script).fails().says(error);
         } else {
             shell.run(&self.script).ok();
         }
