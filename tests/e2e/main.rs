@@ -2,10 +2,19 @@
 
 pub mod cluster;
 
+mod cache;
 mod checks;
+mod clean_up;
 mod containers;
+mod datasets;
 mod docs;
 mod doctor;
 mod harness;
 mod prune;
+mod sharing;
+mod slow;
+mod stage_out;
+mod staging;
+mod staging_failures;
+mod tmp;
 mod volumes;

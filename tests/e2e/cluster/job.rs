@@ -55,6 +55,22 @@ impl<'c> Job<'c> {
         self
     }
 
+    /// Runs it again, without the two minutes that Slurm would wait.
+    #[track_caller]
+    pub fn requeue(&self) -> &Self {
+        self.shell.run(&format!("scontrol requeue {}", self.id)).ok();
+        eventually(&format!("job {} is queued again", self.id), || self.state() == "PENDING");
+        self.shell.run(&format!("scontrol update JobId={} StartTime=now", self.id)).ok();
+        self
+    }
+
+    /// Puts it past its time limit. The controller looks every 30 s.
+    #[track_caller]
+    pub fn time_out(&self) -> &Self {
+        self.shell.run(&format!("scontrol update JobId={} EndTime=now+2", self.id)).ok();
+        self
+    }
+
     /// Waits until the job has ended and its epilogs have run.
     #[track_caller]
     pub fn wait(&self) -> Ended {
