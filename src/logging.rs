@@ -29,7 +29,7 @@ struct Syslog;
 
 impl Log for Syslog {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("sstage")
+        metadata.target().contains("sstage")
     }
 
     /// Connects for each line, as lines are few and forked children close what they inherit.

@@ -7,6 +7,7 @@ use std::io::Write;
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use sstage::message::{Context, Problem, Result};
 use sstage::request::{JobNames, Request};
@@ -15,97 +16,125 @@ use sstage::sys::command;
 
 use crate::carry;
 
+const OPTIONS: &str = "--overlap --ntasks-per-node=1 --cpus-per-task=1 --mem=0 --gres=none --mpi=none \
+    --chdir=/ --kill-on-bad-exit=1 --wait=0 --quiet --disable-status --job-name=sstage /bin/true";
+
+#[derive(Clone, Copy)]
+pub enum Nodes {
+    All(u32),
+    OfStep { step: u32, count: u32 },
+}
+
 pub struct Barrier {
-    srun: Command,
-    /// The list of barriers passed, and this one's line in it.
-    list: Option<OsString>,
-    line: String,
+    request: Request,
+    job: u32,
+    nodes: Nodes,
+    /// The job's way to its controller.
+    environment: Vec<(&'static str, OsString)>,
+    /// The file that lists the barriers passed.
+    list: Option<PathBuf>,
 }
 
 impl Barrier {
-    /// For `nodes` nodes of `job`: those of `node_list`, or all. `variable` reads the job's environment.
+    /// `variable` reads the job's environment. Nothing else is touched until [`Barrier::pass`].
     pub fn if_needed(
         mut request: Request,
         job: u32,
-        nodes: u32,
-        node_list: Option<OsString>,
+        nodes: Nodes,
         variable: impl Fn(&str) -> Option<OsString>,
     ) -> Option<Self> {
+        let (Nodes::All(count) | Nodes::OfStep { count, .. }) = nodes;
         // Slurm refuses such a step in a heterogeneous job, whose nodes each wait for themselves.
-        if nodes < 2
+        if count < 2
             || request.stage.is_empty()
             || variable(carry::IS_BARRIER).or(variable("SLURM_HET_SIZE")).is_some()
         {
             return None;
         }
-        let line_for = |node_list: Option<&OsString>| {
-            let mut hasher = DefaultHasher::new();
-            (job, stored::json(&request.stage), node_list).hash(&mut hasher);
-            format!("{:016x}", hasher.finish())
-        };
-        let (list, line) = (variable(carry::PASSED), line_for(node_list.as_ref()));
-        // The batch step is the job's first, and is still root when it asks: it reads nothing.
-        let passed = node_list
-            .as_ref()
-            .and(list.as_ref())
-            .and_then(|list| std::fs::read_to_string(list).ok())
-            .unwrap_or_default();
-        if passed.contains(&line) || passed.contains(&line_for(None)) {
-            return None;
-        }
-
         request.names.get_or_insert_with(|| JobNames::from_env(&variable));
-        // With the job's environment it would start the job's container on every node.
-        let mut srun = command::clean(srun_path());
-        for name in ["SLURM_CONF", "SLURM_WORKING_CLUSTER"] {
-            srun.envs(variable(name).map(|value| (name, value)));
-        }
-        srun.env(carry::REQUEST, request.encode()).env(carry::IS_BARRIER, "1");
-        srun.args([
-            format!("--jobid={job}"),
-            format!("--nodes={nodes}"),
-            format!("--ntasks={nodes}"),
-        ]);
-        srun.args(node_list.iter().flat_map(|list| ["--nodelist".as_ref(), list.as_os_str()]));
-        srun.args([
-            "--overlap",
-            "--ntasks-per-node=1",
-            "--cpus-per-task=1",
-            "--mem=0",
-            "--gres=none",
-            "--mpi=none",
-            "--chdir=/",
-        ]);
-        srun.args([
-            "--kill-on-bad-exit=1",
-            "--wait=0",
-            "--quiet",
-            "--disable-status",
-            "--job-name=sstage",
-            "/bin/true",
-        ]);
-        srun.stdin(Stdio::null()).stdout(Stdio::null());
-        Some(Self { srun, list, line })
+        let environment = ["SLURM_CONF", "SLURM_WORKING_CLUSTER"]
+            .into_iter()
+            .filter_map(|name| Some((name, variable(name)?)))
+            .collect();
+        Some(Self {
+            request,
+            job,
+            nodes,
+            environment,
+            list: variable(carry::PASSED).map(PathBuf::from),
+        })
     }
 
-    pub fn pass(mut self) -> Result<()> {
-        if !self.srun.status().on("run", self.srun.get_program())?.success() {
+    pub fn pass(self) -> Result<()> {
+        // Away from salloc's machine, its process id may be another program's.
+        let is_list = |path: &&PathBuf| {
+            !path.starts_with("/proc")
+                || path.read_link().is_ok_and(|file| {
+                    file.as_os_str().as_encoded_bytes().starts_with(b"/memfd:sstage")
+                })
+        };
+        let list = self.list.as_ref().filter(is_list);
+        let passed = list.and_then(|list| std::fs::read_to_string(list).ok()).unwrap_or_default();
+        if passed.contains(&self.line(None)) {
+            return Ok(());
+        }
+        let (count, node_list) = match self.nodes {
+            Nodes::All(count) => (count, None),
+            Nodes::OfStep { step, count } => (count, Some(self.nodes_of(step)?)),
+        };
+        let line = self.line(node_list.as_deref());
+        if passed.contains(&line) {
+            return Ok(());
+        }
+
+        let mut srun = self.slurm_command("srun");
+        srun.env(carry::REQUEST, self.request.encode()).env(carry::IS_BARRIER, "1");
+        srun.args([
+            format!("--jobid={}", self.job),
+            format!("--nodes={count}"),
+            format!("--ntasks={count}"),
+        ]);
+        srun.args(node_list.map(|list| format!("--nodelist={list}")))
+            .args(OPTIONS.split_whitespace());
+        if !srun.stdin(Stdio::null()).stdout(Stdio::null()).status().doing("run srun")?.success() {
             return Err(Problem::new("not every node got the job's data, so nothing was started"));
         }
         // Without the line, the next step only passes the barrier again.
         if let Some(mut list) =
-            self.list.and_then(|list| File::options().append(true).create(true).open(list).ok())
+            list.and_then(|list| File::options().append(true).create(true).open(list).ok())
         {
-            let _ = list.write_all(format!("{}\n", self.line).as_bytes());
+            let _ = list.write_all(line.as_bytes());
         }
         Ok(())
     }
-}
 
-/// This process is Slurm's `bin/srun` or `sbin/slurmstepd`.
-fn srun_path() -> PathBuf {
-    let program = std::env::current_exe().unwrap_or_default();
-    program.ancestors().nth(2).unwrap_or("/usr".as_ref()).join("bin/srun")
+    fn line(&self, node_list: Option<&str>) -> String {
+        let mut hasher = DefaultHasher::new();
+        (self.job, stored::json(&self.request.stage), node_list).hash(&mut hasher);
+        format!("{:016x}\n", hasher.finish())
+    }
+
+    /// SPANK gives only their number, and the variables name all the job's.
+    fn nodes_of(&self, step: u32) -> Result<String> {
+        let mut squeue = self.slurm_command("squeue");
+        squeue.args(["--noheader", "--format=%N"]).arg(format!("--steps={}.{step}", self.job));
+        let answer = command::run(&mut squeue, b"", Duration::from_secs(120))?;
+        let nodes = String::from_utf8_lossy(&answer.stdout).lines().next().map(str::to_owned);
+        nodes.ok_or_else(|| {
+            Problem::new("squeue did not name the step's nodes").hint("run the step again")
+        })
+    }
+
+    /// With the job's environment, srun would start the job's container on every node.
+    fn slurm_command(&self, name: &str) -> Command {
+        // This process is Slurm's `bin/srun` or `sbin/slurmstepd`.
+        let program = std::env::current_exe().unwrap_or_default();
+        let mut command = command::clean(
+            program.ancestors().nth(2).unwrap_or("/usr".as_ref()).join("bin").join(name),
+        );
+        command.envs(self.environment.clone());
+        command
+    }
 }
 
 /// A list of barriers for salloc's shell, which has no scratch. It lives as long as salloc.

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use slurm_spank::{Context, SpankHandle};
 use sstage::config::Config;
@@ -14,13 +14,15 @@ use sstage::request::{JobNames, JobOption, Pattern, Place, Request};
 use sstage::stored::Format;
 use sstage::sys::slurm::{client_option, prologs_run_at_allocation};
 
-use crate::barrier::{self, Barrier};
+use crate::barrier::{self, Barrier, Nodes};
 use crate::slurm::{self, failed, refuse, set_client_variable};
 use crate::{carry, container, submission};
 
 /// Options add up, also from one component of a heterogeneous job to the next.
 static GIVEN: Mutex<Vec<(JobOption, OsString)>> = Mutex::new(Vec::new());
 static COMPONENTS: Mutex<Vec<Request>> = Mutex::new(Vec::new());
+/// Set in a step, before srun overwrites the variable with the step's own count.
+static NODES_OF_JOB: OnceLock<Option<u32>> = OnceLock::new();
 
 pub fn offer_options(spank: &SpankHandle) -> Result<()> {
     let starts_job = spank.context().map_err(failed)? == Context::Allocator;
@@ -61,14 +63,15 @@ fn forget(is_stale: impl Fn(&str) -> bool) {
 /// Runs once for each component of a heterogeneous job.
 pub fn make_request(spank: &SpankHandle) -> Result<()> {
     let is_srun = spank.context().map_err(failed)? == Context::Local;
-    let is_step =
-        is_srun && (client_option(c"jobid").is_some() || env::var_os("SLURM_JOB_ID").is_some());
+    let is_step = is_srun && (named_job().is_some() || env::var_os("SLURM_JOB_ID").is_some());
     let mut components = COMPONENTS.lock().map_err(|_| Problem::new("an earlier hook failed"))?;
     if is_srun && components.is_empty() && (!is_step || is_for_another_job()) {
         forget(carry::is_of_enclosing_job);
     }
     let mut request = checked_request(is_step).unwrap_or_else(|problem| refuse(&problem));
     if is_step {
+        let nodes = env::var("SLURM_JOB_NUM_NODES").ok().and_then(|count| count.parse().ok());
+        NODES_OF_JOB.get_or_init(|| nodes.filter(|_| named_job().is_none()));
         request = add_to_jobs_request(request).unwrap_or_else(|problem| refuse(&problem));
     } else if !is_srun
         && components.first().is_some_and(|first| first.stage != request.stage)
@@ -105,9 +108,13 @@ fn is_sbatch() -> bool {
     env::current_exe().is_ok_and(|program| program.ends_with("sbatch"))
 }
 
+fn named_job() -> Option<OsString> {
+    client_option(c"jobid").filter(|id| id != "unset")
+}
+
 /// `srun --jobid=OTHER`, typed inside a job. A heterogeneous job has several ids of its own.
 fn is_for_another_job() -> bool {
-    let ids = client_option(c"jobid").zip(env::var_os("SLURM_JOB_ID"));
+    let ids = named_job().zip(env::var_os("SLURM_JOB_ID"));
     env::var_os("SLURM_HET_SIZE").is_none() && ids.is_some_and(|(wanted, own)| wanted != own)
 }
 
@@ -162,8 +169,10 @@ fn log_of_batch_job(place: &Place) -> Pattern {
 fn add_to_jobs_request(own: Request) -> Result<Request> {
     let inherited = env::var_os(carry::REQUEST).map(|text| Request::receive(text.as_bytes()));
     let mut request = inherited.transpose()?.unwrap_or_default();
-    request.merge(own)?;
-    request.names.get_or_insert_with(|| JobNames::from_env(|name| env::var_os(name)));
+    request.merge(Request { of_step: own.needs_scratch(), ..own })?;
+    if env::var_os("SLURM_JOB_ID").is_some() {
+        request.names.get_or_insert_with(|| JobNames::from_env(|name| env::var_os(name)));
+    }
     Ok(request)
 }
 
@@ -172,9 +181,14 @@ pub fn wait_for_all_nodes(spank: &SpankHandle) -> Result<()> {
     let components = COMPONENTS.lock().map(|components| components.clone()).unwrap_or_default();
     let [request] = &components[..] else { return Ok(()) };
     let variable = |name: &str| env::var_os(name);
-    let (job, nodes) = (spank.job_id().map_err(failed)?, spank.job_nnodes().map_err(failed)?);
-    let barrier =
-        Barrier::if_needed(request.clone(), job, nodes, variable("SLURM_NODELIST"), variable);
+    let (job, count) = (spank.job_id().map_err(failed)?, spank.job_nnodes().map_err(failed)?);
+    let nodes = match NODES_OF_JOB.get() {
+        Some(of_job) if *of_job != Some(count) => {
+            Nodes::OfStep { step: spank.job_stepid().map_err(failed)?, count }
+        }
+        _ => Nodes::All(count),
+    };
+    let barrier = Barrier::if_needed(request.clone(), job, nodes, variable);
     barrier.map_or(Ok(()), Barrier::pass).unwrap_or_else(|problem| refuse(&problem));
     Ok(())
 }

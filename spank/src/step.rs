@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use slurm_spank::SpankHandle;
-use sstage::hooks::task::scratch_of;
+use sstage::hooks::task::Known;
 use sstage::message::Result;
 use sstage::request::{JobNames, Request, TMP_DIR};
 use sstage::stored::Format;
@@ -30,9 +30,11 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
         return Ok(());
     }
     let job = spank.job_id().map_err(failed)?;
-    sstage::logging::about(job, spank.job_uid().map_err(failed)?);
-    let request = settle_request(spank, job)?;
-    let scratch = scratch_of(job, request.is_some_and(|request| request.needs_scratch()));
+    let uid = spank.job_uid().map_err(failed)?;
+    sstage::logging::about(job, uid);
+    let known = Known::of(job, uid);
+    let request = settle_request(spank, job, known.request())?;
+    let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));
     point_at_scratch(spank, scratch.as_deref())?;
     container::set_environment(spank, scratch.as_deref());
     Ok(())
@@ -40,7 +42,11 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
 
 /// Leaves this node's request, with the job's names filled in, where tasks and later steps look.
 /// One that cannot be read is left as it came, for the task to fail on.
-fn settle_request(spank: &SpankHandle, job: u32) -> Result<Option<Request>> {
+fn settle_request(
+    spank: &SpankHandle,
+    job: u32,
+    recorded: Option<Request>,
+) -> Result<Option<Request>> {
     let get = |name: &str| variable(spank, name);
     let text =
         get(carry::REQUEST).or_else(|| get(&carry::control_copy()).filter(|_| is_batch(spank)));
@@ -48,7 +54,17 @@ fn settle_request(spank: &SpankHandle, job: u32) -> Result<Option<Request>> {
         (1..).map_while(|group| Some((group, get(&format!("SLURM_JOB_ID_HET_GROUP_{group}"))?)));
     let own_group = groups.take(128).find(|(_, id)| *id == *job.to_string());
     let of_group = own_group.and_then(|(group, _)| get(&carry::request_of_group(group)));
-    let mut texts = text.into_iter().chain(of_group);
+    // A step from outside the job, or on a later component of a batch job, lacks the job's request.
+    // From outside it also lacks the job's name, so entries that need it are left to other steps.
+    let recorded = recorded.map(|request| {
+        if text.is_some() || request.names.is_some() || is_batch(spank) {
+            request
+        } else {
+            request.without_named()
+        }
+    });
+    let mut texts =
+        text.into_iter().chain(of_group).chain(recorded.map(|request| request.encode().into()));
     let Some(first) = texts.next() else { return Ok(None) };
 
     let merged = Request::receive(first.as_bytes()).and_then(|mut request| {

@@ -15,7 +15,7 @@ use sstage::stored::Bytes;
 use sstage::sys::channel::{Channel, Received};
 use sstage::sys::{command, process};
 
-use crate::barrier::Barrier;
+use crate::barrier::{Barrier, Nodes};
 use crate::carry;
 use crate::progress::Progress;
 use crate::slurm::{self, failed};
@@ -44,7 +44,7 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     let request =
         Request::receive(get(carry::REQUEST).filter(|_| is_batch(spank))?.as_bytes()).ok()?;
     let nodes = get("SLURM_JOB_NUM_NODES")?.to_str()?.parse().ok()?;
-    Barrier::if_needed(request, spank.job_id().ok()?, nodes, None, get)
+    Barrier::if_needed(request, spank.job_id().ok()?, Nodes::All(nodes), get)
 }
 
 pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
@@ -58,10 +58,10 @@ pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
 }
 
 fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
-    let (channel, far) = Channel::pair()?;
+    let (mut channel, far) = Channel::pair()?;
     let path = slurm::installed().helper("prolog");
     // Started first, so that a copy which it begins runs in the node's own mount namespace.
-    let process = command::silenced(command::clean(&path).arg(FOR_TASK).stdin(far))
+    let mut process = command::silenced(command::clean(&path).arg(FOR_TASK).stdin(far))
         .spawn()
         .on("run", &path)?;
     let is_isolated = protects
@@ -94,6 +94,11 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
         defers: barrier(spank).is_some(),
         is_isolated,
     });
+    let patience = if needs_scratch(spank) { 4 * MOUNT_PATIENCE } else { MOUNT_PATIENCE };
+    if !matches!(channel.receive(patience), Received::Message(Event::Arrived)) {
+        let _ = process.kill();
+        return Err(Problem::new("the prolog helper did not answer").hint("submit the job again"));
+    }
     Ok(Attendant { process, channel })
 }
 
@@ -125,6 +130,7 @@ fn listen(mut attendant: Attendant, needs_scratch: bool, speaks: bool) -> Result
         match attendant.channel.receive(MOUNT_PATIENCE) {
             Received::Message(Event::Progress { text, part }) => progress.show(&text, part),
             Received::Message(Event::Line(line)) => progress.say(&line),
+            Received::Message(Event::Arrived) => {}
             Received::Message(Event::Go) => break,
             Received::Message(Event::Fail(problem)) => return Err(problem),
             Received::Nothing if needs_scratch => {}

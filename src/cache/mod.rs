@@ -199,9 +199,9 @@ impl<'a> Cache<'a> {
         self.surplus(&lock)?.iter().try_for_each(|(version, why)| self.evict(version, why, &lock))
     }
 
-    /// Trims, then flushes the new versions so that they may be served after a reboot too.
-    pub fn settle(&self) -> Result<()> {
-        self.trim()?;
+    /// Lets new versions be served after a reboot too. It cannot be killed, so it must never run
+    /// among a step's processes, where that would drain the node.
+    pub fn flush(&self) -> Result<()> {
         let mut fresh = self.versions()?;
         fresh.retain(|version| version.contents(&self.boot).is_some() && !version.is_flushed());
         if !fresh.is_empty() {

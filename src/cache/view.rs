@@ -83,7 +83,7 @@ pub fn make_mount_points(
 }
 
 pub fn try_mounting(node: &Node, scratch: &Scratch) -> Result<()> {
-    let _lock = node.lock()?;
+    let _lock = node.state.lock(LOBBY)?;
     in_lobby(scratch, &scratch.cache()?, |_| Ok(()))
 }
 
@@ -95,7 +95,7 @@ pub fn show(node: &Node, record: &Record, views: &[View]) -> Result<()> {
     // Opened anew, since a descriptor stays in the namespace in which it was opened.
     let scratch = Scratch::open(&record.scratch_root, &node.config)?;
     let Some(job_dir) = scratch.job_dir(record) else { return Ok(()) };
-    let _lock = node.lock()?;
+    let _lock = node.state.lock(LOBBY)?;
     for view in views {
         let data = Version::open(&scratch.cache()?, view.version.clone())?.data()?;
         let unmounted: Vec<(PathBuf, File)> = view
@@ -143,7 +143,7 @@ pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
     Ok(())
 }
 
-/// Runs `work` on a read-only mount of `dir`. The caller holds the node's lock.
+/// Runs `work` on a read-only mount of `dir`. The caller holds the lobby's lock.
 fn in_lobby(scratch: &Scratch, dir: &Dir, work: impl FnOnce(&Dir) -> Result<()>) -> Result<()> {
     let parent = scratch.work()?;
     let lobby = parent.entry(LOBBY);

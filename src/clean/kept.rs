@@ -118,16 +118,30 @@ impl Kept {
     }
 }
 
-/// Discards what was staged, which is safe at its source, unless results are to come from there.
+/// Discards what was staged, which is safe at its source, unless results may lie in it.
 pub fn set_inputs_aside<'a>(
     scratch: &Scratch,
     job_dir: BorrowedFd,
     record: &Record,
     inputs: impl Iterator<Item = &'a ScratchPath>,
 ) {
-    for input in inputs.filter(|input| {
-        !record.rebuilt && !record.outputs.iter().any(|output| output.source.overlaps(input))
-    }) {
+    let leads_elsewhere = |output: &Output| match open_beneath(
+        job_dir,
+        output.source.parent().unwrap_or("".as_ref()),
+        Missing::Fail,
+    ) {
+        Ok(parent) => {
+            path_of(&parent).join(output.source.file_name().unwrap_or_default()).is_symlink()
+                && !output.source.is_top()
+        }
+        Err(errno) => errno != nix::errno::Errno::ENOENT,
+    };
+    if record.rebuilt || record.outputs.iter().any(leads_elsewhere) {
+        return;
+    }
+    for input in
+        inputs.filter(|input| !record.outputs.iter().any(|output| output.source.overlaps(input)))
+    {
         if let Some((parent, name)) = input.parent().zip(input.file_name())
             && let Ok(parent) = open_beneath(job_dir, parent, Missing::Fail)
         {

@@ -63,6 +63,7 @@ pub fn find(
     patience: Patience,
 ) -> Result<(Vec<Leftover>, Vec<Problem>)> {
     let (mut found, mut doubts) = (Vec::new(), Vec::new());
+    doubts.extend(scratch.and_then(|scratch| node.restore_records(scratch).err()));
     let jobs = node.lock().and_then(|_lock| node.jobs())?;
     for job in jobs {
         let record = Box::new(node.record_or_rebuild(&job, None)?);
@@ -98,6 +99,7 @@ pub fn collect(node: &Node, scratch: Option<&Scratch>, leftovers: &[Leftover]) -
     if let Some(scratch) = scratch {
         problems.extend(Cache::open(node, scratch).and_then(|cache| cache.trim()).err());
         problems.extend(scratch.empty_trash().unwrap_or_else(|problem| vec![problem]));
+        problems.extend(Cache::open(node, scratch).and_then(|cache| cache.flush()).err());
     }
     problems
 }

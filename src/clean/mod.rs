@@ -1,5 +1,6 @@
 //! The end of a job on a node: results go home, scratch is freed, and `/tmp` is swept.
 
+mod deadline;
 mod kept;
 mod leftovers;
 mod results;
@@ -9,7 +10,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use crate::cache;
-use crate::message::{Problem, Result};
+use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Record, Scratch};
 use crate::stage::{Copy, State, Status};
 use crate::sys::command::patience;
@@ -37,7 +38,8 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
     job.mark_ending()?;
     let statuses = stop_copies(job)?;
     match Scratch::open(&record.scratch_root, &node.config) {
-        Ok(scratch) => free_scratch(node, &scratch, record, &statuses, end)?,
+        Ok(scratch) => free_scratch(node, &scratch, record, &statuses, end)
+            .and_then(|()| scratch.drop_backup(job.id))?,
         Err(problem) if record.scratch_inode.is_some() => return Err(problem),
         Err(_) => {}
     }
@@ -64,7 +66,17 @@ fn free_scratch(
     end: End,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
-    let Some(dir) = scratch.job_dir(record) else { return Ok(()) };
+    let Some(dir) = scratch.job_dir(record) else {
+        if record.scratch_inode.is_some() && end == End::OnTime {
+            let gone = Problem::new(format!(
+                "{} was moved or replaced, so nothing was copied out or freed",
+                shown(&record.scratch_path())
+            ));
+            log::warn!("{gone}");
+            results::tell_user(record, &gone.hint("leave $SSTAGE_DIR itself in place").as_error());
+        }
+        return Ok(());
+    };
     let ready = || {
         statuses.iter().filter_map(|status| match &status.state {
             State::Ready { summary } => Some((status, summary)),

@@ -25,7 +25,7 @@ pub fn copy_out(node: &Node, record: &Record) -> Result<()> {
         return Ok(());
     }
     let owner = Owner::look_up(record.job.uid, record.job.gid)?;
-    let limit = node.config.scratch.stage_out_timeout;
+    let limit = super::deadline::stage_out_limit(&node.config);
     let copy_all = |as_user| -> Vec<Result<Option<Amount>>> {
         record
             .outputs
@@ -87,10 +87,9 @@ fn copy_one(
     let options =
         Options { exclude, merge: true, flush: true, confined: true, parent_label: parent.into() };
     let control = Control::default();
-    if let Some(requests) =
-        config.volume_of(&dest, &MountTable::read()?).and_then(|volume| volume.max_requests)
-    {
-        control.set_max_requests(requests.get() as usize);
+    if let Some(volume) = config.volume_of(&dest, &MountTable::read()?) {
+        volume.max_requests.inspect(|requests| control.set_max_requests(requests.get() as usize));
+        control.set_bandwidth(volume.max_bandwidth.map(|size| size.0).filter(|&rate| rate > 0));
     }
     // O_PATH, as a drop box may be written but not listed.
     let parent = File::options()

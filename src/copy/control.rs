@@ -14,6 +14,8 @@ const MAX_WARNINGS: usize = 20;
 pub struct Progress {
     pub files: u64,
     pub bytes: u64,
+    /// Written from archives, whose own size is what `bytes` counts.
+    pub unpacked_bytes: u64,
     /// Rises whenever anything moves, in a survey too.
     pub activity: u64,
 }
@@ -24,6 +26,7 @@ pub struct Control {
     pub(super) gauge: Gauge,
     files: AtomicU64,
     bytes: AtomicU64,
+    pub(super) unpacked_bytes: AtomicU64,
     /// Bytes a second; zero for no limit.
     bandwidth: AtomicU64,
     /// Bytes read ahead of the limit, and when that was so.
@@ -33,7 +36,8 @@ pub struct Control {
 impl Control {
     pub fn progress(&self) -> Progress {
         let (files, bytes) = (self.files.load(Relaxed), self.bytes.load(Relaxed));
-        Progress { files, bytes, activity: self.gauge.activity() }
+        let unpacked_bytes = self.unpacked_bytes.load(Relaxed);
+        Progress { files, bytes, unpacked_bytes, activity: self.gauge.activity() }
     }
 
     pub fn set_max_requests(&self, count: usize) {

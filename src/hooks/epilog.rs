@@ -18,8 +18,7 @@ pub fn run() -> Result<()> {
     let mut record = node.record_or_rebuild(&job, Some(&arrival))?;
     // A prolog that a step started had that step's request. This is the job's.
     if record.job.uid == arrival.uid {
-        job.note_outputs(&mut record, &super::request())
-            .unwrap_or_else(|problem| log::warn!("{problem}"));
+        job.note(&mut record, &super::request()).unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {
         sys::process::succeed_after(node.config.scratch.stage_out_timeout.0 + MARGIN);

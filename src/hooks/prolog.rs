@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::clean::{self, End};
 use crate::message::Result;
-use crate::node::{Arrival, Node, boot_id};
+use crate::node::{Arrival, Node, Scratch, boot_id};
 use crate::request::Request;
 use crate::{stage, sys};
 
@@ -28,6 +28,9 @@ pub fn run() -> Result<()> {
 
 /// A job keeps its id when it is requeued, and ids return when the controller starts afresh.
 fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
+    if let Ok(Some(scratch)) = Scratch::existing(&node.config.scratch.root, &node.config) {
+        node.restore_records(&scratch).unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
     let Some(job) = node.job(arrival.id)? else { return Ok(()) };
     let record = node.record_or_rebuild(&job, None)?;
     let is_this_run = record.boot == boot_id()?
@@ -42,8 +45,9 @@ fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
 fn prepare(node: &Node, arrival: &Arrival, request: &Request) -> Result<()> {
     let (job, mut record) = node.enrol(arrival)?;
     let _lock = job.lock()?;
+    let noted = job.note(&mut record, request);
     let scratch = node.provide_scratch(&job, &mut record)?;
-    job.note_outputs(&mut record, request)?;
+    noted?;
     // On RAM the copy starts with the first task, which knows the job's memory.
     if !scratch.is_ram {
         stage::begin(node, &job, &request.items(&record.fields(request))?, None)?;

@@ -39,23 +39,45 @@ pub struct Task {
 /// What the attendant tells the plugin.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    Progress { text: String, part: Option<f64> },
+    /// It has hold of the task's mount namespace. Until then the task must stay root's, or root
+    /// could be led into one that the user made.
+    Arrived,
+    Progress {
+        text: String,
+        part: Option<f64>,
+    },
     Line(String),
     Go,
     Fail(Problem),
 }
 
-/// The job's scratch on this node: where it is, or where the attendant will make it.
-pub fn scratch_of(job: u32, is_needed: bool) -> Option<PathBuf> {
-    let config = node::usable_config();
-    let planned = (is_needed && config.enabled).then(|| config.scratch.of_job(job));
-    let node = Node::existing(config).ok().flatten();
-    let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());
-    match record {
-        Some(record) if record.scratch_inode.is_some() || planned.is_some() => {
-            Some(record.scratch_path())
+/// What this node knows of the job, for a step's environment.
+pub struct Known {
+    record: Option<Record>,
+    planned: Option<PathBuf>,
+}
+
+impl Known {
+    pub fn of(job: u32, uid: u32) -> Self {
+        let config = node::usable_config();
+        let planned = config.enabled.then(|| config.scratch.of_job(job));
+        let node = Node::existing(config).ok().flatten();
+        let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());
+        Self { record: record.filter(|record| record.job.uid == uid), planned }
+    }
+
+    pub fn request(&self) -> Option<Request> {
+        self.record.as_ref()?.request.clone()
+    }
+
+    /// Where the job's scratch is, or if it `is_needed`, where the attendant will make it.
+    pub fn scratch(self, is_needed: bool) -> Option<PathBuf> {
+        match self.record {
+            Some(record) if record.scratch_inode.is_some() || is_needed => {
+                Some(record.scratch_path())
+            }
+            _ => self.planned.filter(|_| is_needed),
         }
-        _ => planned,
     }
 }
 
@@ -65,13 +87,22 @@ pub(super) fn run() -> Result<()> {
     let task: Task =
         plugin.wait().ok_or_else(|| Problem::new("no task came: this is for the plugin to run"))?;
     logging::about(task.job.id, task.job.uid);
-    let attended = attend(&task, &plugin)
+    // Where this is forbidden, the plugin could not make a namespace either.
+    let mounts = File::open(format!("/proc/{}/ns/mnt", task.pid)).ok();
+    if !is_waiting(&task) || !plugin.send(&Event::Arrived) {
+        return Ok(());
+    }
+    let attended = attend(&task, mounts, &plugin)
         .map_err(|problem| problem.within(format_args!("node {}", shown(&*task.job.node))));
     plugin.send(&attended.map_or_else(Event::Fail, |()| Event::Go));
     Ok(())
 }
 
-fn attend(task: &Task, plugin: &Channel) -> Result<()> {
+fn is_waiting(task: &Task) -> bool {
+    nix::unistd::getppid().as_raw() as u32 == task.pid
+}
+
+fn attend(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
     let request = task
         .request
         .as_ref()
@@ -92,7 +123,7 @@ fn attend(task: &Task, plugin: &Channel) -> Result<()> {
             ));
         }
     }
-    let is_apart = enter_mounts_of(task.pid)?;
+    let is_apart = mounts.map_or(Ok(false), enter)?;
     if let Some(((record, summary), node)) = staged.filter(|_| is_apart) {
         cache::show(&node, &record, &summary.views)?;
     }
@@ -121,7 +152,7 @@ fn stage_for(
                 last_report = Instant::now();
             }
             match !is_due || task.defers || plugin.send(&progress(state)) {
-                true if nix::unistd::getppid().as_raw() as u32 == task.pid => Ok(()),
+                true if is_waiting(task) => Ok(()),
                 _ => Err(Problem::new("the task is gone").errno(nix::errno::Errno::ESRCH)),
             }
         });
@@ -164,8 +195,8 @@ fn begin(
     if let Some(fault) = node.config_fault.clone().filter(|_| record.scratch_inode.is_none()) {
         return Err(fault);
     }
-    node.provide_scratch(&job, &mut record)?;
-    job.note_outputs(&mut record, request)?;
+    job.note(&mut record, request)?;
+    node.provide_scratch(&job, &mut record)?.back_up(&record);
     let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
     Ok((job, record, copies))
 }
@@ -183,13 +214,8 @@ fn progress(state: &State) -> Event {
 }
 
 /// Says whether the task's mount namespace was another than ours.
-fn enter_mounts_of(pid: u32) -> Result<bool> {
+fn enter(theirs: File) -> Result<bool> {
     let doing = "enter the task's mount namespace";
-    // Where this is forbidden, the plugin could not make one either.
-    let Ok(theirs) = File::open(format!("/proc/{pid}/ns/mnt")) else { return Ok(false) };
-    if nix::unistd::getppid().as_raw() as u32 != pid {
-        return Err(Problem::new("the task is gone"));
-    }
     let is_apart = theirs.metadata().doing(doing)?.ino()
         != std::fs::metadata("/proc/self/ns/mnt").doing(doing)?.ino();
     if is_apart {

@@ -172,10 +172,17 @@ impl Dir {
             if let Some(lock) = self.try_lock(name)? {
                 return Ok(lock);
             }
-            std::thread::sleep(patience(began).min(Duration::from_millis(5)));
+            if began.elapsed() < Duration::from_secs(1) {
+                std::thread::sleep(patience(began).min(Duration::from_millis(5)));
+            } else {
+                // `scancel --signal=STOP` also reaches the helpers that a job's tasks started.
+                self.about_entry(name).inspect(super::processes::wake_lock_holder);
+                std::thread::sleep(Duration::from_millis(20));
+            }
         }
         Err(Problem::new(format!("{} stayed locked", shown(&self.path.join(name))))
-            .hint("try again; if it stays so, an admin can find the holder with fuser"))
+            .hint("try again; if it stays so, an admin can find the holder with fuser")
+            .errno(nix::errno::Errno::EWOULDBLOCK))
     }
 
     /// Waits for as long as it takes.

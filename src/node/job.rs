@@ -36,6 +36,8 @@ pub struct Record {
     pub scratch_root: PathBuf,
     /// Of the directory that was made for the job. No other is ever deleted.
     pub scratch_inode: Option<u64>,
+    /// The job's own, for steps that do not bring it.
+    pub request: Option<Request>,
     pub outputs: Vec<Output>,
     pub log: Option<Bytes>,
     /// The record was damaged and made again, so `outputs` may lack some.
@@ -57,7 +59,10 @@ impl Record {
         Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
     }
 
-    fn add_outputs(&mut self, request: &Request) -> Result<()> {
+    fn add(&mut self, request: &Request) -> Result<()> {
+        if self.request.is_none() && !request.of_step && request.needs_scratch() {
+            self.request = Some(request.clone());
+        }
         let fields = self.fields(request);
         for output in request.outputs(&fields, self.job.several_nodes)? {
             add_once(&mut self.outputs, output);
@@ -85,10 +90,10 @@ impl Job {
         self.dir.write(RECORD, record)
     }
 
-    /// Notes what the epilog must do for `request`.
-    pub fn note_outputs(&self, record: &mut Record, request: &Request) -> Result<()> {
+    /// Notes what later steps and the epilog must know of `request`.
+    pub fn note(&self, record: &mut Record, request: &Request) -> Result<()> {
         let before = record.clone();
-        record.add_outputs(request)?;
+        record.add(request)?;
         if *record == before { Ok(()) } else { self.save(record) }
     }
 
@@ -121,14 +126,30 @@ impl Node {
                 record.user_busy_since = record.user_busy_since.min(other.user_busy_since);
             }
         }
-        let dir = self.state.ensure("jobs", 0o755)?.make(
-            &arrival.id.to_string(),
-            0,
-            arrival.gid,
-            0o750,
-        )?;
-        let job = Job { id: arrival.id, dir };
-        job.save(&record).map(|()| (job, record))
+        self.add_job(&record).map(|job| (job, record))
+    }
+
+    fn add_job(&self, record: &Record) -> Result<Job> {
+        let Arrival { id, gid, .. } = record.job;
+        let job = Job {
+            id,
+            dir: self.state.ensure("jobs", 0o755)?.make(&id.to_string(), 0, gid, 0o750)?,
+        };
+        job.save(record).map(|()| job)
+    }
+
+    /// A stateless node loses its state at a reboot, but not its scratch.
+    pub fn restore_records(&self, scratch: &Scratch) -> Result<()> {
+        let _lock = self.lock()?;
+        for id in scratch.backups()?.numbers()? {
+            if self.job(id)?.is_none() {
+                match scratch.backups()?.read::<Record>(&id.to_string()) {
+                    Ok(Some(record)) => drop(self.add_job(&record)?),
+                    _ => scratch.drop_backup(id)?,
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Removes the job's state in one step. The caller holds the node's lock.
@@ -176,6 +197,7 @@ impl Node {
             user_busy_since: now,
             scratch_root: self.config.scratch.root.to_path_buf(),
             scratch_inode: None,
+            request: None,
             outputs: Vec::new(),
             log: None,
             rebuilt: false,
@@ -190,7 +212,12 @@ impl Node {
             let made = scratch.prepare_job_dir(&record.job)?;
             record.scratch_inode = Some(made.about()?.ino());
             job.save(record)?;
-            scratch.name_job_dir(job.id)?;
+            if let Err(problem) = scratch.name_job_dir(job.id) {
+                // Or the job's variables would point at what another user put there.
+                record.scratch_inode = None;
+                return job.save(record).and(Err(problem));
+            }
+            scratch.back_up(record);
         }
         Ok(scratch)
     }

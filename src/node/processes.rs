@@ -1,7 +1,11 @@
 //! Who is still running on this node, going by `/proc`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::message::{Context, Result};
 
@@ -21,6 +25,20 @@ pub fn user_has_process(uid: u32) -> Result<bool> {
     let is_ours =
         |process: &PathBuf| fs::read_link(process.join("exe")).is_ok_and(|exe| exe == this_program);
     Ok(processes()?.any(|process| live_uid(&process) == Some(uid) && !is_ours(&process)))
+}
+
+/// Continues the process of root's that locks this file, in case it was stopped.
+pub(super) fn wake_lock_holder(file: &fs::Metadata) {
+    let (device, inode) = (file.dev(), file.ino());
+    let place = format!("{:02x}:{:02x}:{inode}", libc::major(device), libc::minor(device));
+    for line in fs::read_to_string("/proc/locks").unwrap_or_default().lines() {
+        if let [_, "FLOCK", _, _, pid, locked, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+            && let Ok(pid @ 1..) = pid.parse()
+            && locked == place
+        {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        }
+    }
 }
 
 fn processes() -> Result<impl Iterator<Item = PathBuf>> {

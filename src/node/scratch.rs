@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
 use serde::{Deserialize, Serialize};
 
-use super::{Arrival, Dir, Lock, Record};
+use super::{Arrival, Dir, Lock, Record, absent_is_none};
 use crate::config::Config;
 use crate::config::units::Share;
 use crate::message::{Context, Problem, Result, shown};
@@ -45,7 +45,7 @@ impl Scratch {
         }
         let scratch = Self { root, own, is_ram };
         // Made now, as they are needed most when the disk is full.
-        scratch.trash().and(scratch.kept()).and(scratch.work())?;
+        scratch.trash().and(scratch.backups()).and(scratch.kept()).and(scratch.work())?;
         Ok(scratch)
     }
 
@@ -112,11 +112,31 @@ impl Scratch {
         self.own.ensure("trash", 0o700)
     }
 
+    pub(super) fn backups(&self) -> Result<Dir> {
+        self.own.ensure("records", 0o700)
+    }
+
+    /// Keeps a second record beside the directory that it is about, if there is room.
+    pub fn back_up(&self, record: &Record) {
+        let _ =
+            self.backups().and_then(|backups| backups.write(&record.job.id.to_string(), record));
+    }
+
+    pub fn drop_backup(&self, id: u32) -> Result<()> {
+        let removed = self.backups().and_then(|backups| {
+            std::fs::remove_file(backups.entry(id.to_string())).doing("remove a record")
+        });
+        absent_is_none(removed).map(drop)
+    }
+
     /// The job's directory, if what has its name is what was made for it.
     pub fn job_dir(&self, record: &Record) -> Option<Dir> {
         let dir = self.root.child(record.job.id.to_string()).ok()?;
         let about = dir.about().ok()?;
-        (Some(about.ino()) == record.scratch_inode && about.uid() == record.job.uid).then_some(dir)
+        // Inode numbers return. Rootless containers may give the directory to another uid.
+        let may_be_anothers =
+            about.uid() != record.job.uid && self.root.about().ok()?.mode() & 0o022 != 0;
+        (Some(about.ino()) == record.scratch_inode && !may_be_anothers).then_some(dir)
     }
 
     pub(super) fn prepare_job_dir(&self, job: &Arrival) -> Result<Dir> {

@@ -27,6 +27,8 @@ pub struct Request {
     pub out: Vec<StageOut>,
     pub prune: Vec<Prune>,
     pub checks: Option<Level>,
+    /// A step has added to what its job asked.
+    pub of_step: bool,
     /// Set by the job's first step, so that `%x`, `%A` and `%a` mean the same in all the others.
     pub names: Option<JobNames>,
     /// The batch job's log, where the epilog tells of results that it could not copy out.
@@ -104,7 +106,17 @@ impl Request {
         later.out.into_iter().for_each(|entry| add_once(&mut self.out, entry));
         later.prune.into_iter().for_each(|entry| add_once(&mut self.prune, entry));
         self.checks = later.checks.or(self.checks);
+        self.of_step |= later.of_step;
         self.validate()
+    }
+
+    /// Without the entries that use `%x`, `%A` or `%a`.
+    pub fn without_named(mut self) -> Self {
+        let is_named =
+            |patterns: [&Pattern; 2]| patterns.iter().any(|pattern| pattern.needs_names());
+        self.stage.retain(|entry| !is_named([&entry.source, &entry.dest]));
+        self.out.retain(|entry| !is_named([&entry.source, &entry.dest]));
+        Self { log: None, ..self }
     }
 
     fn validate(&self) -> Result<()> {

@@ -48,7 +48,7 @@ impl JobNames {
 impl Fields {
     /// Whether these are enough to expand `pattern`.
     pub fn fill(&self, pattern: &Pattern) -> bool {
-        self.names.is_some() || !pattern.uses(b"xAa")
+        self.names.is_some() || !pattern.needs_names()
     }
 
     /// Stand-ins for checking a request before its job exists. No two are alike.
@@ -83,6 +83,10 @@ impl Pattern {
     pub fn uses(&self, letters: &[u8]) -> bool {
         self.pieces()
             .any(|piece| matches!(piece, Piece::Field { letter, .. } if letters.contains(&letter)))
+    }
+
+    pub(super) fn needs_names(&self) -> bool {
+        self.uses(b"xAa")
     }
 
     /// The path, if it is the same for every job.

@@ -121,12 +121,13 @@ pub fn serve<'a>(
     let mut found = None;
     for keeper in &wanted.keepers {
         found = obtain(watch, plan, &wanted, keeper)?;
+        watch.claim.fills = None;
         if found.is_some() {
             break;
         }
     }
     let Some((version, mut summary)) = found else {
-        return Ok(Err(Problem::new("the cache could not take it")));
+        return Ok(Err(Problem::new("the job that is copying it into the cache is suspended")));
     };
     let tree = version.tree()?;
     let errand = Errand {
@@ -144,7 +145,7 @@ pub fn serve<'a>(
     }))
 }
 
-/// `None` if the shared account does not see what the user sees.
+/// `None` if the shared account does not see what the user sees, or the entry's maker is frozen.
 fn obtain<'a>(
     watch: &mut Watch<'a>,
     plan: &Plan<'a>,
@@ -175,10 +176,18 @@ fn obtain<'a>(
         }
         turn = cache.try_turn(&keeper.key)?;
         if turn.is_none() {
+            if watch
+                .others
+                .iter()
+                .any(|other| other.fills.as_ref() == Some(&keeper.key) && other.is_frozen())
+            {
+                return Ok(None);
+            }
             watch.claim.sizing = false;
             watch.pause("another job that copies the same source")?;
         }
     }
+    watch.claim.fills = Some(keeper.key.clone());
     if keeper.is_shared {
         match plan.survey(watch, &keeper.owner, true) {
             Ok(survey) if survey.fingerprint == wanted.survey.fingerprint => {}
@@ -231,8 +240,7 @@ fn fill<'a>(
     let used_before = watch.used;
     let Copied { amount, reused_bytes, warnings } = watch.reading(plan.volume, |watch| {
         watch.run(&errand, |desk| {
-            // By its real path, since the user could turn a link towards something else.
-            let source = copy::Source { path: plan.location.real.clone(), ..plan.source() };
+            let source = plan.source(true);
             let reuse = Reuse::new(&data, &bases, desk)?;
             copy::run(
                 &source,

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::Copy;
+use crate::cache::Key;
 use crate::message::Result;
 use crate::node::{Lock, Node, Room};
 use crate::stored::{Bytes, Format};
@@ -12,12 +13,20 @@ use crate::stored::{Bytes, Format};
 const LEDGER: &str = "ledger.json";
 /// Copies that start this close together rank by job id, as their prologs run in no set order.
 const SAME_MOMENT_MS: u64 = 2000;
+const FROZEN_AFTER_MS: u64 = 60_000;
+
+fn now_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub began_ms: u64,
     pub job: u32,
     pub copy: u32,
+    pub ticked_ms: u64,
+    /// The cache entry that it makes a version of.
+    pub fills: Option<Key>,
     /// It has yet to say how much room it needs.
     pub sizing: bool,
     /// It waits for later copies to give way.
@@ -33,6 +42,11 @@ pub struct Claim {
 impl Claim {
     pub fn precedes(&self, other: &Self) -> bool {
         (self.began_ms, self.job, self.copy) < (other.began_ms, other.job, other.copy)
+    }
+
+    /// A supervisor that a task started stops when its job is suspended. Nobody waits for it then.
+    pub fn is_frozen(&self) -> bool {
+        now_ms() > self.ticked_ms.saturating_add(FROZEN_AFTER_MS)
     }
 
     /// Promised, but still counted as free by the disk.
@@ -82,7 +96,7 @@ impl<'a> Ledger<'a> {
 
     /// Gives a new copy its place in the order.
     pub fn join(node: &Node, job: u32, copy: u32) -> Result<Claim> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let now = now_ms();
         let mut mine = Claim { job, copy, sizing: true, ..Claim::default() };
         let ledger = Ledger::open(node, &mine)?;
         let latest = ledger.others.iter().map(|claim| claim.began_ms).max();
@@ -91,7 +105,8 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn post(self, mine: Option<&Claim>) -> Result<()> {
-        let claims = self.others.into_iter().chain(mine.cloned()).collect();
+        let mine = mine.map(|mine| Claim { ticked_ms: now_ms(), ..mine.clone() });
+        let claims = self.others.into_iter().chain(mine).collect();
         self.node.state.write(LEDGER, &Claims { claims })
     }
 }

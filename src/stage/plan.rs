@@ -29,6 +29,7 @@ pub struct Location {
     #[serde(with = "stored::path")]
     pub real: PathBuf,
     is_dir: bool,
+    is_pattern: bool,
     /// Of the top alone, if the user may read it.
     pub stamp: Option<Fingerprint>,
 }
@@ -53,30 +54,29 @@ impl<'a> Plan<'a> {
             doing: &format!("looking for {}", shown(&*item.source)),
             descriptors: &[],
         };
-        let location = watch.run(&errand, |desk| locate(&item, desk.as_user))?;
-        let source = Path::new(&*item.source);
+        let (config, source) = (&watch.node.config, Path::new(&*item.source));
+        let named = config.volume_of(&mounts.resolve_local_links(source), mounts);
+        let location =
+            watch.reading(named, |watch| watch.run(&errand, |desk| locate(&item, desk.as_user)))?;
+        // With a DEST of its own, a directory such as `run[1]` is no glob.
+        item.glob &= location.is_pattern || item.dest.is_top();
         if let Some(name) = source
             .file_name()
             .filter(|_| item.dest.is_top() && !(item.glob || item.extract || location.is_dir))
         {
             item.dest = ScratchPath::new(name.as_ref())?;
         }
-        let config = &watch.node.config;
-        let volume = config.volume_of(&location.real, mounts);
-        let volume = volume.or_else(|| {
-            config
-                .volume_of(&mounts.resolve_local_links(source), mounts)
-                .filter(|named| !named.immutable)
-        });
+        // A link may lead off the volume, to what is not immutable.
+        let volume =
+            config.volume_of(&location.real, mounts).or(named.filter(|named| !named.immutable));
         Ok(Self { item, location, volume })
     }
 
-    pub fn source(&self) -> Source {
-        Source {
-            path: self.item.source.0.clone().into(),
-            glob: self.item.glob,
-            extract: self.item.extract,
-        }
+    /// The cache goes by the real path, since the user could turn a link after it was checked.
+    pub fn source(&self, for_cache: bool) -> Source {
+        let path =
+            if for_cache { self.location.real.clone() } else { self.item.source.0.clone().into() };
+        Source { path, glob: self.item.glob, extract: self.item.extract }
     }
 
     pub fn options(&self) -> Result<Options> {
@@ -98,14 +98,15 @@ impl<'a> Plan<'a> {
             (watch.limits, Errand { owner, doing: &self.reading(), descriptors: &[] });
         let walk = |desk: &Desk| {
             let inspection = Inspection::default();
-            let totals = copy::survey(&self.source(), &self.options()?, &desk.control, &|seen| {
-                limits.check(Room { bytes: 0, inodes: desk.note_file() })?;
-                if for_cache {
-                    inspection.see(seen, Path::new(&*self.item.source), desk.as_user)
-                } else {
-                    Ok(())
-                }
-            })?;
+            let totals =
+                copy::survey(&self.source(for_cache), &self.options()?, &desk.control, &|seen| {
+                    limits.check(Room { bytes: 0, inodes: desk.note_file() })?;
+                    if for_cache {
+                        inspection.see(seen, Path::new(&*self.item.source), desk.as_user)
+                    } else {
+                        Ok(())
+                    }
+                })?;
             let (fingerprint, is_public) = inspection.finish();
             let amount = Amount { files: totals.files, bytes: totals.bytes };
             Ok(Survey {
@@ -122,7 +123,8 @@ impl<'a> Plan<'a> {
 fn locate(item: &Item, _: Unprivileged) -> Result<Location> {
     let source = Path::new(&*item.source);
     let missing = "check the path, and that you may read it on the compute nodes";
-    let (known, top) = if item.glob {
+    let is_pattern = item.glob && Source::named(source.into(), false).glob;
+    let (known, top) = if is_pattern || (item.glob && item.dest.is_top()) {
         let resolved =
             source.ancestors().skip(1).find_map(|above| Some((above, above.canonicalize().ok()?)));
         resolved.unwrap_or((source, source.into()))
@@ -135,5 +137,10 @@ fn locate(item: &Item, _: Unprivileged) -> Result<Location> {
     let needed = if is_dir { AccessFlags::R_OK | AccessFlags::X_OK } else { AccessFlags::R_OK };
     let stamp = access(&top, needed).ok().map(|()| Fingerprint::of_entry("".as_ref(), &stat));
     let rest = source.strip_prefix(known).unwrap_or(source);
-    Ok(Location { real: top.components().chain(rest.components()).collect(), is_dir, stamp })
+    Ok(Location {
+        real: top.components().chain(rest.components()).collect(),
+        is_dir,
+        is_pattern,
+        stamp,
+    })
 }

@@ -13,7 +13,7 @@ use super::publish::{Parcel, publish};
 use super::reserve::Limits;
 use super::watch::{Errand, Watch};
 use super::{Amount, Copy, State, Status, Summary};
-use crate::cache::{self, Cache};
+use crate::cache;
 use crate::copy;
 use crate::message::{Problem, Result, shown};
 use crate::node::{Dir, Job, Node, Record, Room, Scratch};
@@ -47,22 +47,9 @@ pub fn run(node: &Node, job: &Job, copy: &Copy, status: Status, memory: Option<u
     let work_name = format!("{}.{}.{}", job.id, copy.number, std::process::id());
     let result = watch_over(node, job, &scratch, &record, copy, status.clone(), memory, &work_name);
     let discarded = scratch.work().and_then(|work| scratch.discard(work, &work_name));
-    let used_cache = result.as_ref().is_ok_and(|summary| !summary.views.is_empty());
     conclude(result);
-    // The tasks need not wait for the rest.
-    let tidied = discarded.and_then(|()| {
-        crate::sys::detach(&[&scratch.descriptors()[..], &[node.state.as_fd()]].concat(), || {
-            let settled = if used_cache {
-                Cache::open(node, &scratch).and_then(|cache| cache.settle())
-            } else {
-                Ok(())
-            };
-            settled
-                .and_then(|()| scratch.empty_trash().map(drop))
-                .unwrap_or_else(|problem| log::warn!("{problem}"));
-        })
-    });
-    tidied.unwrap_or_else(|problem| log::warn!("{problem}"));
+    let emptying = discarded.and_then(|()| scratch.start_emptying_trash());
+    emptying.map(drop).unwrap_or_else(|problem| log::warn!("{problem}"));
 }
 
 #[allow(clippy::too_many_arguments)]
@@ -200,7 +187,7 @@ impl<'a> Supervisor<'a> {
         let Copied { amount, warnings, .. } = self.watch.reading(plan.volume, |watch| {
             watch.run(&errand, |desk| {
                 copy::run(
-                    &plan.source(),
+                    &plan.source(false),
                     work,
                     name.as_ref(),
                     &plan.options()?,

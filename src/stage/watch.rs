@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::ledger::{Claim, Ledger, fair_share, must_give_way_to};
 use super::reserve::Limits;
 use super::worker::{self, Allowance, Beat, Desk, Report};
-use super::{Amount, Copy, State, Status};
+use super::{Copy, State, Status};
 use crate::message::{Problem, Result};
 use crate::node::{Job, Node, Room, Scratch};
 use crate::sys::Owner;
@@ -21,7 +21,6 @@ use crate::volume::Volume;
 
 const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(20);
-const BLOCK: u64 = 4096;
 
 pub struct Watch<'a> {
     pub node: &'a Node,
@@ -31,6 +30,8 @@ pub struct Watch<'a> {
     pub(super) claim: Claim,
     /// What finished workers have taken of the room that was promised.
     pub(super) used: Room,
+    /// The other copies, as of the last tick.
+    pub(super) others: Vec<Claim>,
     copy: &'a Copy,
     status: Status,
     volume: Option<&'a Volume>,
@@ -66,6 +67,7 @@ impl<'a> Watch<'a> {
             limits,
             claim,
             used,
+            others: Vec::new(),
             copy,
             status,
             volume: None,
@@ -94,8 +96,11 @@ impl<'a> Watch<'a> {
         self.volume =
             volume.filter(|volume| volume.max_requests.is_some() || volume.max_bandwidth.is_some());
         if self.volume.is_some() {
+            self.claim.volume = None;
             self.tick()?;
-            while self.allowance.requests == Some(0) || self.allowance.bandwidth == Some(0) {
+            while self.claim.volume.is_none()
+                || [self.allowance.requests, self.allowance.bandwidth].contains(&Some(0))
+            {
                 self.pause("other jobs to share the volume")?;
             }
         }
@@ -161,12 +166,9 @@ impl<'a> Watch<'a> {
     fn take_in(&mut self, beat: &Beat, state_before: &State, used_before: Room) {
         self.in_flight = beat.in_flight;
         self.used = used_before + beat.wanted;
-        // Room is asked for before it is filled, long before for a big file.
-        let Amount { files, bytes } = beat.done;
-        let filled = beat.wanted.bytes.min(bytes.saturating_add(files.saturating_mul(BLOCK)));
-        self.claim.written = used_before + Room { bytes: filled, ..beat.wanted };
+        self.claim.written = used_before + beat.filled;
         self.status.state = match *state_before {
-            State::Sizing { found } => State::Sizing { found: found + files },
+            State::Sizing { found } => State::Sizing { found: found + beat.done.files },
             State::Copying { done, total } => State::Copying { done: done + beat.done, total },
             _ => state_before.clone(),
         };
@@ -184,7 +186,12 @@ impl<'a> Watch<'a> {
     }
 
     fn tick(&mut self) -> Result<()> {
-        let ledger = Ledger::open(self.node, &self.claim)?;
+        let ledger = match Ledger::open(self.node, &self.claim) {
+            // The holder is frozen with its job. What was promised still stands.
+            Err(problem) if problem.is(Errno::EWOULDBLOCK) => return Ok(()),
+            ledger => ledger?,
+        };
+        self.others.clone_from(&ledger.others);
         // Each tick looks at every copy, so many copies tick less often.
         self.next_tick = Instant::now() + TICK * (1 + ledger.others.len() as u32 / 16);
         if let Some(earlier) = must_give_way_to(&self.claim, &ledger.others) {
@@ -200,7 +207,9 @@ impl<'a> Watch<'a> {
 
     fn share_volume(&mut self, others: &[Claim]) {
         self.claim.volume = self.volume.map(|volume| volume.path().into());
-        let sharers = || others.iter().filter(|other| other.volume == self.claim.volume);
+        let sharers = || {
+            others.iter().filter(|other| other.volume == self.claim.volume && !other.is_frozen())
+        };
         let share = |limit: Option<u64>, had: Option<u64>, held: fn(&Claim) -> u64| {
             // A worker that runs cannot be given nothing.
             limit.map(|limit| fair_share(limit, sharers().map(held)).max(had.unwrap_or(0).min(1)))

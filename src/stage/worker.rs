@@ -14,6 +14,7 @@ use crate::sys::channel::{Channel, Received};
 use crate::sys::{Unprivileged, process};
 use crate::walk::lock;
 
+const BLOCK: u64 = 4096;
 const REPORT_EVERY: Duration = Duration::from_millis(50);
 
 /// What a worker may use. The supervisor sends one first, and another whenever it changes.
@@ -31,6 +32,8 @@ pub struct Beat {
     pub in_flight: u64,
     /// All that it has asked for. Past its allowance, it waits for more.
     pub wanted: Room,
+    /// About how much of that the disk already counts as taken.
+    pub filled: Room,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,14 +46,14 @@ pub enum Report<T> {
 pub struct Desk {
     pub control: Control,
     pub as_user: Unprivileged,
-    /// What was found or moved outside the copy engine's own counts.
-    noted: Mutex<Amount>,
+    /// Files found or moved, which the copy engine does not count.
+    noted: Mutex<u64>,
     room: Mutex<Books>,
     allowed_more: Condvar,
     channel: Mutex<Channel>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Books {
     wanted: Room,
     allowed: Room,
@@ -92,8 +95,8 @@ impl Desk {
     /// Counts a file as progress, and returns how many there were so far.
     pub fn note_file(&self) -> u64 {
         let mut noted = lock(&self.noted);
-        noted.files += 1;
-        noted.files
+        *noted += 1;
+        *noted
     }
 
     fn obey(&self, allowance: Allowance) {
@@ -108,13 +111,17 @@ impl Desk {
     fn beat(&self) {
         // Taken first, so that beats arrive in the order in which they were measured.
         let channel = lock(&self.channel);
-        let Progress { files, bytes, activity } = self.control.progress();
-        let noted = *lock(&self.noted);
+        let Progress { files, bytes, unpacked_bytes, activity } = self.control.progress();
+        let (noted, Books { wanted, allowed }) = (*lock(&self.noted), *lock(&self.room));
+        // Room is asked for before it is filled, long before for a big file.
+        let inodes = wanted.inodes.min(allowed.inodes);
+        let filled = bytes.max(unpacked_bytes).saturating_add(inodes.saturating_mul(BLOCK));
         channel.send(&Report::<()>::Beat(Beat {
-            done: Amount { files, bytes } + noted,
-            activity: activity + noted.files,
+            filled: Room { bytes: filled.min(wanted.bytes).min(allowed.bytes), inodes },
+            done: Amount { files: files + noted, bytes },
+            activity: activity + noted,
             in_flight: self.control.in_flight() as u64,
-            wanted: lock(&self.room).wanted,
+            wanted,
         }));
     }
 }

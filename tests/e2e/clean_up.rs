@@ -173,3 +173,25 @@ fn a_damaged_record_loses_no_results() {
         .stdout_is("result\nresult");
     cluster.assert_no_drain();
 }
+
+#[test]
+fn a_node_that_lost_its_state_still_collects_its_scratch() {
+    let cluster = Cluster::start();
+    without_epilogs(&cluster, || drop(cluster.alice().sbatch("-w n1", "true").wait()));
+    let n1 = cluster.node("n1");
+    n1.run("rm -r /var/lib/sstage/n1; test -d /scratch/1").ok();
+    cluster.alice().run("srun -w n1 true").ok();
+    n1.run("sstage clean").ok();
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_stopped_helper_does_not_keep_the_nodes_lock() {
+    let cluster = Cluster::start();
+    cluster.alice().run("srun -w n1 true").ok();
+    let stopped = cluster
+        .node("n1")
+        .spawn("flock -F /var/lib/sstage/n1/lock sh -c 'echo held; kill -STOP $$'");
+    stopped.wait_for("held");
+    cluster.alice().run("srun -w n1 bash -c 'echo $SSTAGE_DIR'").ok().stdout_is("/scratch/2");
+}

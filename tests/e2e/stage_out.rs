@@ -148,3 +148,26 @@ fn results_are_read_and_written_as_the_user() {
         .ok();
     assert!(cluster.syslog("n1").contains("Permission denied"));
 }
+
+#[test]
+fn slurms_own_epilog_timeout_ends_the_copy_before_it_drains_the_node() {
+    let cluster = Cluster::builder().slurm_conf("PrologEpilogTimeout=9").start();
+    let slow = Slow::mount(&cluster, "true", "");
+    let job = cluster.alice().sbatch("--hold --storage-checks=off --stage-out=out:/slow/x", WRITE);
+    slow.fault("hang=all");
+    cluster.alice().run("scontrol release 1").ok();
+    job.wait().says("longer than stage_out_timeout, 3s").says("kept/1.0");
+    cluster.assert_no_drain();
+}
+
+#[test]
+fn results_behind_a_link_into_staged_data_are_kept() {
+    let cluster = Cluster::start();
+    cluster.alice().run("mkdir -p code/runs").ok();
+    let options = "-w n1 --storage-checks=off --stage-to-scratch=code --stage-out=out:/datasets/x";
+    cluster
+        .alice()
+        .sbatch(options, "cd $SSTAGE_DIR; ln -s code/runs out; echo result >out/file")
+        .wait();
+    cluster.alice().on("n1").run("cat /scratch/.sstage/kept/1.0/out/file").ok().stdout_is("result");
+}

@@ -78,14 +78,15 @@ fn sources_add_up_and_land_where_they_are_told() {
     let cluster = cluster_with_data();
     cluster
         .alice()
-        .run("mkdir alice; touch alice/x a/skip.log 'c,d'; tar cf b.tar b; chmod -R a-w a")
+        .run("mkdir alice; touch alice/x a/skip.log 'c,d'; tar cf b.tar b; mkdir 'r[1]'; touch 'r[1]/y'; chmod -R a-w a")
         .ok();
     let script = r"#SBATCH --stage-to-scratch=a/,b:deep/%j-%x
         #SBATCH --stage-exclude=*.log
         cd $SSTAGE_DIR; find . -type f | sort | xargs; stat -c %a a";
-    let options = r"-J fit --stage-to-scratch='a,./%u:%N,c\,d' --stage-to-scratch='*.tar::extract'";
+    let options =
+        r"-J fit --stage-to-scratch='a,./%u:%N,c\,d' --stage-to-scratch='*.tar::extract,r[1]:run'";
     let job = cluster.alice().sbatch(options, script).wait().completed();
-    job.says("./a/sub/file ./b/file ./c,d ./deep/1-fit/file ./n1/x\n555");
+    job.says("./a/sub/file ./b/file ./c,d ./deep/1-fit/file ./n1/x ./run/y\n555");
     cluster.assert_clean();
 }
 
@@ -110,6 +111,29 @@ fn salloc_stages_for_its_steps_behind_one_barrier() {
         .run(&format!(r#"salloc -N2 --stage-to-scratch=a bash -c "{step}; {step}""#));
     ran.ok().stdout_is("step 0 in-a\nstep 0 in-a\nstep 2 in-a\nstep 2 in-a");
     cluster.assert_clean();
+}
+
+#[test]
+fn a_step_from_outside_the_job_waits_for_its_data_too() {
+    let cluster = Cluster::start();
+    let slow = Slow::gated(&cluster);
+    let _allocation = cluster.alice().sbatch("-w n1 --stage-to-scratch=/slow/set", "sleep 999");
+    wait_for_copies(&cluster, "n1", "copying", 1);
+    let step = cluster.alice().spawn("srun --jobid=1 --overlap cat /scratch/1/set/gate");
+    step.wait_for("sstage: staging");
+    slow.release();
+    step.wait().ok().stdout_is("last");
+
+    // Nothing tells this srun how many nodes the job has, so it asks which are its own.
+    let both = cluster.alice().sbatch("-N2 -J fit", "echo up; sleep 999");
+    both.wait_for("up");
+    let step = "srun --jobid=2 --overlap -N2 --stage-to-scratch=data/set/a cat /scratch/2/a";
+    cluster.alice().run(step).ok().stdout_is("first\nfirst");
+    cluster
+        .alice()
+        .run("srun -N2 -J solo --stage-to-scratch=data:%x bash -c 'ls $SSTAGE_DIR'")
+        .ok()
+        .stdout_is("solo\nsolo");
 }
 
 #[test]

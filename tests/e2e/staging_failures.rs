@@ -81,6 +81,8 @@ fn too_little_room_on_one_node_fails_the_whole_job() {
         "node n2: too few inodes in /scratch: needed 401, free 2",
     );
     fails_with(&cluster, "-w n2 --stage-to-scratch=many.tgz::extract", "too few inodes");
+    cluster.alice().run("mkdir zeros; for n in {1..10}; do head -c 1M /dev/zero >zeros/$n; done; tar czf fits.tgz zeros").ok();
+    cluster.alice().sbatch("-w n2 --stage-to-scratch=fits.tgz::extract", "true").wait().completed();
     let srun = cluster.alice().run(&format!("srun -N2 --stage-to-scratch=big {SCRIPT}"));
     srun.exits(1).says("node n2: too little space").never_says("script ran");
     cluster.assert_clean();

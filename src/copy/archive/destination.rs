@@ -263,7 +263,9 @@ impl Output for Filling<'_> {
         self.destination.may_go_on()?;
         self.file.write_at(bytes, self.length)?;
         self.length += bytes.len() as u64;
-        self.destination.creator.meter.control.gauge.tick();
+        let control = self.destination.creator.meter.control;
+        control.unpacked_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        control.gauge.tick();
         Ok(())
     }
 
