@@ -14,6 +14,8 @@ pub mod logging;
 pub mod message;
 pub mod node;
 pub mod prune;
+#[cfg(test)]
+mod released_formats;
 pub mod remove;
 pub mod request;
 pub mod stage;

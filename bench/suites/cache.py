@@ -27,7 +27,9 @@ def counters(node: Cluster, at: str) -> dict[str, int]:
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
-def stage(node: Cluster, source: str, at: str, jobs: int = 1) -> tuple[float, dict[str, int]]:
+def stage(
+    node: Cluster, source: str, at: str, jobs: int = 1
+) -> tuple[float, dict[str, int]]:
     """The seconds in the first job's summary line, and the counters."""
     mount(node, source, at)
     job = f"srun -w n1 --stage-to-scratch={at}::cache true 2>&1"
@@ -41,7 +43,9 @@ def stage(node: Cluster, source: str, at: str, jobs: int = 1) -> tuple[float, di
 
 def run(bench: Bench) -> Iterator[Table]:
     title = "The cache on one node, from slowfs at 0.5 ms"
-    table = Table("cache", title, ["Case", "Seconds", "Bytes read", "Requests a file", "Result"])
+    table = Table(
+        "cache", title, ["Case", "Seconds", "Bytes read", "Requests a file", "Result"]
+    )
     data = bench.dataset("tiny")
     sizes = [path.stat().st_size for path in files_in(data)]
 
@@ -68,5 +72,10 @@ def run(bench: Bench) -> Iterator[Table]:
         times_read = counts["bytes_read"] / sum(sizes)
         add("eight jobs at once, cold", seconds, counts, f"read {times_read:.2f} times")
         seconds, counts = median("/common/set", "/frozen")
-        add("warm, immutable", seconds, counts, f"{'meets' if seconds < 0.1 else 'misses'} 0.1 s")
+        add(
+            "warm, immutable",
+            seconds,
+            counts,
+            f"{'meets' if seconds < 0.1 else 'misses'} 0.1 s",
+        )
     yield table

@@ -1,62 +1,15 @@
 """What going through Slurm adds: for a job that asks for nothing, and for one that stages."""
 
-import os
 import statistics
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from ..cluster import NOW, as_alice, cluster
 from ..report import Table
-from ..runner import REPOSITORY, Bench, Run
+from ..runner import Bench, Run
 
 JOBS_A_ROUND = 15
-NOW = "date +%s.%N"
-IDLE = 'while [ -n "$(squeue -h)" ]; do sleep 0.05; done; sleep 0.1'
-
-Timer = Callable[[str], float]
-
-
-@contextmanager
-def cluster(bench: Bench, profile: str, data: Path = REPOSITORY) -> Iterator[Timer]:
-    """Gives a function that runs a script, and returns the seconds to the last time it prints."""
-    settings = {
-        "PROFILE": profile,
-        "LAB": str(data),
-        "TOOLS": str(bench.target / "tools"),
-        "DISKS": str(bench.work),
-        "SCRATCH": "ext4:16G:500000",
-        "SETUP": "mkdir /slow",
-    }
-    command = [str(REPOSITORY / "tools/cluster.sh"), "bash", "-e"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command,
-        env=os.environ | settings,
-        stdin=pipe,
-        stdout=pipe,
-        text=True,
-        bufsize=1,
-    ) as shell:
-
-        def seconds(script: str) -> float:
-            assert shell.stdin and shell.stdout
-            print(
-                f"times=$(exec </dev/null; {NOW}; {script}); {IDLE}", file=shell.stdin
-            )
-            print("echo $times", file=shell.stdin)
-            times = sorted(map(float, shell.stdout.readline().split()))
-            if len(times) < 2:
-                sys.exit(f"bench: this failed in the cluster: {script}")
-            return times[-1] - times[0]
-
-        yield seconds
-
-
-def as_alice(script: str, host: str = "ctl") -> str:
-    return f"cluster-host run {host} alice sh -ec '{script}'"
 
 
 def verdict(added: float, goal: float, unit: str) -> str:
@@ -79,7 +32,11 @@ def asking_nothing(bench: Bench) -> Table:
         for case, script in cases.items():
             jobs = range(JOBS_A_ROUND * bench.rounds)
             pairs = [
-                (without(as_alice(script)), with_plugin(as_alice(script))) for _ in jobs
+                (
+                    without.seconds(as_alice(script)),
+                    with_plugin.seconds(as_alice(script)),
+                )
+                for _ in jobs
             ]
             plain, ours = (1000 * statistics.median(times) for times in zip(*pairs))
             table.add(case, plain, ours, verdict(ours - plain, 20, "ms"))
@@ -100,9 +57,9 @@ def staging(bench: Bench) -> Table:
     )
 
     def once(data: Path, script: str) -> Run:
-        with cluster(bench, "release", data) as seconds:
-            seconds(prepare)
-            return Run(seconds(script))
+        with cluster(bench, "release", data) as nodes:
+            nodes.output(prepare)
+            return Run(nodes.seconds(script))
 
     for kind in ["small", "large"]:
         data = bench.dataset(kind, 0.25)

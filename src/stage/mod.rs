@@ -19,6 +19,8 @@ use std::os::fd::AsFd;
 use crate::message::Result;
 use crate::node::{Job, Node};
 use crate::request::{Item, refuse_collisions};
+#[cfg(test)]
+pub use ledger::Claims;
 pub use publish::unseal;
 pub use status::{Amount, Copy, State, Status, Summary};
 pub use wait::wait;
