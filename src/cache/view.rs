@@ -151,9 +151,9 @@ fn in_lobby(scratch: &Scratch, dir: &Dir, work: impl FnOnce(&Dir) -> Result<()>)
         || while umount2(&lobby, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {};
     clear();
     parent.ensure(LOBBY, 0o700)?;
-    bind(&path_of(dir), &lobby, false).doing("make a bind mount")?;
-    let result = make_read_only(&lobby, true)
-        .doing("make a mount read-only")
+    let result = bind(&path_of(dir), &lobby, false)
+        .doing("make a bind mount")
+        .and_then(|()| make_read_only(&lobby, true).doing("make a mount read-only"))
         .and_then(|()| work(&parent.child(LOBBY)?));
     clear();
     let _ = fs::remove_dir(&lobby);

@@ -10,8 +10,9 @@ const ALL_THERE: &str = "cat /common/precious/{file,sub/file}";
 fn links_sealed_directories_deep_trees_and_other_uids_go_and_nothing_outside_does() {
     let cluster = Cluster::start();
     cluster.root().run(PRECIOUS).ok();
-    let script = "cd $SSTAGE_DIR; ln -s /common/precious link; mkdir -p sealed/in; chmod 0 sealed/in sealed
-        (for _ in {1..30}; do mkdir -p $(printf 'd/%.0s' {1..100}); cd -P $(printf 'd/%.0s' {1..100}); done)
+    let script =
+        "cd $SSTAGE_DIR; ln -s /common/precious link; mkdir -p sealed/in; chmod 0 sealed/in sealed
+        perl -e 'mkdir q(d) and chdir q(d) or die for 1..3000'
         echo made; sleep 999";
     let job = cluster.alice().sbatch("-w n1", script);
     job.wait_for("made");

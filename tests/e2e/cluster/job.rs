@@ -55,12 +55,12 @@ impl<'c> Job<'c> {
         self
     }
 
-    /// Runs it again, without the two minutes that Slurm would wait.
+    /// Runs it again, in seconds and not minutes. Any sooner, slurmd would refuse its credential.
     #[track_caller]
     pub fn requeue(&self) -> &Self {
         self.shell.run(&format!("scontrol requeue {}", self.id)).ok();
         eventually(&format!("job {} is queued again", self.id), || self.state() == "PENDING");
-        self.shell.run(&format!("scontrol update JobId={} StartTime=now", self.id)).ok();
+        self.shell.run(&format!("scontrol update JobId={} StartTime=now+3", self.id)).ok();
         self
     }
 
