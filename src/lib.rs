@@ -1,25 +1,59 @@
 //! Stages a Slurm job's data on node-local disks, checks storage at submission, and cleans up.
+//!
+//! The library's API is the [`copy`] engine and its error, [`Problem`]. The hidden modules serve
+//! sstage's own plugin, helpers and tests, and may change in any release.
 
-pub mod cache;
-pub mod check;
-pub mod clean;
-pub mod cli;
-pub mod config;
-pub mod container;
+// File work, which knows nothing of Slurm.
 pub mod copy;
-mod doctor;
+#[doc(hidden)]
+pub mod remove;
+#[doc(hidden)]
+pub mod walk;
+
+// What the site has, and what a job asks.
+#[doc(hidden)]
+pub mod config;
+#[doc(hidden)]
+pub mod request;
+#[doc(hidden)]
+pub mod volume;
+
+// At submission.
+#[doc(hidden)]
+pub mod check;
+
+// On a node. `hooks` is the way in, from the prolog to the epilog.
+mod cache;
+mod clean;
+#[doc(hidden)]
+pub mod container;
+#[doc(hidden)]
 pub mod hooks;
-pub mod installed;
-pub mod logging;
-pub mod message;
-pub mod node;
+mod node;
+mod stage;
+
+// On the controller, when the job has ended.
+#[doc(hidden)]
 pub mod prune;
+
+// The command.
+#[doc(hidden)]
+pub mod cli;
+mod doctor;
+
+// Plumbing.
+#[doc(hidden)]
+pub mod installed;
+#[doc(hidden)]
+pub mod logging;
+#[doc(hidden)]
+pub mod message;
 #[cfg(test)]
 mod released_formats;
-pub mod remove;
-pub mod request;
-pub mod stage;
+#[doc(hidden)]
 pub mod stored;
+#[doc(hidden)]
 pub mod sys;
-pub mod volume;
-pub mod walk;
+
+#[doc(inline)]
+pub use message::{Problem, Result};

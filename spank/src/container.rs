@@ -87,7 +87,7 @@ pub fn hide_scratch_if_unseen(spank: &SpankHandle) -> Result<()> {
     if container::pyxis_shows(
         scratch.as_ref(),
         list.as_bytes(),
-        &sstage::node::usable_config().containers,
+        &sstage::hooks::usable_config().containers,
     ) {
         return Ok(());
     }

@@ -15,7 +15,7 @@ pub fn prolog(spank: &SpankHandle) -> Result<()> {
 }
 
 pub fn epilog(spank: &SpankHandle) -> Result<()> {
-    let stage_out = sstage::node::usable_config().scratch.stage_out_timeout;
+    let stage_out = sstage::hooks::usable_config().scratch.stage_out_timeout;
     run_helper(spank, "epilog", stage_out.0 + EPILOG_MARGIN)
 }
 

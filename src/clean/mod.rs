@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use crate::cache;
 use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Record, Scratch};
-use crate::stage::{Copy, State, Status};
+use crate::stage::{CopyDir, State, Status};
 use crate::sys::command::patience;
-pub use kept::{Kept, Note};
-pub use leftovers::{Leftover, Patience, collect, find};
+pub use kept::Kept;
+#[cfg(test)]
+pub use kept::Note;
+pub use leftovers::{Patience, collect, find};
 pub use tmp::Sweep;
 
 /// Held by whoever ends the job.
@@ -51,8 +53,8 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
 }
 
 fn stop_copies(job: &Job) -> Result<Vec<Status>> {
-    let (copies, began) = (Copy::all(job)?, Instant::now());
-    while copies.iter().any(Copy::is_alive) && began.elapsed() < STOP_PATIENCE {
+    let (copies, began) = (CopyDir::all(job)?, Instant::now());
+    while copies.iter().any(CopyDir::is_alive) && began.elapsed() < STOP_PATIENCE {
         std::thread::sleep(patience(began));
     }
     Ok(copies.iter().filter_map(|copy| copy.status().ok()).collect())

@@ -16,6 +16,7 @@ use crate::message::{Context, Problem, Result};
 use crate::node::{Dir, Node, Record, path_of, processes};
 use crate::stage::unseal;
 use crate::sys::{self, Owner, Unprivileged, process};
+use crate::volume::{Mount, MountTable};
 use crate::{remove, walk};
 
 const HEAP: &str = ".sstage-swept-";
@@ -77,7 +78,18 @@ impl<'a> Sweep<'a> {
     }
 
     fn dirs(&self) -> impl Iterator<Item = Dir> {
-        self.node.config.tmp.sweep.iter().filter_map(|path| Dir::open(path).ok())
+        // On shared storage, the user's jobs on other nodes may need what is there.
+        let mounts = MountTable::read().unwrap_or_default();
+        let is_own = move |path: &Path| {
+            mounts.holding(&mounts.resolve_local_links(path)).is_some_and(Mount::is_local)
+        };
+        self.node
+            .config
+            .tmp
+            .sweep
+            .iter()
+            .filter(move |path| is_own(path))
+            .filter_map(|path| Dir::open(path).ok())
     }
 
     fn goes(

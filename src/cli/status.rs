@@ -8,7 +8,7 @@ use super::Global;
 use crate::clean::Kept;
 use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Scratch};
-use crate::stage::{Amount, Copy, State, Status};
+use crate::stage::{Amount, CopyDir, State, Status};
 
 /// Show what each job holds on this node, and how its copy stands
 #[derive(clap::Args)]
@@ -90,7 +90,7 @@ fn job_row(job: &Job) -> Result<JobRow> {
         user: shown(&*record.job.user).to_string(),
         scratch: record.scratch_inode.map(|_| shown(&record.scratch_path()).to_string()),
         ending: job.is_ending(),
-        copies: Copy::all(job)?
+        copies: CopyDir::all(job)?
             .iter()
             .map(|copy| copy.status().map(copy_row))
             .collect::<Result<_>>()?,

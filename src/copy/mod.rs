@@ -29,7 +29,7 @@ use std::path::{Path, PathBuf};
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
 pub use nix::sys::stat::FileStat;
-pub use sample::{Forecast, forecast};
+pub(crate) use sample::{Forecast, forecast};
 pub use source::{run, survey};
 
 use crate::message::{Problem, Result};

@@ -12,7 +12,8 @@ use std::path::Path;
 
 use crate::clean::{self, Patience};
 use crate::message::{Problem, Result};
-use crate::node::{Arrival, Node, Scratch};
+pub use crate::node::{Arrival, usable_config};
+use crate::node::{Node, Scratch};
 use crate::request::Request;
 use crate::stored::Bytes;
 use crate::{logging, sys};

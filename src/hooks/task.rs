@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::message::{Context, Problem, Result, shown};
 use crate::node::{self, Arrival, Job, Node, Record};
 use crate::request::Request;
-use crate::stage::{self, Copy, State, Step, Summary};
+use crate::stage::{self, CopyDir, State, Step, Summary};
 use crate::stored::Bytes;
 use crate::sys::channel::Channel;
 use crate::{cache, logging};
@@ -181,7 +181,7 @@ fn begin(
     request: &Request,
     node: &Node,
     step: Step,
-) -> Result<(Job, Record, Vec<Copy>)> {
+) -> Result<(Job, Record, Vec<CopyDir>)> {
     let (job, _) = node.enrol(&task.job)?;
     let _lock = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;

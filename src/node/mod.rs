@@ -3,6 +3,7 @@
 mod dir;
 mod job;
 pub mod processes;
+mod room;
 mod scratch;
 
 use std::path::{Path, PathBuf};
@@ -11,7 +12,8 @@ use crate::config::{self, Config};
 use crate::message::{Context, Problem, Result};
 pub use dir::{Dir, Lock, path_of};
 pub use job::{Arrival, Job, Record};
-pub use scratch::{Room, Scratch};
+pub use room::Room;
+pub use scratch::Scratch;
 
 const STATE_ROOT: &str = "/var/lib/sstage";
 const LAST_GOOD_CONFIG: &str = "last-good.toml";

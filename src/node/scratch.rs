@@ -3,17 +3,15 @@
 //! Nothing is deleted in place. It is renamed into the trash, which a detached process empties.
 
 use std::ffi::OsStr;
-use std::ops::{Add, Sub};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
-use serde::{Deserialize, Serialize};
 
-use super::{Arrival, Dir, Lock, Record, absent_is_none};
+use super::{Arrival, Dir, Lock, Record, Room, absent_is_none};
 use crate::config::Config;
 use crate::config::units::Share;
 use crate::message::{Context, Problem, Result, shown};
@@ -45,7 +43,12 @@ impl Scratch {
         }
         let scratch = Self { root, own, is_ram };
         // Made now, as they are needed most when the disk is full.
-        scratch.trash().and(scratch.backups()).and(scratch.kept()).and(scratch.work())?;
+        scratch
+            .trash()
+            .and(scratch.backups())
+            .and(scratch.kept())
+            .and(scratch.cache())
+            .and(scratch.work())?;
         Ok(scratch)
     }
 
@@ -88,10 +91,6 @@ impl Scratch {
         let root = Dir::open(path)?;
         let is_roots = |own: &Dir| own.about().is_ok_and(|about| about.uid() == 0);
         Ok(root.child(OWN).ok().filter(is_roots).map(|own| Self { root, own, is_ram }))
-    }
-
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.root.as_fd(), self.own.as_fd()]
     }
 
     /// Copies in progress, which no task can see.
@@ -252,49 +251,4 @@ fn unique_suffix() -> String {
         SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos(),
         std::process::id()
     )
-}
-
-/// Space on the scratch disk. Its arithmetic stops at zero and at the largest number.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Room {
-    pub bytes: u64,
-    pub inodes: u64,
-}
-
-impl Room {
-    pub fn fits_in(self, other: Self) -> bool {
-        self.bytes <= other.bytes && self.inodes <= other.inodes
-    }
-
-    pub fn divided_by(self, parts: u64) -> Self {
-        Self { bytes: self.bytes / parts, inodes: self.inodes / parts }
-    }
-}
-
-impl Add for Room {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes.saturating_add(other.bytes),
-            inodes: self.inodes.saturating_add(other.inodes),
-        }
-    }
-}
-
-impl Sub for Room {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes.saturating_sub(other.bytes),
-            inodes: self.inodes.saturating_sub(other.inodes),
-        }
-    }
-}
-
-impl std::iter::Sum for Room {
-    fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
-        rooms.fold(Self::default(), Add::add)
-    }
 }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Copy;
+use super::CopyDir;
 use crate::cache::Key;
 use crate::message::Result;
 use crate::node::{Lock, Node, Room};
@@ -83,7 +83,7 @@ impl<'a> Ledger<'a> {
                 .job(claim.job)
                 .ok()
                 .flatten()
-                .and_then(|job| Copy::open(&job, claim.copy).ok());
+                .and_then(|job| CopyDir::open(&job, claim.copy).ok());
             (claim.job, claim.copy) != (mine.job, mine.copy)
                 && copy.is_some_and(|copy| copy.is_alive())
         });

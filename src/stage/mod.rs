@@ -22,7 +22,7 @@ use crate::request::{Item, refuse_collisions};
 #[cfg(test)]
 pub use ledger::Claims;
 pub use publish::unseal;
-pub use status::{Amount, Copy, State, Status, Summary};
+pub use status::{Amount, CopyDir, State, Status, Summary};
 pub use wait::wait;
 
 /// What only a step can tell of its job.
@@ -35,9 +35,9 @@ pub struct Step {
 
 /// Starts a copy of the `items` that no copy has yet, and returns the copies that hold them all.
 /// The caller holds the job's lock.
-pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Result<Vec<Copy>> {
-    let mut copies: Vec<(Copy, Vec<Item>)> = Vec::new();
-    for copy in Copy::all(job)? {
+pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Result<Vec<CopyDir>> {
+    let mut copies: Vec<(CopyDir, Vec<Item>)> = Vec::new();
+    for copy in CopyDir::all(job)? {
         // Once a step has been told of a failure, a later step may try again.
         let was_told =
             copy.first_listener().is_some_and(|first| step.is_some_and(|step| step.id != first));
@@ -51,14 +51,14 @@ pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Resu
     let known_before = known.len();
     items.iter().for_each(|item| crate::request::add_once(&mut known, item.clone()));
     copies.retain(|(_, held)| held.iter().any(|item| items.contains(item)));
-    let mut copies: Vec<Copy> = copies.into_iter().map(|(copy, _)| copy).collect();
+    let mut copies: Vec<CopyDir> = copies.into_iter().map(|(copy, _)| copy).collect();
 
     if let new @ [_, ..] = &known[known_before..] {
         if let Some(fault) = &node.config_fault {
             return Err(fault.clone());
         }
         refuse_collisions(&known)?;
-        let copy = Copy::add(job)?;
+        let copy = CopyDir::add(job)?;
         start(node, job, &copy, Status::new(new.to_vec()), step)?;
         copies.push(copy);
     }
@@ -66,11 +66,10 @@ pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Resu
 }
 
 /// The supervisor inherits the lock, so the copy counts as alive from here on.
-fn start(node: &Node, job: &Job, copy: &Copy, status: Status, step: Option<Step>) -> Result<()> {
+fn start(node: &Node, job: &Job, copy: &CopyDir, status: Status, step: Option<Step>) -> Result<()> {
     let alive = copy.lock()?;
     copy.save(&status)?;
     let keep = [node.state.as_fd(), job.dir.as_fd(), copy.dir.as_fd(), alive.as_fd()];
-    crate::sys::detach(&keep, || {
-        supervisor::run(node, job, copy, status, step.and_then(|step| step.memory))
-    })
+    let charge = supervisor::Charge { node, job, copy, memory: step.and_then(|step| step.memory) };
+    crate::sys::detach(&keep, || charge.supervise(status))
 }

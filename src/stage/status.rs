@@ -15,12 +15,12 @@ const ALIVE: &str = "alive";
 const LISTENER: &str = "first-listener";
 
 /// One copy's directory, inside its job's.
-pub struct Copy {
+pub struct CopyDir {
     pub number: u32,
     pub(super) dir: Dir,
 }
 
-impl Copy {
+impl CopyDir {
     pub fn all(job: &Job) -> Result<Vec<Self>> {
         job.dir.numbers()?.into_iter().map(|number| Self::open(job, number)).collect()
     }

@@ -12,7 +12,7 @@ use super::plan::{Plan, Survey};
 use super::publish::{Parcel, publish};
 use super::reserve::Limits;
 use super::watch::{Errand, Watch};
-use super::{Amount, Copy, State, Status, Summary};
+use super::{Amount, CopyDir, State, Status, Summary};
 use crate::cache;
 use crate::copy;
 use crate::message::{Problem, Result, shown};
@@ -21,73 +21,74 @@ use crate::request::Item;
 use crate::sys::Owner;
 use crate::volume::MountTable;
 
-pub fn run(node: &Node, job: &Job, copy: &Copy, status: Status, memory: Option<u64>) {
-    let conclude = |result: Result<Summary>| {
-        let state = match result {
+/// The copy that a supervisor is started for.
+#[derive(Clone, Copy)]
+pub struct Charge<'a> {
+    pub node: &'a Node,
+    pub job: &'a Job,
+    pub copy: &'a CopyDir,
+    /// The job's memory on this node, where that is known and limited.
+    pub memory: Option<u64>,
+}
+
+impl Charge<'_> {
+    pub fn supervise(self, status: Status) {
+        let state = match self.attempt(&status) {
             Err(problem) if problem.is(Errno::ECANCELED) => {
                 return log::info!("staging stopped: {problem}");
             }
             Err(problem) => State::Failed { problem },
             Ok(summary) => State::Ready { summary },
         };
-        log::log!(
-            if matches!(state, State::Failed { .. }) { log::Level::Warn } else { log::Level::Info },
-            "{state}"
-        );
-        copy.save(&Status { state, ..status.clone() })
+        let has_failed = matches!(state, State::Failed { .. });
+        log::log!(if has_failed { log::Level::Warn } else { log::Level::Info }, "{state}");
+        self.copy
+            .save(&Status { state, ..status })
             .unwrap_or_else(|problem| log::error!("{problem}"));
-    };
-    let opened = job
-        .record()
-        .and_then(|record| Ok((Scratch::open(&record.scratch_root, &node.config)?, record)));
-    let (scratch, record) = match opened {
-        Ok(opened) => opened,
-        Err(problem) => return conclude(Err(problem)),
-    };
-    let work_name = format!("{}.{}.{}", job.id, copy.number, std::process::id());
-    let result = watch_over(node, job, &scratch, &record, copy, status.clone(), memory, &work_name);
-    let discarded = scratch.work().and_then(|work| scratch.discard(work, &work_name));
-    conclude(result);
-    let emptying = discarded.and_then(|()| scratch.start_emptying_trash());
-    emptying.map(drop).unwrap_or_else(|problem| log::warn!("{problem}"));
-}
+    }
 
-#[allow(clippy::too_many_arguments)]
-fn watch_over(
-    node: &Node,
-    job: &Job,
-    scratch: &Scratch,
-    record: &Record,
-    copy: &Copy,
-    status: Status,
-    memory: Option<u64>,
-    work_name: &str,
-) -> Result<Summary> {
-    let began = Instant::now();
-    let statuses: Vec<Status> =
-        Copy::all(job)?.iter().filter_map(|copy| copy.status().ok()).collect();
-    let held = statuses.iter().map(|status| match &status.state {
-        State::Ready { summary } => summary.room,
-        _ => Room::default(),
-    });
-    let limits = Limits {
-        max_files: node.config.scratch.max_files,
-        memory: memory.filter(|_| scratch.is_ram),
-        held: held.sum(),
-    };
-    let standing = statuses.iter().filter(|status| !matches!(status.state, State::Failed { .. }));
-    let all_items: Vec<Item> = standing.flat_map(|status| status.items.clone()).collect();
-    let items = status.items.clone();
+    fn attempt(self, status: &Status) -> Result<Summary> {
+        let record = self.job.record().map_err(|problem| problem.hint("submit the job again"))?;
+        let scratch = Scratch::open(&record.scratch_root, &self.node.config)?;
+        // It also names what a killed supervisor of this copy left.
+        let prefix = format!("{}.{}.", self.job.id, self.copy.number);
+        scratch.discard_work(&prefix)?;
+        let name = format!("{prefix}{}", std::process::id());
+        let work = scratch.fresh_work_dir(&name, record.job.uid, record.job.gid);
+        let result = work.and_then(|work| self.stage(status, &scratch, &record, work));
+        // By its own name, as the job may have been requeued meanwhile.
+        let freed =
+            scratch.discard(scratch.work()?, name).and_then(|()| scratch.start_emptying_trash());
+        freed.map(drop).unwrap_or_else(|problem| log::warn!("{problem}"));
+        result
+    }
 
-    let watch = Watch::new(node, job, scratch, copy, status, limits)?;
-    let owner = Owner::look_up(record.job.uid, record.job.gid)?;
-    // What a killed supervisor of this copy left.
-    scratch.discard_work(&format!("{}.{}.", job.id, copy.number))?;
-    let work = scratch.fresh_work_dir(work_name, record.job.uid, record.job.gid)?;
-    let mut supervisor = Supervisor { watch, owner, record, work, summary: Summary::default() };
-    supervisor.stage(items, &all_items)?;
-    Ledger::open(node, &supervisor.watch.claim)?.post(None)?;
-    Ok(Summary { seconds: began.elapsed().as_secs_f64(), ..supervisor.summary })
+    fn stage(
+        self,
+        status: &Status,
+        scratch: &Scratch,
+        record: &Record,
+        work: Dir,
+    ) -> Result<Summary> {
+        let began = Instant::now();
+        let (mut held, mut all_items) = (Room::default(), Vec::new());
+        for other in CopyDir::all(self.job)?.iter().filter_map(|copy| copy.status().ok()) {
+            match other.state {
+                State::Failed { .. } => continue,
+                State::Ready { summary } => held = held + summary.room,
+                _ => {}
+            }
+            all_items.extend(other.items);
+        }
+        let memory = self.memory.filter(|_| scratch.is_ram);
+        let limits = Limits { max_files: self.node.config.scratch.max_files, memory, held };
+        let watch = Watch::new(self, scratch, status.clone(), limits)?;
+        let owner = Owner::look_up(record.job.uid, record.job.gid)?;
+        let mut supervisor = Supervisor { watch, owner, record, work, summary: Summary::default() };
+        supervisor.stage(status.items.clone(), &all_items)?;
+        Ledger::open(self.node, &supervisor.watch.claim)?.post(None)?;
+        Ok(Summary { seconds: began.elapsed().as_secs_f64(), ..supervisor.summary })
+    }
 }
 
 struct Supervisor<'a> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Copy, State, Status, Step, Summary};
+use super::{CopyDir, State, Status, Step, Summary};
 use crate::message::{Problem, Result};
 use crate::node::{Job, Node};
 use crate::sys::command::patience;
@@ -13,7 +13,7 @@ const MAX_ATTEMPTS: u32 = 3;
 pub fn wait(
     node: &Node,
     job: &Job,
-    copy: &Copy,
+    copy: &CopyDir,
     step: Step,
     mut report: impl FnMut(&State) -> Result<()>,
 ) -> Result<Summary> {
@@ -33,7 +33,7 @@ pub fn wait(
     }
 }
 
-fn revive(node: &Node, job: &Job, copy: &Copy, step: Step) -> Result<()> {
+fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Step) -> Result<()> {
     if job.is_ending() {
         return Err(Problem::new("the job ended before its data was staged"));
     }

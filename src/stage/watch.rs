@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 
 use super::ledger::{Claim, Ledger, fair_share, must_give_way_to};
 use super::reserve::Limits;
+use super::supervisor::Charge;
 use super::worker::{self, Allowance, Beat, Desk, Report};
-use super::{Copy, State, Status};
+use super::{CopyDir, State, Status};
 use crate::message::{Problem, Result};
 use crate::node::{Job, Node, Room, Scratch};
 use crate::sys::Owner;
@@ -32,7 +33,7 @@ pub struct Watch<'a> {
     pub(super) used: Room,
     /// The other copies, as of the last tick.
     pub(super) others: Vec<Claim>,
-    copy: &'a Copy,
+    copy: &'a CopyDir,
     status: Status,
     volume: Option<&'a Volume>,
     allowance: Allowance,
@@ -50,10 +51,8 @@ pub struct Errand<'a> {
 
 impl<'a> Watch<'a> {
     pub fn new(
-        node: &'a Node,
-        job: &'a Job,
+        Charge { node, job, copy, .. }: Charge<'a>,
         scratch: &'a Scratch,
-        copy: &'a Copy,
         status: Status,
         limits: Limits,
     ) -> Result<Self> {

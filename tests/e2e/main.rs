@@ -10,6 +10,7 @@ mod datasets;
 mod docs;
 mod doctor;
 mod harness;
+mod helpers;
 mod prune;
 mod sharing;
 mod slow;

@@ -244,3 +244,15 @@ fn the_prolog_starts_the_copy_with_the_users_groups() {
         cluster.alice().spawn("salloc -w n2 --stage-to-scratch=/common/team sleep 999");
     cluster.node("n2").eventually("stat -c %U /scratch/1/team/file").stdout_is("alice");
 }
+
+#[test]
+fn a_terminal_gets_a_bar_that_is_erased_for_the_summary() {
+    let cluster = Cluster::start();
+    let slow = Slow::gated(&cluster);
+    let srun = cluster
+        .alice()
+        .spawn("sleep 999 | script -qec 'srun --pty --stage-to-scratch=/slow/set true' /dev/null");
+    srun.wait_for("[##########          ] staging: 1 file, 6 B of 2 files, 11 B");
+    slow.release();
+    srun.wait_for("\r\x1b[Ksstage: staged 2 files");
+}

@@ -1,0 +1,50 @@
+//! Space on the scratch disk, in bytes and inodes.
+
+use std::ops::{Add, Sub};
+
+use serde::{Deserialize, Serialize};
+
+/// Its arithmetic stops at zero and at the largest number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl Room {
+    pub fn fits_in(self, other: Self) -> bool {
+        self.bytes <= other.bytes && self.inodes <= other.inodes
+    }
+
+    pub fn divided_by(self, parts: u64) -> Self {
+        Self { bytes: self.bytes / parts, inodes: self.inodes / parts }
+    }
+}
+
+impl Add for Room {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            inodes: self.inodes.saturating_add(other.inodes),
+        }
+    }
+}
+
+impl Sub for Room {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_sub(other.bytes),
+            inodes: self.inodes.saturating_sub(other.inodes),
+        }
+    }
+}
+
+impl std::iter::Sum for Room {
+    fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
+        rooms.fold(Self::default(), Add::add)
+    }
+}
