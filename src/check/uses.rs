@@ -20,7 +20,7 @@ pub const CACHE_VARIABLES: &str = "HF_DATASETS_CACHE HF_HOME HF_HUB_CACHE NCCL_D
     WANDB_DIR XDG_CACHE_HOME";
 
 /// Programs whose arguments are text, or questions that may be answered with no.
-const TEXT_ONLY: &str = ": [ alias echo egrep eval exit grep logger mail pgrep pkill printf \
+const TEXT_ONLY: &str = ": [ alias df echo egrep eval exit grep logger mail pgrep pkill printf \
     set test trap unset";
 /// Programs after which a path may mean something else.
 const OTHER_VIEWS: &str = "apptainer bwrap ch-run chroot docker enroot podman podman-hpc proot \
@@ -123,8 +123,10 @@ fn of_flags(arguments: &[String]) -> Vec<Use> {
         let writes = if dashes.is_empty() { WRITE_KEYS } else { WRITE_FLAGS };
         let (flag, path) = (format!("{key}{joint}"), as_path(value)?);
         if among(&name, writes) || among(last, writes) {
-            // A program may start a relative path wherever it likes.
-            Some(Use { is_sure: path.starts_with('/'), ..Use::sure(Role::Result, &flag, &path) })
+            // A program may start a relative path wherever it likes, and `data.dirpath` is read.
+            let is_sure =
+                path.starts_with('/') && !name.split('.').any(|part| among(part, "data dataset"));
+            Some(Use { is_sure, ..Use::sure(Role::Result, &flag, &path) })
         } else if among(&format!("{dashes}{name}"), LIKELY_WRITES) && path.starts_with('/') {
             Some(Use::likely(Role::Result, &flag, &path))
         } else {

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::site::{Site, Storage, follow_links, real_path};
+use super::files::{follow_links, real_path};
+use super::site::{Site, Storage};
 use super::text::{UNKNOWN, absolute, is_known, is_literal, may_overlap};
 use crate::container::mounts::Entry;
 use crate::message::Problem;

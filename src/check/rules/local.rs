@@ -4,9 +4,10 @@ use std::path::Path;
 
 use super::writes::{described, write_elsewhere};
 use super::{Found, Scope};
+use crate::check::files::real_path;
 use crate::check::launch::Launch;
 use crate::check::options::Client;
-use crate::check::site::{Class, real_path};
+use crate::check::site::Class;
 use crate::check::text::{absolute, among, is_known, last_name, may_overlap};
 use crate::check::uses::{Role, Use, unwrapped};
 use crate::check::view::{Spot, is_settled};

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::local::in_scratch;
 use super::{Found, Scope};
+use crate::check::files::real_path;
 use crate::check::launch::Landed;
 use crate::check::options::Client;
-use crate::check::site::{Class, real_path};
+use crate::check::site::Class;
 use crate::check::text::{UNKNOWN, among, is_known, nearest};
 use crate::check::uses::Role;
 use crate::check::view::{Bind, Landing, is_settled};

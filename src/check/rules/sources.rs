@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use nix::unistd::AccessFlags as May;
 
 use super::{Found, Scope};
+use crate::check::files::{denies, matches_nothing, nearest_path, real_path};
 use crate::check::launch::Launch;
 use crate::check::options::Client;
-use crate::check::site::{Class, Presence, denies, matches_nothing, nearest_path, real_path};
+use crate::check::site::{Class, Presence};
 use crate::check::text::{absolute, among, last_name, may_overlap};
 use crate::check::uses::unwrapped;
 use crate::check::view::{Bind, is_settled};

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::{Found, Scope};
-use crate::check::site::{self, Class, Presence};
+use crate::check::files;
+use crate::check::site::{Class, Presence};
 use crate::check::text::last_name;
 use crate::check::uses::{Role, Use};
 use crate::check::view::{Spot, is_settled};
@@ -82,12 +83,16 @@ pub fn missing_log_directory(scope: &Scope) -> Vec<Found> {
 
 pub fn nearly_full(scope: &Scope) -> Vec<Found> {
     let judge = |(_, spot): (&Use, &Spot)| {
-        let is_open = spot.storage.class != Class::NodeLocal
-            && spot.storage.root.parent().is_some()
-            && why_read_only(spot).is_none();
-        let space = site::space(
-            Some(&*spot.path).filter(|_| is_open && spot.storage.mount_point.parent().is_some())?,
-        )?;
+        let storage = &spot.storage;
+        let is_volume = storage.is_shared()
+            || storage.class == Class::Unknown && storage.root.parent().is_some();
+        if !is_volume
+            || why_read_only(spot).is_some()
+            || !scope.site.is_first_look_at(&storage.mount_point)
+        {
+            return None;
+        }
+        let space = files::space(&spot.path)?;
         let left = if space.free_bytes < (space.bytes / LAST_PART).min(PLENTY_OF_BYTES) {
             format!("{} of {}", bytes(space.free_bytes), bytes(space.bytes))
         } else if space.free_inodes < (space.inodes / LAST_PART).min(PLENTY_OF_INODES) {

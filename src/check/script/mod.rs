@@ -8,7 +8,7 @@ mod words;
 use std::rc::Rc;
 
 use brush_parser::ast::Program;
-use brush_parser::{ParserOptions, parse_tokens, uncached_tokenize_str};
+use brush_parser::{ParserOptions, Token, parse_tokens, uncached_tokenize_str};
 
 use super::text::{UNKNOWN, among, last_name};
 use crate::message::{Problem, Result, bytes};
@@ -19,6 +19,9 @@ pub const MAX_BYTES: usize = 1 << 20;
 pub const MAX_COMMANDS: usize = 20_000;
 /// The parser recurses into brackets, and its time can double with each.
 const MAX_NESTING: usize = 12;
+
+/// It recurses into `if`, `elif`, `case` and loops too, but only the stack pays for those.
+const MAX_BLOCKS: usize = 300;
 
 const SHELLS: &str = "sh bash dash ksh zsh";
 
@@ -59,20 +62,27 @@ pub fn is_shell(program: &str) -> bool {
 }
 
 fn parse(text: &str) -> Option<Program> {
-    let mut depths = text.bytes().scan(0usize, |depth, byte| {
-        match byte {
-            b'(' | b'{' => *depth += 1,
-            b')' | b'}' => *depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        Some(*depth)
-    });
-    if depths.any(|depth| depth > MAX_NESTING) {
+    let brackets = text.bytes().map(|byte| (b"({".contains(&byte), b")}".contains(&byte)));
+    if depth(brackets) > MAX_NESTING {
         return None;
     }
     let options = ParserOptions::default();
     let tokens = uncached_tokenize_str(text, &options.tokenizer_options()).ok()?;
-    parse_tokens(&tokens, &options).ok()
+    let words = tokens.iter().map(Token::to_str);
+    let blocks = words.map(|word| {
+        (matches!(word, "if" | "elif" | "case" | "do"), matches!(word, "fi" | "esac" | "done"))
+    });
+    (depth(blocks) <= MAX_BLOCKS).then(|| parse_tokens(&tokens, &options).ok())?
+}
+
+/// The deepest level reached by steps that each may open or close one.
+fn depth(steps: impl Iterator<Item = (bool, bool)>) -> usize {
+    let mut level = 0usize;
+    let levels = steps.map(|(opens, closes)| {
+        level = (level + usize::from(opens)).saturating_sub(closes.into());
+        level
+    });
+    levels.max().unwrap_or(0)
 }
 
 /// A template's unfilled `<account>` would read as two redirections.

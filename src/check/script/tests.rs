@@ -94,6 +94,7 @@ fn text_is_a_command_only_where_the_shell_makes_it_one() {
 fn a_script_that_explodes_ends_quickly() {
     assert_eq!(runs(&format!("A=x\n{}run $A", "A=$A$A$A$A\n".repeat(8))), ["?"]);
     assert_eq!(runs(&format!("run {}x{}", "$(".repeat(5000), ")".repeat(5000))), [""; 0]);
+    assert_eq!(runs(&format!("{}run{}", "if :; then ".repeat(5000), "; fi".repeat(5000))), [""; 0]);
     let refusal = |script: &[u8]| commands(script, Variables::default()).unwrap_err().cause;
     assert!(refusal(b"f() { f; f; f; f; f; }; f").contains("20000 commands"));
     assert!(refusal(&vec![b'#'; MAX_BYTES + 1]).contains("1.0 MiB"));

@@ -54,6 +54,7 @@ fn a_write_that_is_only_likely_is_a_warning() {
         ("srun bash -c t␣--save␣@/datasets/a", "--save @/datasets/a"),
         ("srun -D @/datasets t --save out", "really @/datasets/out"),
         ("srun touch @/datasets/a", "touch"),
+("srun t data.dirpath=@/datasets/mnist", "data.dirpath="),
         ("srun -M other t --save @/datasets/a", "--save"),
     ]);
 }
