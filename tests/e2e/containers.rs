@@ -117,3 +117,12 @@ fn a_staged_path_is_whole_before_pyxis_looks_for_it() {
         .says("started")
         .never_says("warning");
 }
+
+#[test]
+fn cached_data_is_in_the_container_and_read_only_there() {
+    let cluster = with_apptainer().start();
+    let look = "apptainer exec /pfs/image sh -c 'cat $SSTAGE_DIR/a/file; echo >$SSTAGE_DIR/a/file'";
+    let ran = cluster.alice().run(&format!("srun --stage-to-scratch=/common/a::cache {look}"));
+    ran.fails().says("Read-only file system").stdout_is("in-a");
+    cluster.assert_clean();
+}

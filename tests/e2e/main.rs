@@ -11,6 +11,7 @@ mod docs;
 mod doctor;
 mod harness;
 mod helpers;
+mod limits;
 mod prune;
 mod sharing;
 mod slow;

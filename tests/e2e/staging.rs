@@ -3,6 +3,8 @@
 use crate::cluster::Cluster;
 use crate::slow::{Slow, wait_for_copies};
 
+const HELPERS: &str = "Prolog=/usr/libexec/sstage/prolog\nEpilog=/usr/libexec/sstage/epilog";
+
 fn cluster_with_data() -> Cluster {
     let cluster = Cluster::start();
     add_data(&cluster);
@@ -53,10 +55,17 @@ fn it_works_with_an_extern_step() {
 
 #[test]
 fn it_works_with_the_helpers_listed_as_prolog_and_epilog_too() {
-    let helpers = "Prolog=/usr/libexec/sstage/prolog\nEpilog=/usr/libexec/sstage/epilog";
-    let cluster = Cluster::builder().slurm_conf(helpers).start();
+    let cluster = Cluster::builder().slurm_conf(HELPERS).start();
     two_nodes_stage_and_free(&cluster);
     assert_eq!(cluster.syslog("n1").matches("job=1 uid=2001 node=n1: staged").count(), 1);
+}
+
+#[test]
+fn the_helpers_alone_serve_where_slurm_skips_the_plugins_prolog() {
+    // RunInJob came in 24.05. Before it, the helpers are at least run beside an extern step.
+    let flags = "case $(sinfo -V) in *' 2'[23].*) flag=Contain ;; *) flag=RunInJob ;; esac
+        echo PrologFlags=$flag >>/etc/slurm/slurm.conf";
+    two_nodes_stage_and_free(&Cluster::builder().slurm_conf(HELPERS).setup(flags).start());
 }
 
 #[test]

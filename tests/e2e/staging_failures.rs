@@ -289,3 +289,13 @@ fn on_a_ram_disk_staging_stays_within_the_jobs_memory() {
         .completed();
     cluster.assert_clean();
 }
+
+#[test]
+fn a_required_plugin_refuses_and_fails_jobs_as_an_optional_one_does() {
+    let cluster = Cluster::builder()
+        .setup("sed -i s/^optional/required/ /usr/share/sstage/plugstack.conf")
+        .start();
+    cluster.alice().try_sbatch("--stage-to-scratch=/etc:../x", SCRIPT).exits(1).says("holds `..`");
+    fails_with(&cluster, "--storage-checks=off --stage-to-scratch=/missing", "No such file");
+    cluster.assert_clean();
+}
