@@ -52,11 +52,12 @@ pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report>
     let mut findings = vec![check_config(&loaded, config_file)];
     // The defaults would be judged in place of what the admin meant.
     let Ok(config) = loaded else {
-        let roles = slurm::roles(&host, Slurm::ask(&Config::default(), patience).ok().as_ref());
+        let roles =
+            slurm::roles(&host, Slurm::ask(&Config::default(), &host, patience).ok().as_ref());
         return Ok(Report { host, roles, findings });
     };
 
-    let slurm = Slurm::ask(&config, patience);
+    let slurm = Slurm::ask(&config, &host, patience);
     let site =
         Site { roles: slurm::roles(&host, slurm.as_ref().ok()), config, installed, patience };
     match slurm {

@@ -36,7 +36,7 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    pub fn ask(config: &Config, patience: Duration) -> Result<Self> {
+    pub fn ask(config: &Config, host: &str, patience: Duration) -> Result<Self> {
         let scontrol = |args: &[&str]| {
             let ran = command::run(config.slurm_command("scontrol").args(args), b"", patience)?;
             let [answer, errors] = [&ran.stdout, &ran.stderr]
@@ -54,7 +54,10 @@ impl Slurm {
             })?;
         let settings = scontrol(&["show", "config"])
             .map_err(|problem| problem.hint("check that slurmctld runs, with `scontrol ping`"))?;
-        let has_node_here = scontrol(&["show", "aliases"]).is_ok_and(|names| !names.is_empty());
+        // Unless it is given the name, scontrol settles for any node that /etc/hosts ties to it.
+        let host = host.split('.').next().unwrap_or(host);
+        let has_node_here =
+            scontrol(&["show", "aliases", host]).is_ok_and(|names| !names.is_empty());
         Ok(Self { release, settings, has_node_here })
     }
 
