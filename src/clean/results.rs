@@ -13,7 +13,7 @@ use crate::copy::{self, Control, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, shown};
 use crate::node::{Node, Record};
 use crate::request::{Output, TMP_DIR};
-use crate::stage::Amount;
+use crate::stage::Copied;
 use crate::sys::{Owner, Unprivileged, process};
 use crate::volume::MountTable;
 
@@ -26,7 +26,7 @@ pub fn copy_out(node: &Node, record: &Record) -> Result<()> {
     }
     let owner = Owner::look_up(record.job.uid, record.job.gid)?;
     let limit = super::deadline::stage_out_limit(&node.config);
-    let copy_all = |as_user| -> Vec<Result<Option<Amount>>> {
+    let copy_all = |as_user| -> Vec<Result<Option<Copied>>> {
         record
             .outputs
             .iter()
@@ -35,10 +35,13 @@ pub fn copy_out(node: &Node, record: &Record) -> Result<()> {
     };
     let outcomes = process::as_user(&owner, limit.0, copy_all)
         .map_err(|problem| unfinished(problem, limit))?;
-    let mut first_problem = None;
+    let (mut first_problem, mut left_out) = (None, Vec::new());
     for (Output { source, dest }, outcome) in record.outputs.iter().zip(outcomes) {
         match outcome {
-            Ok(Some(amount)) => log::info!("copied {source} out to {}: {amount}", shown(dest)),
+            Ok(Some(Copied { amount, warnings, .. })) => {
+                log::info!("copied {source} out to {}: {amount}", shown(dest));
+                left_out.extend(warnings.iter().map(Problem::as_warning));
+            }
             // Of several nodes, often only one writes results.
             Ok(None) if record.job.several_nodes => log::info!("there is no {source} to copy out"),
             Ok(None) => drop(first_problem.get_or_insert(Problem::new(format!(
@@ -46,6 +49,9 @@ pub fn copy_out(node: &Node, record: &Record) -> Result<()> {
             )))),
             Err(problem) => drop(first_problem.get_or_insert(problem)),
         }
+    }
+    if !left_out.is_empty() {
+        tell_user(record, &left_out.join("\n"));
     }
     first_problem.map_or(Ok(()), Err)
 }
@@ -65,7 +71,7 @@ fn copy_one(
     scratch: &Path,
     output: &Output,
     _: Unprivileged,
-) -> Result<Option<Amount>> {
+) -> Result<Option<Copied>> {
     let source = scratch.join(&*output.source);
     let Some(about) = crate::node::absent_is_none(source.metadata().on("read", &source))? else {
         return Ok(None);
@@ -84,8 +90,14 @@ fn copy_one(
     } else {
         Excludes::default()
     };
-    let options =
-        Options { exclude, merge: true, flush: true, confined: true, parent_label: parent.into() };
+    let options = Options {
+        exclude,
+        merge: true,
+        flush: true,
+        confined: true,
+        doomed: scratch.canonicalize().ok(),
+        parent_label: parent.into(),
+    };
     let control = Control::default();
     if let Some(volume) = config.volume_of(&dest, &MountTable::read()?) {
         volume.max_requests.inspect(|requests| control.set_max_requests(requests.get() as usize));
@@ -98,7 +110,7 @@ fn copy_one(
         .open(parent)
         .on("open", parent)?;
     let report = copy::run(&Source::plain(source), parent.as_fd(), name, &options, &control, &())?;
-    Ok(Some(Amount { files: report.files, bytes: report.bytes }))
+    Ok(Some(report.into()))
 }
 
 /// Appends to the job's log, if that is a file which exists and which the user may write.

@@ -1,7 +1,7 @@
 //! Decides whether a symbolic link is copied as a link or as what it points to.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use nix::fcntl::{OFlag, openat, readlinkat};
@@ -28,6 +28,26 @@ pub fn leaves_tree(dir: BorrowedFd, mut depth: usize, target: &OsStr) -> bool {
         so_far.push(component);
     }
     false
+}
+
+/// What becomes of a link that would dangle once a directory around the source is deleted.
+pub enum Rescue {
+    Relative(PathBuf),
+    Content,
+}
+
+/// `None` if the link `name`, in `dir` at `depth` levels below the top, leads outside `doomed`.
+pub fn rescue(dir: BorrowedFd, depth: usize, name: &OsStr, doomed: &Path) -> Option<Rescue> {
+    let here = PathBuf::from(format!("/proc/self/fd/{}", dir.as_raw_fd())).read_link().ok()?;
+    let real = here.join(name).canonicalize().ok().filter(|real| real.starts_with(doomed))?;
+    Some(match real.strip_prefix(here.ancestors().nth(depth)?) {
+        Ok(below) => {
+            let up = std::iter::repeat_n(Component::ParentDir, depth);
+            let way: PathBuf = up.chain(below.components()).collect();
+            Rescue::Relative(if way.as_os_str().is_empty() { ".".into() } else { way })
+        }
+        Err(_) => Rescue::Content,
+    })
 }
 
 fn is_link(dir: BorrowedFd, path: &Path) -> bool {

@@ -61,6 +61,9 @@ pub struct Options {
     pub flush: bool,
     /// Keep every link below the source as a link, and leave mounts inside it out.
     pub confined: bool,
+    /// The real path of a directory around the source that is about to be deleted. Links into it
+    /// must not dangle then: they are made relative, or their content is copied.
+    pub doomed: Option<PathBuf>,
     /// What messages call the destination's parent directory. It is never opened.
     pub parent_label: PathBuf,
 }

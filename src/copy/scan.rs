@@ -11,6 +11,7 @@ use nix::sys::stat::{FileStat, fstat, fstatat};
 
 use super::control::Meter;
 pub use super::entry::{Entry, Name};
+use super::links::Rescue;
 use super::read::Devices;
 use super::{Options, identity, links, problems};
 use crate::message::{Problem, Result, shown};
@@ -201,8 +202,19 @@ impl<A: Action> Scan<'_, A> {
         let target = entry.read(|dir, name| readlinkat(dir, name))?;
         let depth = entry.dir.note.depth;
         let leaves = |dir: BorrowedFd, _: &OsStr| Ok(links::leaves_tree(dir, depth, &target));
-        if self.options.confined || !entry.read(leaves)? {
-            return self.action.link(&entry, &target);
+        let is_absolute = target.as_encoded_bytes().starts_with(b"/");
+        let rescue = match &self.options.doomed {
+            Some(doomed) if is_absolute || entry.read(leaves)? => {
+                entry.read(|dir, name| Ok(links::rescue(dir, depth, name, doomed)))?
+            }
+            _ => None,
+        };
+        match rescue {
+            Some(Rescue::Relative(way)) => return self.action.link(&entry, way.as_os_str()),
+            None if self.options.confined || !entry.read(leaves)? => {
+                return self.action.link(&entry, &target);
+            }
+            Some(Rescue::Content) | None => {}
         }
         match entry.read(|dir, name| fstatat(dir, name, AtFlags::empty())) {
             Ok(stat) if self.would_loop(&entry, &stat)? => {

@@ -203,6 +203,15 @@ impl Action for Copier<'_> {
             entry.warn(&what, "it was copied as it is; repair it if it is needed");
         }
         let (folder, name) = self.target(entry);
+        // A link to the very file that it would replace must not destroy that file.
+        if self.writer.options.merge
+            && let Ok(there) =
+                folder.place.with(|dir| fstatat(dir, name, AtFlags::AT_SYMLINK_NOFOLLOW))
+            && let Ok(led_to) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
+            && identity(&led_to) == identity(&there)
+        {
+            return Ok(());
+        }
         self.writer.link(folder, name, target, (&entry.stat()?).into())
     }
 

@@ -23,6 +23,7 @@ use crate::request::{Item, refuse_collisions};
 pub use ledger::Claims;
 pub use publish::unseal;
 pub use status::{Amount, CopyDir, State, Status, Summary};
+pub use supervisor::Copied;
 pub use wait::wait;
 
 /// What only a step can tell of its job.

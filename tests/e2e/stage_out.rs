@@ -171,3 +171,23 @@ fn results_behind_a_link_into_staged_data_are_kept() {
         .wait();
     cluster.alice().on("n1").run("cat /scratch/.sstage/kept/1.0/out/file").ok().stdout_is("result");
 }
+
+#[test]
+fn links_among_results_lose_nothing_once_scratch_is_gone() {
+    let cluster = Cluster::start();
+    cluster.alice().run("mkdir -p run/sub; chmod 700 run/sub; echo resumed >run/last").ok();
+    let script = "cd $SSTAGE_DIR; mkdir -p out/sub aside; echo five >out/5; echo best >aside/3
+        ln -s /pfs/alice/run/last out; ln -s ../aside/3 out/best; ln -s $PWD/out/5 out/sub/latest; mkfifo out/pipe";
+    cluster
+        .alice()
+        .sbatch("--stage-out=out:run", script)
+        .wait()
+        .completed()
+        .says("sstage: warning")
+        .says("pipe");
+    cluster.assert_clean();
+    let found = cluster
+        .alice()
+        .run("cd run; cat last best sub/latest; readlink sub/latest; stat -c %a sub");
+    found.ok().stdout_is("resumed\nbest\nfive\n../5\n700");
+}

@@ -17,7 +17,7 @@ fn a_merge_replaces_files_and_deletes_nothing() {
          sstage copy src dest",
     );
     assert_eq!(lab.root("cat dest/{latest,best,mine} backup | xargs"), "new new mine old\n");
-    assert_eq!(lab.root("stat -c %a dest dest/sub; stat -c %h dest/best"), "2775\n2755\n2\n");
+    assert_eq!(lab.root("stat -c %a dest dest/sub; stat -c %h dest/best"), "2775\n2775\n2\n");
     assert_eq!(lab.root("find dest -name '.sstage*'"), "");
 }
 

@@ -1,7 +1,7 @@
 //! Directories at the destination.
 
 use std::ffi::OsStr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -28,9 +28,8 @@ impl Writer<'_> {
         let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
         let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
         self.top.get_or_init(|| identity(&stat));
-        // An earlier copy of a sealed source must be opened up, and so sealed again.
-        folder.attributes = attributes
-            .filter(|new| is_new || (new.is_sealed() && new.mode == stat.st_mode & 0o7777));
+        // The user named this one, so it is sealed only if an earlier copy had sealed it.
+        folder.attributes.take_if(|new| !is_new && new.mode != stat.st_mode & 0o7777);
         Ok(folder)
     }
 
@@ -47,12 +46,19 @@ impl Writer<'_> {
         way: Way,
     ) -> Result<(Folder, bool)> {
         self.meter.hooks.admit(BLOCK, 1)?;
-        let mode = if attributes.is_some() { 0o700 } else { 0o777 };
+        let mode = match attributes {
+            // A later merge leaves its mode alone, so this one must do even if it is cut short.
+            Some(kept) if self.options.merge => kept.mode & 0o777 | 0o700,
+            Some(_) => 0o700,
+            None => 0o777,
+        };
         let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {
             Err(Errno::EEXIST) if self.options.merge || attributes.is_none() => false,
             result => result.map(|()| true).map_err(parent.failure(name))?,
         };
         let place = parent.place.child(name, way).map_err(parent.failure(name))?;
+        // One that was there keeps its mode, unless it must be opened up and so sealed again.
+        let attributes = attributes.filter(|new| is_new || new.is_sealed());
         Ok((Folder { place, attributes }, is_new))
     }
 
@@ -67,9 +73,18 @@ impl Writer<'_> {
                 if_allowed(fchmod(dir, Mode::from_bits_truncate(kept.mode)))?;
                 if_allowed(futimens(dir, &kept.accessed, &kept.modified))?;
             }
-            self.flush(dir)
+            Ok(())
         };
-        folder.place.with(finish).map_err(folder.failure(""))
+        folder
+            .place
+            .with(finish)
+            .and_then(|()| self.flush_directory(&folder.place))
+            .map_err(folder.failure(""))
+    }
+
+    /// Not by `Place::with`, which would retry a failed flush into a success.
+    fn flush_directory(&self, place: &Arc<Place>) -> nix::Result<()> {
+        if self.options.flush { self.flush(place.open()?.as_fd()) } else { Ok(()) }
     }
 
     /// Flushes the destination's own name.
@@ -77,7 +92,7 @@ impl Writer<'_> {
         match self.options.flush.then(|| self.parent.place.child(".".as_ref(), Way::Direct)) {
             // A directory that can be written but not read cannot be flushed.
             None | Some(Err(Errno::EACCES)) => Ok(()),
-            Some(parent) => parent.and_then(|parent| parent.with(|dir| self.flush(dir))),
+            Some(parent) => parent.and_then(|parent| self.flush_directory(&parent)),
         }
         .map_err(self.parent.failure(self.name))
     }
