@@ -73,9 +73,18 @@ def require_equal(original: Path, copy: Path) -> None:
 
 
 def touch_memory(size: int) -> None:
-    """A virtual machine may have handed its free pages back, which the next writer would pay for."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-    mmap.mmap(-1, size + (128 << 20), flags).close()
+    """A virtual machine may have handed its free pages back, which the next writer would pay for.
+
+    Small writes draw on scattered pages and big ones on whole blocks, so both are touched.
+    """
+    size += 128 << 20
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    with (
+        mmap.mmap(-1, size, flags | mmap.MAP_POPULATE),
+        mmap.mmap(-1, size, flags) as blocks,
+    ):
+        blocks.madvise(mmap.MADV_HUGEPAGE)
+        blocks[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
 def files_in(tree: Path) -> list[Path]:
@@ -104,9 +113,8 @@ class Bench:
     def conditions(self) -> str:
         cores = len(os.sched_getaffinity(0))
         kernel = ".".join(os.uname().release.split(".")[:2])
-        return (
-            f"{cores} cores, Linux {kernel}, SCALE={self.scale:g}, ROUNDS={self.rounds}"
-        )
+        machine = f"{cores} cores, Linux {kernel}, load {os.getloadavg()[0]:.0f}"
+        return f"{machine}, SCALE={self.scale:g}, ROUNDS={self.rounds}"
 
     def dataset(self, kind: str, scale: float = 1.0) -> Path:
         """A dataset of tools/mkdata.py, made once and shared by the suites: do not change it."""

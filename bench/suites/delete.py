@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
+from ..copying import SSTAGE
 from ..report import Table, against_goal
 from ..runner import Bench, Run, call, measure
 
@@ -12,7 +13,8 @@ TOOLS = {"sstage": "{library} remove {disk} tree", "rm -rf": "rm -rf {disk}/tree
 
 def delete(bench: Bench, script: str) -> Run:
     with bench.disk() as disk:
-        call(bench.sstage, "copy", bench.dataset("tiny", 0.5), disk / "tree")
+        data = bench.dataset("tiny", 0.5)
+        measure(SSTAGE, sstage=bench.sstage, source=data, copy=disk / "tree")
         call("sync", "--file-system", disk)
         run = measure(script, library=bench.library, disk=disk)
         if (disk / "tree").exists():
