@@ -6,6 +6,9 @@
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
+# make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
+# make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
+# make fuzz       fuzz each parser (ONLY=TARGET) for FUZZ_SECONDS=60
 # make lint       check formatting and run the linters
 
 PREFIX ?= /usr/local
@@ -26,13 +29,13 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-install test-build demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-install test-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
 
-.PHONY: all install uninstall deb rpm $(FOR_CLUSTER)
+.PHONY: all fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
 	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
@@ -80,6 +83,24 @@ test-build: $(TARGET)/tools/slowfs
 $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	mkdir -p $(@D)
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
+
+test-old-kernel: $(TARGET)/tools/old-kernel
+	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test
+
+$(TARGET)/tools/old-kernel: tools/old-kernel.c
+	mkdir -p $(@D)
+	$(CC) -Wall -o $@ $<
+
+soak:
+	tools/setup.sh build cluster test
+	$(MAKE) test-build
+	$(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
+	    -o $(TARGET)/tools/spank_forger.so soak/forger.c
+	$(AS_ROOT) soak/run.sh "$(TARGET)" $(or $(JOBS),1000) $(or $(SEED),1)
+
+fuzz:
+	tools/setup.sh build
+	fuzz/run.sh "$(TARGET)/fuzz" $(or $(FUZZ_SECONDS),60) $(ONLY)
 
 bench:
 	tools/setup.sh build cluster bench

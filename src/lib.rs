@@ -57,3 +57,7 @@ pub mod sys;
 
 #[doc(inline)]
 pub use message::{Problem, Result};
+
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;

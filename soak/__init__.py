@@ -1,0 +1,1 @@
+"""A seeded campaign of jobs and faults on the throwaway cluster. `make soak` runs it."""

@@ -1,0 +1,202 @@
+"""Runs the campaign inside the cluster, and prints its counts."""
+
+import argparse
+import os
+import re
+import sys
+import tarfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from . import audit, forgeries, jobs, site
+from .campaign import Campaign
+from .cluster import LOGS, NODES, USERS, helpers, run_on, syslog, within
+from .faults import FAULTS
+
+JOBS_PER_FAULT = 2
+# Of each 50 jobs.
+KINDS = ["time-out", *forgeries.KINDS, *["plain"] * 3, *["ordinary"] * 42]
+# A run with fewer jobs that completed has tested little but refusals.
+MIN_COMPLETED = 0.25
+MUST_SEE = ["results copied out", "results kept on the node", "saves pruned"]
+MUST_SEE += [
+    "jobs served from the cache",
+    *(f"inputs read: {route}" for route in jobs.ROUTES),
+]
+
+
+def storm(campaign: Campaign, count: int) -> None:
+    """Goes on past `count` jobs, for a while, if a fault has yet to hit."""
+    random, kinds = campaign.random("order"), list(KINDS)
+    deck: list[str] = []
+    lasting: dict[str, Future[None]] = {}
+
+    def throw(name: str) -> None:
+        campaign.thrown[name] += 1
+        own = campaign.random(f"{name} {campaign.thrown[name]}")
+        campaign.hits[name] += FAULTS[name][1](campaign, own)
+
+    def is_free(name: str) -> bool:
+        earlier = lasting.get(FAULTS[name][0])
+        # Raises what the earlier fault raised.
+        return earlier is None or (earlier.done() and earlier.result() is None)
+
+    with ThreadPoolExecutor(len(FAULTS)) as pool:
+        while campaign.next_number < 2 * count + 300:
+            number, is_overtime = campaign.next_number, len(campaign.jobs) >= count
+            missed = [name for name in FAULTS if not campaign.hits[name]]
+            if is_overtime and not missed:
+                break
+            if number % JOBS_PER_FAULT == 0 and number > 5:
+                if is_overtime or not any(map(is_free, deck)):
+                    names = (
+                        missed if is_overtime else [n for n in FAULTS if n not in deck]
+                    )
+                    deck = ([] if is_overtime else deck) + random.sample(
+                        names, len(names)
+                    )
+                if name := next(filter(is_free, deck), None):
+                    deck.remove(name)
+                    lasting[FAULTS[name][0]] = pool.submit(throw, name)
+            if number % len(kinds) == 0 and number:
+                random.shuffle(kinds)
+            kind = kinds[number % len(kinds)]
+            campaign.await_room()
+            campaign.submit(
+                jobs.plan(campaign.site, campaign.random(str(number)), number, kind)
+            )
+            if number % 100 == 99:
+                print(f"{len(campaign.jobs)} jobs submitted")
+    for fault in lasting.values():
+        fault.result()
+    campaign.await_all()
+    # In a short run, other faults may have ended every job that was to time out.
+    if all(job.state != "TIMEOUT" for job in campaign.jobs):
+        campaign.submit(
+            jobs.plan(campaign.site, random, campaign.next_number, "time-out")
+        )
+        campaign.await_all()
+
+
+def calm(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
+    """A last job for each user on each node, then an admin's clean-up. Yields what stays."""
+    for node in NODES:
+        for user in USERS:
+            random = campaign.random(f"calm {node} {user}")
+            campaign.submit(
+                jobs.calm(campaign.site, random, campaign.next_number, user, node)
+            )
+    campaign.await_all()
+    within(60, lambda: not any(helpers()))
+    undisturbed = {str(job.id) for job in campaign.jobs if job.kind == "calm"}
+    seen["jobs after the faults"] = len(undisturbed)
+    for node in NODES:
+        for path in audit.in_scratch(campaign, node):
+            seen["directories left for sstage clean"] += 1
+            if path.name in undisturbed:
+                yield f"job {path.name} left its scratch on {node}, with no fault to blame"
+    for root in site.SCRATCH_ROOTS:
+        site.configure(site.config(root=root))
+        for node in NODES:
+            for command in (["clean"], ["cache", "clear"]):
+                ran = run_on(node, "sstage", *command)
+                if ran.returncode:
+                    yield f"{node}: sstage {' '.join(command)} failed: {ran.stderr}"
+    within(60, lambda: not any(helpers()))
+    yield from audit.leftovers(campaign)
+
+
+def count_faults_in_jobs(campaign: Campaign) -> None:
+    for job in campaign.jobs:
+        if job.kind == "time-out":
+            campaign.thrown[job.kind] += 1
+            campaign.hits[job.kind] += job.state == "TIMEOUT"
+        elif job.kind in forgeries.KINDS:
+            campaign.thrown[f"forged: {job.kind}"] += 1
+            campaign.hits[f"forged: {job.kind}"] += (job.notes / "log").exists()
+
+
+def gaps(campaign: Campaign, count: int, seen: Counter[str]) -> Iterator[str]:
+    names = [*FAULTS, "time-out", *(f"forged: {kind}" for kind in forgeries.KINDS)]
+    yield from (f"never hit: {name}" for name in names if not campaign.hits[name])
+    yield from (f"no {name}" for name in MUST_SEE if not seen[name])
+    if len(campaign.jobs) < count or seen["jobs after the faults"] < len(NODES) * len(
+        USERS
+    ):
+        yield "too many jobs were refused"
+    if sum(job.state == "COMPLETED" for job in campaign.jobs) < MIN_COMPLETED * len(
+        campaign.jobs
+    ):
+        yield "too few jobs completed"
+
+
+def explain(campaign: Campaign, breach: str) -> None:
+    print(f"       {breach}")
+    for job in (
+        job for job in campaign.jobs if re.search(rf"(job |/){job.id}\b", breach)
+    ):
+        logged = [line for line in syslog() if f" job={job.id} " in line]
+        for line in [
+            f"{job.kind} {job.state} {job.options}",
+            *job.said().splitlines(),
+            *logged,
+        ]:
+            print(f"         | {line[:300]}")
+
+
+def main(count: int, seed: int) -> bool:
+    began, campaign, seen = time.monotonic(), Campaign(seed), Counter[str]()
+    storm(campaign, count)
+    count_faults_in_jobs(campaign)
+    leftovers = list(calm(campaign, seen))
+    breaches = {
+        "drained nodes": campaign.drains,
+        "tasks that saw partial or stale data": list(audit.bad_data(campaign, seen)),
+        "results lost": [
+            *audit.lost_results(campaign, seen),
+            *audit.lost_saves(campaign, seen),
+        ],
+        "files touched outside the job's own": list(audit.trespasses(campaign)),
+        "leftovers": leftovers,
+        "panics, stuck jobs and needless failures": list(
+            audit.needless_failures(campaign)
+        ),
+        "gaps that make the run vacuous": list(gaps(campaign, count, seen)),
+    }
+
+    print(
+        f"\nSeed {seed}: {len(campaign.jobs)} jobs in {time.monotonic() - began:.0f} s"
+    )
+    states = Counter(job.state for job in campaign.jobs).most_common()
+    for name, number in [
+        *states,
+        ("refused by sbatch", campaign.refused),
+        *sorted(seen.items()),
+    ]:
+        print(f"{number:6} {name}")
+    print("\nthrown    hit")
+    for name, thrown in sorted(campaign.thrown.items()):
+        print(f"{thrown:6} {campaign.hits[name]:6} {name}")
+    print("\nThese must be 0:")
+    for name, lines in breaches.items():
+        print(f"{len(lines):6} {name}")
+        for line in lines[:5]:
+            explain(campaign, line)
+    return not any(breaches.values())
+
+
+parser = argparse.ArgumentParser(prog="soak")
+for flag in ("--jobs", "--seed", "--logs-fd"):
+    parser.add_argument(flag, type=int, required=True)
+arguments = parser.parse_args()
+try:
+    sys.exit(0 if main(arguments.jobs, arguments.seed) else 1)
+finally:
+    with (
+        os.fdopen(arguments.logs_fd, "wb") as logs,
+        tarfile.open(fileobj=logs, mode="w|gz") as tar,
+    ):
+        tar.add(LOGS, "logs")
+        tar.add(site.NOTES, "notes")

@@ -1,0 +1,270 @@
+"""The faults. Each says how often it hit: throwing one at an idle cluster proves nothing."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from random import Random
+
+from . import site
+from .campaign import Campaign
+from .cluster import NODES, Process, helpers, on, output, run, syslog, text, within
+from .jobs import Job
+
+Fault = Callable[[Campaign, Random], int]
+
+
+def let_jobs_pass(campaign: Campaign, jobs: int, seconds: float) -> None:
+    """Counted in jobs, so that a fault meets as many on a fast machine as on a slow one."""
+    goal = campaign.next_number + jobs
+    within(seconds, lambda: campaign.next_number >= goal)
+
+
+def logged_during(symptom: str, fault: Callable[[], object]) -> int:
+    """How many jobs ran into `fault`, going by what sstage logged."""
+
+    def jobs() -> set[str]:
+        lines = (line for line in syslog() if re.search(symptom, line))
+        return {job for line in lines for job in re.findall(r"job=\d+", line)}
+
+    before = jobs()
+    fault()
+    return len(jobs() - before)
+
+
+def running(campaign: Campaign) -> list[Job]:
+    live = list(campaign.live.values())
+    return [
+        job
+        for job in live
+        if job.state in ("PENDING", "RUNNING") and job.kind != "time-out"
+    ]
+
+
+def interrupt(command: list[str], campaign: Campaign, random: Random) -> int:
+    for _ in range(5):
+        time.sleep(random.random() / 2)
+        for job in running(campaign)[-random.randint(1, 6) :][:1]:
+            state = run("squeue", "-h", "-j", str(job.id), "-o", "%T").stdout.strip()
+            if state == "RUNNING":
+                return not run(*command, str(job.id)).returncode
+    return 0
+
+
+def kill(is_target: Callable[[Process], bool], _: Campaign, random: Random) -> int:
+    """Lies in wait, as most helpers live for a few milliseconds."""
+
+    def strike() -> bool:
+        for process in filter(is_target, helpers()):
+            time.sleep(random.random() ** 3 / 30)
+            with suppress(ProcessLookupError):
+                if os.path.exists(f"/proc/{process.pid}/exe"):
+                    os.kill(process.pid, signal.SIGKILL)
+                    return True
+        return False
+
+    return within(3, strike, pause=0.01)
+
+
+def restart_slurmd(campaign: Campaign, random: Random) -> int:
+    node = random.choice(NODES)
+    was_busy = bool(output("squeue", "-h", "-w", node))
+    output("cluster-host", "stop-slurmd", node)
+    output("cluster-host", "start-slurmd", node)
+    return was_busy
+
+
+def reconfigure(campaign: Campaign, _: Random) -> int:
+    output("scontrol", "reconfigure")
+    return bool(running(campaign))
+
+
+def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
+    filler = on(random.choice(NODES), "/scratch/filler")
+
+    def fill() -> None:
+        try:
+            filler.mkdir()
+            if with_files:
+                for number in range(os.statvfs(filler).f_ffree + 1000):
+                    os.mknod(f"{filler}/{number}")
+            else:
+                with (filler / "bytes").open("wb", buffering=0) as file:
+                    disk = os.statvfs(filler)
+                    size = max(1, disk.f_bavail * disk.f_frsize - (1 << 20))
+                    os.posix_fallocate(file.fileno(), 0, size)
+                    file.seek(size)
+                    while file.write(bytes(4096)):
+                        pass
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+        let_jobs_pass(campaign, 3, 8)
+        shutil.rmtree(filler, ignore_errors=True)
+
+    return logged_during(
+        "too little space|too few inodes|/scratch.*No space left", fill
+    )
+
+
+def fill_dest(campaign: Campaign, random: Random) -> int:
+    def fill() -> None:
+        disk = os.statvfs(site.RESULTS)
+        size = (disk.f_blocks - disk.f_bfree) * disk.f_frsize + random.randint(
+            100_000, 200_000
+        )
+        # Results may arrive meanwhile, and tmpfs cannot shrink below them.
+        run("mount", "-o", f"remount,size={size}", str(site.RESULTS))
+        let_jobs_pass(campaign, 6, 10)
+        output("mount", "-o", "remount,size=2G", str(site.RESULTS))
+
+    return logged_during("/results.*(No space left|full)", fill)
+
+
+def hang_source(campaign: Campaign, random: Random) -> int:
+    operations = random.choice(("read", "open", "readdir", "lookup"))
+    site.SLOW_FAULTS.write_text(
+        f"hang={operations}{random.choice(('', ',unkillable'))}"
+    )
+    # Some hangs end before stall_timeout, and some after.
+    time.sleep(random.choice((2, 7)))
+    # Others are in flight for a moment; a request that hangs is there at each look.
+    is_held = not within(
+        0.3, lambda: "\nin_flight 0\n" in text(site.SLOW_STATS), pause=0.03
+    )
+    site.SLOW_FAULTS.write_text("")
+    return is_held
+
+
+def fail_source(campaign: Campaign, random: Random) -> int:
+    def fail() -> None:
+        operations = random.choice(
+            ("read", "open", "readdir", "read+open+opendir+readdir")
+        )
+        site.SLOW_FAULTS.write_text(
+            f"fail={operations},every={random.choice((1, 3, 10))}"
+        )
+        let_jobs_pass(campaign, 4, 8)
+        site.SLOW_FAULTS.write_text("")
+
+    return logged_during("/slow.*I/O error", fail)
+
+
+def change_source(campaign: Campaign, random: Random) -> int:
+    inputs = [each for job in running(campaign) for each in job.inputs["main"]]
+    sources = [
+        each.source for each in inputs if each.source is not campaign.site.packed
+    ]
+    for source in sources[-3:]:
+        for _ in range(random.randint(1, 6)):
+            campaign.site.change(source, random)
+            time.sleep(random.random() / 20)
+    return len(sources[-3:])
+
+
+def damage_state(
+    spoil: Callable[[str, Random], str], _: Campaign, random: Random
+) -> int:
+    node = random.choice(NODES)
+    state = on(node, f"/var/lib/sstage/{node}")
+    kinds = [(state, "jobs/*/job.json")] * 3 + [(state, "jobs/*/*/status.json")] * 2
+    kinds += [
+        (state, "ledger.json"),
+        (state, "kept/*/note.json"),
+        (state, "last-good.toml"),
+    ]
+    kinds += [(on(node, "/scratch/.sstage/cache"), "*/*/about.json")]
+    random.shuffle(kinds)
+    for folder, pattern in kinds:
+        # What a job has just removed is no target.
+        with suppress(FileNotFoundError, IndexError):
+            with random.choice(sorted(folder.glob(pattern))).open("r+") as file:
+                whole = file.read()
+                if (spoilt := spoil(whole, random)) != whole:
+                    file.seek(0)
+                    file.truncate()
+                    file.write(spoilt)
+                    return 1
+    return 0
+
+
+def cut_short(whole: str, random: Random) -> str:
+    return whole[: random.randint(0, len(whole))]
+
+
+def make_newer(whole: str, _: Random) -> str:
+    return whole.replace('"version":1,', '"version":99,', 1)
+
+
+def edit_config(campaign: Campaign, random: Random) -> int:
+    edits = (
+        site.config(cache="0"),
+        site.config(cache="1M"),
+        site.config(requests=1),
+        site.config(enabled=False),
+        site.config(root=site.SCRATCH_ROOTS[1]),
+    )
+    return swap_config(campaign, random.choice(edits))
+
+
+def break_config(campaign: Campaign, random: Random) -> int:
+    good = site.config()
+    broken = (
+        (good[:-20], 0o644),
+        (good + "colour = 1", 0o644),
+        ("\0\x1b", 0o644),
+        (good, 0o666),
+    )
+    return logged_during(
+        "sstage.toml", partial(swap_config, campaign, *random.choice(broken))
+    )
+
+
+def swap_config(campaign: Campaign, text: str, mode: int = 0o644) -> int:
+    site.configure(text, mode)
+    were_running = bool(running(campaign))
+    let_jobs_pass(campaign, 4, 4)
+    site.configure(site.config())
+    return were_running
+
+
+def killing(program: str, **facts: bool) -> Fault:
+    wanted = {"program": program, **facts}.items()
+    return partial(kill, lambda process: wanted <= vars(process).items())
+
+
+# By name: what the fault occupies while it lasts, and the fault.
+FAULTS: dict[str, tuple[str, Fault]] = {
+    "scancel": ("scancel", partial(interrupt, ["scancel"])),
+    "requeue": ("requeue", partial(interrupt, ["scontrol", "requeue"])),
+    "kill a copier": ("copy", killing("prolog", is_root=False)),
+    "kill a supervisor or tidier": (
+        "copy",
+        killing("prolog", is_root=True, is_hook=False),
+    ),
+    "kill a prolog": ("prolog", killing("prolog", is_hook=True, is_for_task=False)),
+    "kill a task's helper": (
+        "prolog",
+        killing("prolog", is_hook=True, is_for_task=True),
+    ),
+    "kill an epilog": ("epilog", killing("epilog", is_hook=True)),
+    "kill an epilog's worker": ("epilog", killing("epilog", is_root=False)),
+    "kill a pruner": ("pruner", killing("epilog-slurmctld", is_root=False)),
+    "restart slurmd": ("slurm", restart_slurmd),
+    "reconfigure": ("slurm", reconfigure),
+    "scratch full of bytes": ("scratch", partial(fill_scratch, False)),
+    "scratch full of inodes": ("scratch", partial(fill_scratch, True)),
+    "source hangs": ("slowfs", hang_source),
+    "source returns EIO": ("slowfs", fail_source),
+    "source changes": ("sources", change_source),
+    "DEST fills up": ("results", fill_dest),
+    "state cut short": ("state", partial(damage_state, cut_short)),
+    "state from a newer version": ("state", partial(damage_state, make_newer)),
+    "config edited": ("config", edit_config),
+    "config broken": ("config", break_config),
+}

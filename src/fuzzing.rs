@@ -1,0 +1,142 @@
+//! What `fuzz/` calls: each parser of ours, and what must hold of its answer to any bytes.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+
+use crate::check::{self, Client, Submission};
+use crate::config::Config;
+use crate::container::{apptainer, mounts};
+use crate::message::Problem;
+use crate::prune::name;
+use crate::request::{Fields, JobNames, JobOption, Place, Request};
+use crate::stored::Format;
+use crate::volume::MountTable;
+
+/// A line is one option: its first byte says which, and the rest is the value.
+pub fn options(input: &[u8]) {
+    let option = |which: u8| JobOption::ALL[usize::from(which) % JobOption::ALL.len()];
+    // No command line holds a NUL.
+    let given: Vec<_> = (input.split(|byte| b"\n\0".contains(byte)))
+        .filter_map(<[u8]>::split_first)
+        .map(|(&which, value)| (option(which), OsStr::from_bytes(value).into()))
+        .collect();
+    let place = Place { work_dir: "/pfs/100%j".into(), home: Some("/home/alice".into()) };
+    Request::from_options(&given, &place).map_or_else(is_harmless, is_sound);
+}
+
+pub fn request(input: &[u8]) {
+    Request::receive(input).map_or_else(is_harmless, is_sound);
+}
+
+/// It reaches a node unchanged, and stays inside scratch whatever the job is called.
+fn is_sound(request: Request) {
+    assert_eq!(Request::receive(request.encode().as_bytes()).as_ref(), Ok(&request));
+    for name in ["train", "..", "/", ""] {
+        let own = JobNames { name: name.into(), array_job: Some(7), array_task: Some(0) };
+        let names = request.names.clone().or(Some(own));
+        let fields = Fields { job: 7, user: "alice".into(), node: "n1".into(), names };
+        for item in request.items(&fields).unwrap_or_default() {
+            assert!(Path::new(&*item.source).is_absolute() && only_descends(&item.dest));
+        }
+        for output in request.outputs(&fields, true).unwrap_or_default() {
+            assert!(output.dest.is_absolute() && only_descends(&output.source));
+        }
+    }
+}
+
+pub fn mount_list(input: &[u8]) {
+    for entry in mounts::parse(input) {
+        let bind = entry.and_then(|entry| {
+            assert!(entry.target.strip_prefix("/").is_ok_and(only_descends));
+            Ok((apptainer::bind(&entry, "/pfs".as_ref())?, entry.is_read_only()))
+        });
+        bind.map_or_else(is_harmless, |(bind, is_read_only)| {
+            let again = mounts::Entry::parse(bind.as_bytes()).expect("a bind is a mount");
+            assert_eq!(again.is_read_only(), is_read_only);
+        });
+    }
+}
+
+pub fn mount_table(input: &[u8]) {
+    let table = MountTable::parse(input);
+    for mount in table.iter() {
+        let path = mount.point.join("file");
+        assert!(table.holding(&path).is_none_or(|top| path.starts_with(&top.point)));
+    }
+    assert!(table.visible().count() <= table.iter().count());
+}
+
+/// All the checks, on a batch script. They look paths up, and run and write nothing.
+pub fn script(input: &[u8]) {
+    const SITE: &str = r#"volume = [{ path = "/datasets", kind = "dataset" }]"#;
+    const MOUNTS: &[u8] = b"1 0 0:1 / / rw - ext4 disk rw\n2 1 0:2 / /datasets ro - nfs4 host rw";
+    let mut file = crate::sys::command::memory_file().expect("a file in memory");
+    file.write_all(&[b"#!/bin/bash\n", input].concat()).expect("room in memory");
+    let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];
+    let submission = Submission {
+        dir: "/pfs".into(),
+        environment: [("HOME".into(), "/pfs".into())].into(),
+        ..Submission::here(Client::Sbatch, arguments)
+    };
+    let config = Config::parse(SITE, "site".as_ref()).expect("a good config");
+    submission.read_options().map_or_else(is_harmless, |components| {
+        for component in components {
+            let mounts = MountTable::parse(MOUNTS);
+            check::check(&component, &config, mounts, &mut |found| is_harmless(found.problem));
+        }
+    });
+}
+
+/// A name, or `PATTERN/NAME`.
+pub fn checkpoint_name(input: &[u8]) {
+    let mut parts = input.rsplitn(2, |&byte| byte == b'/');
+    let entry = parts.next().unwrap_or_default();
+    let pattern = parts.next().map(|text| String::from_utf8_lossy(text).parse::<name::Pattern>());
+    let patterns = Vec::from_iter(pattern.and_then(|pattern| pattern.map_err(is_harmless).ok()));
+    for is_directory in [false, true] {
+        let save = |patterns| name::parse(entry, is_directory, patterns).map(|name| name.save);
+        let (known, any) = (save(&[]), save(&patterns));
+        assert!(known.is_none() || known == any, "a pattern overrode a layout");
+        assert!(any.is_none_or(|save| !save.is_empty() && !entry.starts_with(b".sstage")));
+    }
+    name::is_special(entry);
+    assert!(name::scores(entry).iter().all(|(_, score)| !score.is_nan()));
+}
+
+fn only_descends(path: &Path) -> bool {
+    path.components().all(|component| matches!(component, Component::Normal(_)))
+}
+
+/// What the user typed can neither add a line to the message nor drive a terminal.
+fn is_harmless(problem: Problem) {
+    let message = problem.as_error();
+    assert_eq!(message.lines().count(), 1 + usize::from(problem.hint.is_some()), "{message:?}");
+    assert!(!message.contains(|c: char| c.is_control() && c != '\n'), "{message:?}");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_seed_passes() {
+        type Target = fn(&[u8]);
+        let targets: [(&str, Target); 6] = [
+            ("options", options),
+            ("request", request),
+            ("mount_list", mount_list),
+            ("mount_table", mount_table),
+            ("script", script),
+            ("checkpoint_name", checkpoint_name),
+        ];
+        let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
+        for (name, target) in targets {
+            for seed in seeds.join(name).read_dir().unwrap() {
+                target(&std::fs::read(seed.unwrap().path()).unwrap());
+            }
+        }
+    }
+}
