@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use slurm_spank::SpankHandle;
 use sstage::hooks::task::Known;
@@ -16,6 +17,9 @@ use crate::{carry, container};
 const BATCH_STEP: u32 = 0xffff_fffb;
 const EXTERN_STEP: u32 = 0xffff_fffc;
 const SCRATCH_VARIABLES: [&str; 2] = ["SSTAGE_DIR", "SLURM_TMPDIR"];
+
+/// Where the step's variables say that scratch is. Its tasks inherit this.
+pub static SCRATCH: OnceLock<PathBuf> = OnceLock::new();
 
 pub fn is_batch(spank: &SpankHandle) -> bool {
     spank.job_stepid().is_ok_and(|step| step == BATCH_STEP)
@@ -36,6 +40,7 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     let request = settle_request(spank, job, known.request())?;
     let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));
     point_at_scratch(spank, scratch.as_deref())?;
+    scratch.iter().for_each(|path| _ = SCRATCH.set(path.clone()));
     container::set_environment(spank, scratch.as_deref());
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::barrier::{Barrier, Nodes};
 use crate::carry;
 use crate::progress::Progress;
 use crate::slurm::{self, failed};
-use crate::step::{is_batch, variable};
+use crate::step::{SCRATCH, is_batch, variable};
 
 /// How long a task that asks for nothing waits for its datasets to be made read-only.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(5);
@@ -91,6 +91,7 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
             .filter(|&mib| mib > 0)
             .map(|mib| mib.saturating_mul(1 << 20)),
         request: variable(spank, carry::REQUEST).map(Bytes),
+        scratch: SCRATCH.get().map(Bytes::from),
         defers: barrier(spank).is_some(),
         is_isolated,
     });

@@ -64,9 +64,12 @@ pub fn find(
 ) -> Result<(Vec<Leftover>, Vec<Problem>)> {
     let (mut found, mut doubts) = (Vec::new(), Vec::new());
     doubts.extend(scratch.and_then(|scratch| node.restore_records(scratch).err()));
-    let jobs = node.lock().and_then(|_lock| node.jobs())?;
-    for job in jobs {
-        let record = Box::new(node.record_or_rebuild(&job, None)?);
+    // Under the lock, or a job that ends meanwhile would seem to have lost its record.
+    let jobs = node.lock().and_then(|_lock| {
+        let read = |job| Ok((Box::new(node.record_or_rebuild(&job, None)?), job));
+        node.jobs()?.into_iter().map(read).collect::<Result<Vec<_>>>()
+    })?;
+    for (record, job) in jobs {
         match has_ended(node, &job, &record, patience) {
             Ok(why) => found.extend(why.map(|why| Leftover::Job { job, record, why })),
             Err(problem) => doubts.push(problem.within(format_args!("kept job {}", job.id))),

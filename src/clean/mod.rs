@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use crate::cache;
 use crate::message::{Problem, Result, shown};
-use crate::node::{Job, Node, Record, Scratch};
+use crate::node::{Job, Node, Record, Scratch, absent_is_none};
 use crate::stage::{CopyDir, State, Status};
 use crate::sys::command::patience;
 pub use kept::Kept;
@@ -34,9 +34,11 @@ pub enum End {
 }
 
 /// Frees all that the job holds here but for results that did not get home. It only renames:
-/// [`collect`] deletes. False if another process is ending the job.
+/// [`collect`] deletes. False if another process is ending the job, or has.
 pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool> {
-    let Some(_ending) = job.dir.try_lock(ENDING)? else { return Ok(false) };
+    let Some(_ending) = absent_is_none(job.dir.try_lock(ENDING))?.flatten() else {
+        return Ok(false);
+    };
     job.mark_ending()?;
     let statuses = stop_copies(job)?;
     match Scratch::open(&record.scratch_root, &node.config) {

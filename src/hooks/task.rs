@@ -30,6 +30,8 @@ pub struct Task {
     pub memory: Option<u64>,
     /// As it came with the job.
     pub request: Option<Bytes>,
+    /// Where its variables point. They were set earlier, perhaps under another config.
+    pub scratch: Option<Bytes>,
     /// Another step reports on the copy in this one's stead.
     pub defers: bool,
     /// The task has a mount namespace of its own, for read-only datasets.
@@ -112,7 +114,7 @@ fn attend(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
     let mut staged = None;
     if request.needs_scratch() {
         let node = Node::for_hook()?;
-        if node.config.enabled || node.job(task.job.id)?.is_some() {
+        if node.config.enabled || task.scratch.is_some() || node.job(task.job.id)?.is_some() {
             staged = Some((stage_for(task, &request, &node, plugin)?, node));
         } else if let Some(fault) = node.config_fault {
             return Err(fault);
@@ -194,6 +196,10 @@ fn begin(
     }
     if let Some(fault) = node.config_fault.clone().filter(|_| record.scratch_inode.is_none()) {
         return Err(fault);
+    }
+    if task.scratch != Some(Bytes::from(&record.scratch_path())) {
+        return Err(Problem::new("sstage's config changed while the job was starting")
+            .hint("submit the job again"));
     }
     job.note(&mut record, request)?;
     node.provide_scratch(&job, &mut record)?.back_up(&record);

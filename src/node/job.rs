@@ -1,6 +1,6 @@
 //! One job's directory of state, and the making of its scratch.
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -12,6 +12,8 @@ use crate::request::{Fields, Output, Request, add_once};
 use crate::stored::{self, Bytes, Format};
 
 const RECORD: &str = "job.json";
+/// A link to the job's scratch root, for when the record is damaged and the config names another.
+const ROOT_LINK: &str = "scratch-root";
 
 /// What Slurm says of a job that reaches this node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +137,7 @@ impl Node {
             id,
             dir: self.state.ensure("jobs", 0o755)?.make(&id.to_string(), 0, gid, 0o750)?,
         };
+        symlink(&record.scratch_root, job.dir.entry(ROOT_LINK)).on("write in", &job.dir.path)?;
         job.save(record).map(|()| job)
     }
 
@@ -171,7 +174,9 @@ impl Node {
     pub fn record_or_rebuild(&self, job: &Job, arrival: Option<&Arrival>) -> Result<Record> {
         job.record().or_else(|problem| {
             log::warn!("{problem}; going by the job's directories");
-            let scratch = self.config.scratch.of_job(job.id).symlink_metadata().ok();
+            let linked = job.dir.entry(ROOT_LINK).read_link();
+            let scratch_root = linked.unwrap_or_else(|_| self.config.scratch.root.to_path_buf());
+            let scratch = scratch_root.join(job.id.to_string()).symlink_metadata().ok();
             let scratch = scratch
                 .filter(|found| found.is_dir() && arrival.is_none_or(|job| job.uid == found.uid()));
             let guessed = Arrival {
@@ -184,7 +189,8 @@ impl Node {
                 several_nodes: true,
             };
             let record = self.new_record(arrival.cloned().unwrap_or(guessed))?;
-            Ok(Record { scratch_inode: scratch.map(|found| found.ino()), rebuilt: true, ..record })
+            let scratch_inode = scratch.map(|found| found.ino());
+            Ok(Record { scratch_root, scratch_inode, rebuilt: true, ..record })
         })
     }
 

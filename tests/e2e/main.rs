@@ -9,6 +9,7 @@ mod containers;
 mod datasets;
 mod docs;
 mod doctor;
+mod faults;
 mod harness;
 mod helpers;
 mod limits;
