@@ -45,6 +45,7 @@ class Campaign:
         def has_room() -> bool:
             return sum(job.kind != "time-out" for job in self.live.values()) < IN_FLIGHT
 
+        self.look()
         while not has_room():
             time.sleep(0.1)
             self.look()

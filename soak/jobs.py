@@ -38,7 +38,7 @@ class Job:
     inputs: dict[str, list[Input]] = field(default_factory=lambda: {"main": []})
     traits: set[str] = field(default_factory=set)
     id: int = 0
-    state: str = ""
+    state: str = "PENDING"
     submitted: float = 0.0
     said_at_submission: str = ""
 
