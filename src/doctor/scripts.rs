@@ -65,9 +65,7 @@ fn epilog_timeout(site: &Site, slurm: &Slurm) -> Finding {
     match theirs {
         Some((key, seconds)) if seconds < needed => Finding::fault(
             CHECK,
-            format!(
-                "{key}={seconds} would drain this node during a --stage-out, which may take {ours}"
-            ),
+            format!("{key}={seconds} would cut short a --stage-out, which may take {ours}"),
             format!(
                 "raise it to {needed} in slurm.conf, or set [scratch] stage_out_timeout {} s below it",
                 margin.as_secs()

@@ -96,7 +96,7 @@ fn faults_of_slurm_conf_and_sudo_are_found() {
         .slurm_conf("EpilogSlurmctld=/usr/libexec/sstage/epilog-slurmctld")
         .start();
     let shorter = r#"echo 'scratch.stage_out_timeout = "5m"' >/etc/slurm/sstage.toml"#;
-    finds(&cluster.node("n1"), "true", "Timeout=600 would drain", shorter);
+    finds(&cluster.node("n1"), "true", "Timeout=600 would cut short", shorter);
     let rule = "install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage";
     finds(&cluster.root(), "true", "sudo does not let slurm", rule);
 }
