@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use super::live::project_of;
 use super::pointer::Role;
 use super::run::{Pointer, Run, Save};
 
@@ -14,6 +15,8 @@ pub struct Claims {
     targets: BTreeMap<PathBuf, Vec<PathBuf>>,
     names: HashMap<PathBuf, HashMap<OsString, PathBuf>>,
     pins: BTreeMap<PathBuf, PathBuf>,
+    /// Directories with a pointer that could not be read, and what is wrong with it.
+    faults: HashMap<PathBuf, String>,
 }
 
 impl Claims {
@@ -33,6 +36,14 @@ impl Claims {
                 names.extend(pointer.text.iter().map(|part| (part.into(), pointer.file.clone())));
             }
         }
+    }
+
+    pub fn fault(&mut self, directory: &Path, why: String) {
+        self.faults.insert(directory.into(), why);
+    }
+
+    pub fn fault_beside(&self, run: &Run) -> Option<String> {
+        surroundings(&run.path).find_map(|directory| self.faults.get(directory)).cloned()
     }
 
     /// Keeps `path`, all that is beneath it, and any save that holds it.
@@ -66,6 +77,12 @@ impl Claims {
         let mut by_name = names.flat_map(|name| scopes().filter_map(move |names| names.get(name)));
         self.pointer_into(&run.path).or_else(|| by_name.next().map(PathBuf::as_path))
     }
+}
+
+/// The directories whose pointers stand beside `path`: its parent, and so on up to its project.
+pub fn surroundings(path: &Path) -> impl Iterator<Item = &Path> {
+    let levels = path.iter().count() - project_of(path).iter().count();
+    path.ancestors().skip(1).take(levels.max(1))
 }
 
 /// The values at `path` and beneath it.

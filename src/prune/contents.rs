@@ -11,6 +11,7 @@ pub struct File {
     /// Relative to the save's directory, or the file's own name where the save is not one.
     pub path: PathBuf,
     pub bytes: u64,
+    pub disk_bytes: u64,
     pub modified: SystemTime,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -46,7 +46,7 @@ pub struct Report {
     pub plans: Vec<Plan>,
     pub warnings: Vec<Problem>,
     pub errors: Vec<Problem>,
-    /// Bytes that wait in the trash.
+    /// After a policy's dry run, the room that emptying the trash will make on its volume.
     pub trashed: u64,
     /// Other users with files in the tree.
     pub owners: BTreeSet<u32>,
@@ -85,7 +85,7 @@ impl Report {
     pub(super) fn sweep(&mut self, trashes: &[PathBuf], grace: Duration) {
         for trash in trashes {
             match Trash::open(trash).and_then(|trash| trash.sweep(grace, &mut self.warnings)) {
-                Ok(waiting) => self.trashed = self.trashed.saturating_add(waiting),
+                Ok(()) => {}
                 Err(problem) if problem.is(Errno::ENOENT) => {}
                 Err(problem) => self.warnings.push(problem),
             }
@@ -137,12 +137,11 @@ impl<'a> Pass<'a> {
         survey.trashes.extend(trash::above(&self.path));
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
-        if *dry_run {
-            report.trashed = super::restore::records(&survey.trashes, &mut report.warnings)
-                .iter()
-                .fold(0, |sum, trashed| trashed.bytes.saturating_add(sum));
-        } else {
+        if !dry_run {
             report.sweep(&survey.trashes, self.config.prune.grace.0);
+        } else if *shared {
+            let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
+            report.trashed = sizes.fold(0, u64::saturating_add);
         }
         let mut lookup_failure = None;
         for mut plan in self.plans(&survey) {
@@ -163,6 +162,18 @@ impl<'a> Pass<'a> {
             Err(Problem::new(format!("pruning stopped in {}: {problem}", shown(&self.path)))
                 .hint("check that squeue works here, and slurm_bin in sstage.toml"))
         })
+    }
+
+    /// An owner can write any size into a record, so it counts only as far as the disk agrees.
+    fn room_in(&self, trash: &Path) -> Option<u64> {
+        let records = super::restore::records(&[trash.into()], &mut Vec::new());
+        let recorded = records.iter().map(|trashed| trashed.bytes).reduce(u64::saturating_add)?;
+        let (dir, path) = open_top(trash).ok()?;
+        if dir.metadata().ok()?.dev() != self.top.metadata().ok()?.dev() {
+            return None;
+        }
+        let survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge).ok()?;
+        Some(recorded.min(survey.disk_bytes))
     }
 
     fn plans(&self, survey: &Survey) -> Vec<Plan> {

@@ -35,7 +35,8 @@ impl Rules {
 }
 
 pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan {
-    let stopped = run.fault.clone().or_else(|| bad_pointer(run));
+    let stopped =
+        run.fault.clone().or_else(|| claims.fault_beside(run)).or_else(|| bad_pointer(run));
     let age = |time| now.duration_since(time).unwrap_or_default();
     let recent = age(run.touched) < rules.min_age;
     let retire = rules.retire_after.filter(|&after| {
@@ -51,7 +52,8 @@ pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan 
     if let (Some(after), Some(name)) = (retire, run.path.file_name()) {
         let reason = Reason::Untouched(humantime::format_duration(after).to_string());
         let whole = verdict(name, reason, run.touched);
-        plan.saves.push(Verdict { bytes: Some(run.bytes), members: vec![name.into()], ..whole });
+        let (bytes, disk_bytes) = (Some(run.bytes), Some(run.disk_bytes));
+        plan.saves.push(Verdict { bytes, disk_bytes, members: vec![name.into()], ..whole });
         return Plan { retire: true, ..plan };
     }
     for series in run.saves.chunk_by(|a, b| a.series == b.series) {
@@ -59,6 +61,7 @@ pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan 
             let (bytes, members) = (Some(save.bytes), save.members.clone());
             plan.saves.push(Verdict {
                 bytes,
+                disk_bytes: Some(save.disk_bytes),
                 members,
                 ..verdict(&save.name, reason, save.modified)
             });
@@ -81,7 +84,7 @@ pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan 
 
 fn verdict(name: &OsStr, reason: Reason, modified: SystemTime) -> Verdict {
     let (fate, members, modified) = (reason.fate(), Vec::new(), super::seconds(modified));
-    Verdict { name: name.into(), bytes: None, fate, reason, members, modified }
+    Verdict { name: name.into(), bytes: None, disk_bytes: None, fate, reason, members, modified }
 }
 
 fn bad_pointer(run: &Run) -> Option<String> {

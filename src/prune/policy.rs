@@ -72,7 +72,7 @@ fn cutoff(plans: &[Plan], mut wanted: u64) -> u64 {
         if wanted == 0 {
             break;
         }
-        (cutoff, wanted) = (save.modified, wanted.saturating_sub(save.bytes.unwrap_or(0)));
+        (cutoff, wanted) = (save.modified, wanted.saturating_sub(save.disk_bytes.unwrap_or(0)));
     }
     cutoff
 }

@@ -24,9 +24,10 @@ pub struct Run {
     pub fault: Option<String>,
     /// When any file in or beneath it was last written.
     pub touched: SystemTime,
-    /// When a name in it last came or went.
+    /// When a name in it last came or went, or it was itself copied or moved here.
     pub changed: SystemTime,
     pub bytes: u64,
+    pub disk_bytes: u64,
     /// All of it is the owner's and was read, and no other run lies inside.
     pub self_contained: bool,
 }
@@ -73,6 +74,7 @@ pub struct Save {
     pub series: Series,
     pub number: (u64, u64),
     pub bytes: u64,
+    pub disk_bytes: u64,
     pub modified: SystemTime,
     pub evidence: Evidence,
     pub resumes: bool,
@@ -140,6 +142,7 @@ impl Save {
             series,
             number,
             bytes: files.iter().fold(0, |sum, file| file.bytes.saturating_add(sum)),
+            disk_bytes: files.iter().fold(0, |sum, file| file.disk_bytes.saturating_add(sum)),
             modified: files.iter().map(|file| file.modified).max().unwrap_or(entries[0].modified),
             evidence: if unfinished { Evidence::Unfinished } else { (layout.whole)(contents) },
             resumes: (layout.resumes)(contents),

@@ -15,10 +15,19 @@ fn saving(script: &str) -> String {
     format!(". /etc/saves.sh; {script}")
 }
 
+const EPILOGS: &str = "find /proc/[0-9]*/exe -lname '*/epilog-slurmctld' 2>/dev/null";
+
+/// Waits in stages until `listing` prints nothing, so that only a lack of progress fails.
+#[track_caller]
+fn dwindles(cluster: &Cluster, listing: &str, from: u32) {
+    for left in (0..from).step_by(20).rev() {
+        cluster.root().eventually(&format!("test $({listing} | wc -l) -le {left}"));
+    }
+}
+
 /// Waits until no job is completing and every detached epilog has ended.
 fn settle(cluster: &Cluster) {
-    let epilogs = "find /proc/[0-9]*/exe -lname '*/epilog-slurmctld' 2>/dev/null";
-    cluster.root().eventually(&format!("{{ squeue -h -t CG; {epilogs}; }} | (! grep .)"));
+    cluster.root().eventually(&format!("{{ squeue -h -t CG; {EPILOGS}; }} | (! grep .)"));
 }
 
 #[track_caller]
@@ -166,13 +175,16 @@ fn two_hundred_array_tasks_end_together() {
     let cluster = controller().setup(RULE).slurm_conf(nodes).start();
     let alice = cluster.alice();
     alice.run(&saving("hf shared 1 2 3 4; hf seed 1 2; mkdir own; touch gate")).ok();
-    let gate = alice.spawn("exec flock gate sh -c 'echo shut; sleep 999'");
+    let gate = alice.spawn("exec flock gate sh -c 'echo shut; sleep infinity'");
     gate.wait_for("shut");
     let script = "#SBATCH --prune-checkpoints=shared:2,own/%a:1
         cp -a seed own/$SLURM_ARRAY_TASK_ID; flock -s gate true";
     alice.sbatch("--array=1-200 -o /dev/null", script);
-    alice.eventually("test $(ls own | wc -l) = 200");
+    dwindles(&cluster, "seq $(ls /pfs/alice/own | wc -l) 199", 200);
     gate.signal("KILL");
+    dwindles(&cluster, "squeue -h --array", 200);
+    // Each job has one epilog on either side of sudo.
+    dwindles(&cluster, EPILOGS, 400);
     cluster.wait_idle();
     holds(&cluster, "shared", "3 4");
     alice

@@ -134,3 +134,13 @@ fn a_dry_run_explains_every_name_and_changes_nothing() {
     assert_eq!((&save["reason"], &save["bytes"]), (&"superseded".into(), &3000.into()));
     assert_eq!(site.sh("ls -A . ../state"), ".:\nr\n\n../state:\n");
 }
+
+#[test]
+fn a_bad_pointer_beside_a_run_stops_that_project() {
+    let site = Site::with("hf exp/checkpoints 1 2; hf other/r 1 2; touch exp/best.txt");
+    says(&site.prunes(". --keep 1", "other/r/checkpoint-1"), "exp/best.txt is empty");
+    for (damage, why) in [("seq 2 >", "more than one line"), ("truncate -s 2M", "cannot read")] {
+        site.sh(&format!("{damage} exp/best.txt"));
+        says(&site.prunes("exp/checkpoints --keep 1", ""), why);
+    }
+}

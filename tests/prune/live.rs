@@ -47,3 +47,14 @@ fn a_failed_look_up_removes_nothing() {
     }
     site.prunes(". --keep 1 --ignore-jobs", "{a,b}/checkpoint-1");
 }
+
+#[test]
+fn another_users_jobs_share_one_allowance_and_keep_their_work_directories() {
+    let site = Site::with(
+        r#"for run in a b c; do hf $run 1 2; done
+        job() { echo "$1|PENDING|$2|$1|N/A|1|x|$3|$4|/out|/out|(null)|" >>../queue; }
+        job 7 5 / "A=$(printf %04000d 0); echo $(printf '$A%.0s' {1..9000})"
+        job 8 5 "$PWD/b" "train $PWD/a"; job 9 6 / "train $PWD/c""#,
+    );
+    site.prunes(". --keep 1", "a/checkpoint-1");
+}

@@ -55,10 +55,10 @@ fn what_a_kill_left_half_done_is_undone_or_finished() {
     let site = Site::with("put r/ep0-ba{1,2,3}-rank{0,1}.pt; sstage prune r --keep 1");
     site.sh("cd .sstage.trash-0; one=$(dirname $(grep -l ba1 */record.json))
         two=$(dirname $(grep -l ba2 */record.json))
-        mv $one/1 ../r/ep0-ba1-rank1.pt; rm $two/1; mv $two $two.deleting; mkdir 1-bare");
+        mv $one/1 ../r/ep0-ba1-rank1.pt; rm $two/1; mv $two $two.deleting; mkdir 1-0123456789abcdef");
     says(&site.sh("sstage prune r; sstage restore r"), "nothing from");
     assert_eq!(site.sh("ls r"), site.sh(r"printf '%s\n' ep0-ba{1,3}-rank{0,1}.pt"));
-    assert_eq!(site.sh("ls .sstage.trash-0"), "1-bare\n");
+    assert_eq!(site.sh("ls .sstage.trash-0"), "1-0123456789abcdef\n");
 }
 
 #[test]
@@ -97,4 +97,28 @@ fn a_trash_that_someone_else_made_is_not_used() {
         Site::with("hf p/r 1 2; mkdir -m 777 p/.sstage.trash-0; chown 2002 p/.sstage.trash-0");
     site.prunes("p/r --keep 1", "p/r/checkpoint-1");
     assert_eq!(site.sh("ls p/.sstage.trash-0; ls .sstage.trash-0 | wc -l"), "1\n");
+}
+
+#[test]
+fn a_directory_that_was_given_the_trashs_name_loses_nothing() {
+    let site = Site::with(
+        "put r/.sstage.trash-0/{one/text,two/record.json,old.deleting/0}
+        cd r/.sstage.trash-0; : >two/record.json; touch -d 2020-01-01 *",
+    );
+    let before = site.sh(SNAPSHOT);
+    site.sh("sstage prune r");
+    assert_eq!(site.sh(SNAPSHOT), before);
+}
+
+#[test]
+fn an_abandoned_item_goes_only_if_it_is_bare() {
+    let site = Site::with(
+        "mkdir -p .sstage.trash-0/{1,2}-0123456789abcdef; cd .sstage.trash-0
+        touch {1,2}-0123456789abcdef/record.json 2-0123456789abcdef/text; touch -d 2020-01-01 *",
+    );
+    site.sh("sstage prune .");
+    assert_eq!(
+        site.sh("cd .sstage.trash-0; echo * */*"),
+        "2-0123456789abcdef 2-0123456789abcdef/text\n"
+    );
 }

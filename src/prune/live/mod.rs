@@ -77,6 +77,7 @@ impl Question {
         let user = User::from_uid(geteuid()).ok().flatten();
         let mut scripts = HashMap::new();
         let mut links = Links::default();
+        let mut rooms = HashMap::new();
         for job in &jobs {
             let own = job.uid == geteuid().as_raw();
             let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
@@ -92,16 +93,25 @@ impl Question {
                 let texts = job.texts.iter().chain(submit_lines.get(&job.id)).chain([&*script]);
                 let text = texts.map(Vec::as_slice).collect::<Vec<_>>().join(&b'\n');
                 let variables = variables(job, user.as_ref().filter(|_| own), *tasks < MAX_TASKS);
-                let paths = words::paths(&text, &job.work_dir, variables);
+                // All the jobs of another user share one allowance.
+                let room = rooms.entry(job.uid).or_insert(words::MAX_BYTES);
+                if own {
+                    *room = words::MAX_BYTES;
+                }
+                let paths = words::paths(&text, &job.work_dir, variables, room);
                 if own && paths.is_none() {
                     return Err(Problem::new(format!("job {} names too many paths", job.id)));
                 }
                 for path in paths.unwrap_or_default() {
+                    let real = links.follow(&path);
+                    *room = room.saturating_sub(real.as_os_str().len());
                     // Another user's wildcard could stop all pruning on the cluster.
                     if own && path.as_os_str().as_bytes().contains(&b'*') {
-                        named.wildcards.insert(links.follow(&path), job.id);
+                        named.wildcards.insert(real, job.id);
+                    } else if own || *room > 0 {
+                        named.paths.insert(real, job.id);
                     } else {
-                        literal.push(path);
+                        break;
                     }
                 }
                 // These fields are paths as they stand, blanks and all.

@@ -13,6 +13,9 @@ const LONGEST_PATH: usize = libc::PATH_MAX as usize;
 /// Variables that refer to each other could otherwise fill the controller's memory.
 pub const MAX_BYTES: usize = 32 << 20;
 
+/// About what keeping a path costs, beyond its text.
+const OVERHEAD: usize = 100;
+
 /// Shell variables by name, and Slurm's fields as `%j` and the like.
 pub type Variables = HashMap<Vec<u8>, Vec<u8>>;
 
@@ -21,20 +24,24 @@ fn regex(pattern: &str) -> Regex {
 }
 
 /// Every path that `text` may mean. Each is absolute, or begins with `*` where its start is unknown.
-/// `None` if they come to more than [`MAX_BYTES`].
-pub fn paths(text: &[u8], work_dir: &Path, mut variables: Variables) -> Option<BTreeSet<PathBuf>> {
+/// `None` if they use up `room`.
+pub fn paths(
+    text: &[u8],
+    work_dir: &Path,
+    mut variables: Variables,
+    room: &mut usize,
+) -> Option<BTreeSet<PathBuf>> {
     static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
         regex(r#"^(?:(?:export|local|readonly|then|else|do)\s+)*(\w+)=((?:"[^"]*"|'[^']*'|\S)*)"#)
     });
-    let mut room = MAX_BYTES;
     let mut words = BTreeSet::new();
     let mut bases = BTreeSet::from([work_dir.to_owned()]);
     let mut mounts = BTreeSet::new();
     let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let lines = lines.filter(|line| !line.starts_with(b"#") || line.starts_with(b"#SBATCH"));
     for statement in lines.flat_map(|line| line.split(|&byte| byte == b';')) {
-        let statement = expand(statement.trim_ascii(), &variables, &mut room);
-        room = room.checked_sub(1)?;
+        let statement = expand(statement.trim_ascii(), &variables, room);
+        *room = room.checked_sub(1)?;
         if let Some(found) = ASSIGNMENT.captures(&statement) {
             let value = unquoted(&found[2]);
             // Set twice, as in two branches of an `if`, it could be either.
@@ -66,7 +73,7 @@ pub fn paths(text: &[u8], work_dir: &Path, mut variables: Variables) -> Option<B
     let mut paths = BTreeSet::new();
     for word in words.iter().cloned().chain(on_host).filter(says_something) {
         for path in bases.iter().map(|base| from(base, &word)) {
-            room = room.checked_sub(path.as_os_str().len())?;
+            *room = room.checked_sub(path.as_os_str().len() + OVERHEAD)?;
             paths.insert(path);
         }
     }
@@ -148,7 +155,9 @@ mod tests {
     fn finds(script: &str, wanted: &str) -> bool {
         let variables = [("HOME", "/home/alice"), ("%a", "7"), ("SLURM_ARRAY_TASK_ID", "7")];
         let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
-        paths(script.as_bytes(), "/work".as_ref(), variables).unwrap().contains(Path::new(wanted))
+        paths(script.as_bytes(), "/work".as_ref(), variables, &mut { MAX_BYTES })
+            .unwrap()
+            .contains(Path::new(wanted))
     }
 
     #[test]
@@ -180,7 +189,10 @@ mod tests {
     #[test]
     fn a_script_that_expands_without_end_is_given_up() {
         let script = format!("A={}\necho {}", "a".repeat(4000), "$A".repeat(20_000));
-        assert_eq!(paths(script.as_bytes(), "/work".as_ref(), Variables::new()), None);
+        assert_eq!(
+            paths(script.as_bytes(), "/work".as_ref(), Variables::new(), &mut { MAX_BYTES }),
+            None
+        );
     }
 
     #[test]

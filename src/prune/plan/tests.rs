@@ -60,7 +60,9 @@ fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims
         let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(truth.time);
         let files =
             files[..1 + usize::from(truth.whole)].iter().chain(truth.resumes.then_some(&optimizer));
-        let files = files.map(|path| File { path: path.into(), bytes: 100, modified }).collect();
+        let files = files
+            .map(|path| File { path: path.into(), bytes: 100, disk_bytes: 100, modified })
+            .collect();
         if truth.pinned {
             claims.pin(format!("/p/run/{name}/pin").into(), "pin".as_ref());
         }
@@ -84,7 +86,21 @@ fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims
     let (saves, others) = gather(&entries, &[]);
     let (path, touched) = ("/p/run".into(), SystemTime::UNIX_EPOCH);
     let (fault, changed, bytes, self_contained) = (None, touched, 0, true);
-    (Run { path, saves, others, pointers, fault, touched, changed, bytes, self_contained }, claims)
+    (
+        Run {
+            path,
+            saves,
+            others,
+            pointers,
+            fault,
+            touched,
+            changed,
+            bytes,
+            disk_bytes: bytes,
+            self_contained,
+        },
+        claims,
+    )
 }
 
 #[test]

@@ -36,6 +36,7 @@ pub struct Survey {
     /// The other users who own something that was met.
     pub owners: BTreeSet<u32>,
     pub problems: Vec<Problem>,
+    pub disk_bytes: u64,
 }
 
 /// `path` is where `top` lies, with no link in it.
@@ -47,6 +48,7 @@ pub fn read(top: BorrowedFd, path: &Path, rules: &Rules, gauge: &Gauge) -> Resul
     Walk::run(&reader, gauge, &start, node)?;
     let mut survey = std::mem::take(&mut *lock(&reader.survey));
     survey.runs = std::mem::take(&mut lock(&start.note.found).runs);
+    survey.disk_bytes = lock(&start.note.found).disk_bytes;
     survey.runs.sort_by(|a, b| a.path.cmp(&b.path));
     Ok(survey)
 }
@@ -82,6 +84,7 @@ struct Found {
     runs: Vec<Run>,
     touched: Option<SystemTime>,
     bytes: u64,
+    disk_bytes: u64,
     obstacle: Option<Obstacle>,
     holds_trash: bool,
 }
@@ -93,8 +96,22 @@ impl Found {
 }
 
 fn modified(about: &FileStat) -> SystemTime {
-    let seconds = about.st_mtime.clamp(0, i64::from(u32::MAX) << 4) as u64;
-    UNIX_EPOCH + Duration::new(seconds, about.st_mtime_nsec as u32)
+    time(about.st_mtime, about.st_mtime_nsec)
+}
+
+fn time(seconds: i64, nanoseconds: i64) -> SystemTime {
+    let seconds = seconds.clamp(0, i64::from(u32::MAX) << 4) as u64;
+    UNIX_EPOCH + Duration::new(seconds, nanoseconds as u32)
+}
+
+/// `mv` and `cp -a` keep every mtime, and `mv` changes the ctime of the topmost directory alone.
+/// Where the two times are equal, the last change was only a name that came or went.
+fn arrived(run: &Dir<Node>) -> Option<SystemTime> {
+    let below_top = run.ancestors().map(|dir| &dir.note).take_while(|node| node.depth > 0);
+    let moved = |Node { about, .. }: &Node| {
+        Some(time(about.st_ctime, about.st_ctime_nsec)).filter(|&time| time != modified(about))
+    };
+    below_top.filter_map(moved).max()
 }
 
 impl Visitor for Reader<'_> {
@@ -139,6 +156,7 @@ impl Visitor for Reader<'_> {
         above.runs.append(&mut found.runs);
         above.touched = above.touched.max(found.touched);
         above.bytes = above.bytes.saturating_add(found.bytes);
+        above.disk_bytes = above.disk_bytes.saturating_add(found.disk_bytes);
         above.holds_trash |= found.holds_trash;
         above.hinder(found.obstacle);
         Ok(())
@@ -156,9 +174,7 @@ impl Reader<'_> {
         let (bytes, modified) = (about.st_size as u64, modified(&about));
         // Root opens nothing of a user's, and so must assume the most of it.
         let closed = self.uid == 0 && obstacle.is_some();
-        if name == PIN && closed {
-            lock(&self.survey).claims.pin(dir.note.path.clone(), &path);
-        } else if name == PIN {
+        if name == PIN {
             records::pin(&path, &mut lock(&self.survey).claims);
         } else if kind == Kind::Directory && trash::is_trash(&name) {
             lock(&dir.note.found).holds_trash = true;
@@ -185,6 +201,9 @@ impl Reader<'_> {
             true => Err(format!("{} is another user's, and may name a save", shown(&path))),
             false => records::pointers(&dir.place, &path, kind),
         };
+        if let Err(fault) = &pointers {
+            records::fault(&path, fault, &mut lock(&self.survey).claims);
+        }
         let mut found = lock(&dir.note.found);
         match pointers {
             Ok(pointers) => found.pointers.extend(pointers),
@@ -196,7 +215,11 @@ impl Reader<'_> {
         if !is_directory && name != PIN {
             found.touched = found.touched.max(Some(modified));
             found.bytes = found.bytes.saturating_add(bytes);
-            files.push(File { path: name.clone().into(), bytes, modified });
+            // Hard links share their blocks.
+            let disk_bytes = (about.st_blocks as u64).saturating_mul(512)
+                / (about.st_nlink as u128).max(1) as u64;
+            found.disk_bytes = found.disk_bytes.saturating_add(disk_bytes);
+            files.push(File { path: name.clone().into(), bytes, disk_bytes, modified });
         }
         let obstacle = obstacle.or((about.st_nlink > 1).then_some(Obstacle::HardLinked));
         let may_be_save = is_directory || kind == Kind::File;
@@ -221,6 +244,7 @@ impl Reader<'_> {
     /// What was not read may have been a pointer.
     fn cannot_read(&self, dir: &Dir<Node>, path: &Path, errno: Errno) {
         let problem = Problem::io(reading(path), errno);
+        lock(&self.survey).claims.fault(&dir.note.path, problem.cause.clone());
         let mut found = lock(&dir.note.found);
         found.hinder(Some(Obstacle::Unread));
         found.fault = Some(problem.cause.clone());
@@ -249,8 +273,9 @@ impl Reader<'_> {
             pointers,
             fault: found.fault.take().or(read.err()),
             touched: found.touched.unwrap_or(changed),
-            changed,
+            changed: arrived(dir).map_or(changed, |arrived| arrived.max(changed)),
             bytes: found.bytes,
+            disk_bytes: found.disk_bytes,
             self_contained: found.obstacle.is_none() && found.runs.is_empty() && !found.holds_trash,
         });
     }

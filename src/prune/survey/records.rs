@@ -7,17 +7,18 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
+use nix::unistd::geteuid;
 
 use crate::message::{Problem, shown};
-use crate::prune::claims::Claims;
+use crate::prune::claims::{Claims, surroundings};
 use crate::prune::contents::Evidence;
-use crate::prune::live::project_of;
 use crate::prune::plan::Rules;
 use crate::prune::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
 use crate::prune::run::{Pointer, Save};
@@ -126,13 +127,43 @@ pub fn inside_saves(
     Ok(())
 }
 
+/// The owner of `file`, unless that is this user or root.
+fn other_author(file: &Path) -> Option<u32> {
+    let author = file.symlink_metadata().ok()?.uid();
+    (author != 0 && author != geteuid().as_raw()).then_some(author)
+}
+
+/// Anyone can leave a file in a sticky directory, and its other users cannot remove it.
+pub fn is_stray(file: &Path) -> bool {
+    other_author(file).is_some_and(|author| {
+        let directory = file.parent().and_then(|directory| directory.metadata().ok());
+        directory.is_some_and(|about| about.mode() & libc::S_ISVTX != 0 && about.uid() != author)
+    })
+}
+
+/// What could not be read may name a save of any run beside it.
+pub fn fault(file: &Path, why: &str, claims: &mut Claims) {
+    if !is_stray(file) {
+        claims.fault(file.parent().unwrap_or(file), why.into());
+    }
+}
+
 /// A pin file keeps the paths on its lines. One that has none, or a line that names nothing,
-/// keeps the whole of its directory.
+/// keeps the whole of its directory. Another user's reaches no further than that.
 pub fn pin(file: &Path, claims: &mut Claims) {
+    if is_stray(file) {
+        return;
+    }
     let directory = file.parent().unwrap_or(file);
-    let text = read(AT_FDCWD, file, MAX_POINTER_BYTES).unwrap_or_default();
+    let foreign = other_author(file).is_some();
+    // Root opens nothing of a user's, and so must assume the most of it.
+    let text = match foreign && geteuid().is_root() {
+        true => Vec::new(),
+        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).unwrap_or_default(),
+    };
     let targets: Option<Vec<PathBuf>> = (pointer::lines(&text))
         .map(|line| directory.join(OsStr::from_bytes(line)).canonicalize().ok())
+        .filter(|path| !foreign || path.as_ref().is_none_or(|path| path.starts_with(directory)))
         .collect();
     let targets = targets.filter(|targets| !targets.is_empty());
     for path in targets.unwrap_or_else(|| vec![directory.into()]) {
@@ -148,20 +179,21 @@ pub fn pins_above(top: &Path, claims: &mut Claims) {
 
 /// The links and pointers that stand beside `top`, as `best` may beside `checkpoints`.
 pub fn pointers_above(top: &Path, claims: &mut Claims) {
-    let levels = top.iter().count() - project_of(top).iter().count();
-    let listings = top.ancestors().skip(1).take(levels.max(1)).flat_map(Path::read_dir);
-    for entry in listings.flatten().flatten() {
+    for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
         let path = entry.path();
         let targets = match (entry.file_type(), pointer::reader(&entry.file_name())) {
             (Ok(kind), _) if kind.is_symlink() => {
-                Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect())
+                Ok(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
             }
             (Ok(kind), Some(reader)) if kind.is_file() => {
-                reader(&read(AT_FDCWD, &path, MAX_POINTER_BYTES).unwrap_or_default())
+                read(AT_FDCWD, &path, MAX_POINTER_BYTES).map(|text| reader(&text))
             }
             _ => continue,
         };
-        let pointers = resolve(&path, path.parent().unwrap_or(top), targets);
-        pointers.iter().flatten().for_each(|pointer| claims.add(pointer));
+        let targets = targets.map_err(|errno| unreadable(&path, errno));
+        match targets.and_then(|targets| resolve(&path, path.parent().unwrap_or(top), targets)) {
+            Ok(pointers) => pointers.iter().for_each(|pointer| claims.add(pointer)),
+            Err(why) => fault(&path, &why, claims),
+        }
     }
 }

@@ -8,11 +8,14 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
 use nix::sys::stat::{Mode, fstat, fstatat};
+use nix::unistd::{UnlinkatFlags, unlinkat};
+use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
 use super::Trash;
@@ -81,6 +84,15 @@ impl Record {
 fn open_record(item: &OwnedFd, how: OFlag) -> nix::Result<File> {
     let flags = how | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
     openat(item, RECORD, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
+}
+
+/// Whoever can write beside a trash can give its name to any directory, so only the names that
+/// [`Item::put`] makes are items.
+pub fn is_id(name: &[u8]) -> bool {
+    static ID: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(&format!(r"(?-u)^\d+-[0-9a-f]{{16}}(\{DOOMED})?$")).expect("a fixed pattern")
+    });
+    ID.is_match(name)
 }
 
 fn is_doomed(id: &OsStr) -> bool {
@@ -173,18 +185,17 @@ impl<'a> Item<'a> {
         Ok(present)
     }
 
-    /// Returns the bytes that still wait.
-    pub fn sweep(self, expired_since: u64) -> Result<u64> {
+    pub fn sweep(self, expired_since: u64) -> Result<()> {
         let holds_a_save = exists(&self.dir, "0".as_ref()).on("read", self.path())?;
         let changed = fstat(&self.dir).on("read", self.path())?.st_mtime as u64;
         let abandoned = changed.saturating_add(MAKING) < seconds(SystemTime::now());
         match self.record.clone() {
-            None if holds_a_save && is_doomed(&self.id) => self.delete()?,
-            None if !holds_a_save && abandoned => self.delete()?,
+            None if (holds_a_save || abandoned) && is_doomed(&self.id) => self.delete()?,
+            None if !holds_a_save && abandoned => self.remove_if_bare()?,
             None => {}
             Some(_) if is_doomed(&self.id) => self.delete()?,
             Some(record) if self.present()?.len() < record.members.len() => self.restore()?,
-            Some(record) if record.trashed > expired_since => return Ok(record.bytes),
+            Some(record) if record.trashed > expired_since => {}
             Some(record) => {
                 let path = self.trash.site_path.join(&record.from).join(&record.name);
                 let job = record.job.unwrap_or(0);
@@ -193,7 +204,15 @@ impl<'a> Item<'a> {
                 self.delete()?;
             }
         }
-        Ok(0)
+        Ok(())
+    }
+
+    fn remove_if_bare(self) -> Result<()> {
+        let path = self.path();
+        drop(self.lock);
+        unlinkat(&self.dir, RECORD, UnlinkatFlags::NoRemoveDir)
+            .and_then(|()| unlinkat(&self.trash.dir, &*self.id, UnlinkatFlags::RemoveDir))
+            .on("remove", path)
     }
 
     /// Moves the members back, unless one of their names has been taken.

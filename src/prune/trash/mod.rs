@@ -102,28 +102,20 @@ impl Trash {
         let mut listing = (openat(&self.dir, ".", flags, Mode::empty()).and_then(Dir::from_fd))
             .on("list", self.path())?;
         let names = listing.iter().flatten().map(|entry| entry.file_name().to_bytes().to_vec());
-        let names = names.filter(|name| !name.starts_with(b"."));
+        let names = names.filter(|name| item::is_id(name));
         Ok(names.map(|name| OsStr::from_bytes(&name).into()).collect())
     }
 
-    /// Deletes what has waited `grace`, and mends what a killed sstage left. Returns the bytes
-    /// that still wait.
-    pub fn sweep(&self, grace: Duration, problems: &mut Vec<Problem>) -> Result<u64> {
-        let mut waiting: u64 = 0;
+    /// Deletes what has waited `grace`, and mends what a killed sstage left.
+    pub fn sweep(&self, grace: Duration, problems: &mut Vec<Problem>) -> Result<()> {
+        let expired_since = seconds(SystemTime::now()).saturating_sub(grace.as_secs());
         for id in self.ids()? {
-            let swept = Item::claim(self, &id).and_then(|item| match item {
-                Some(item) => {
-                    item.sweep(seconds(SystemTime::now()).saturating_sub(grace.as_secs()))
-                }
-                None => Ok(0),
-            });
-            match swept {
-                Ok(bytes) => waiting = waiting.saturating_add(bytes),
-                Err(problem) => problems.push(problem),
-            }
+            let swept = Item::claim(self, &id)
+                .and_then(|item| item.map_or(Ok(()), |item| item.sweep(expired_since)));
+            problems.extend(swept.err());
         }
         self.vanish_if_empty();
-        Ok(waiting)
+        Ok(())
     }
 
     pub fn vanish_if_empty(&self) {
@@ -136,8 +128,8 @@ pub fn open_private(parent: BorrowedFd, path: &Path, missing: Missing) -> Result
     let name = path.file_name().unwrap_or_default();
     let dir = open_beneath(parent, name.as_ref(), missing).on("open", path)?;
     let about = fstat(&dir).on("open", path)?;
-    if about.st_uid != geteuid().as_raw() || about.st_mode & 0o002 != 0 {
-        let cause = format!("{} belongs to another user, or is open to all", shown(path));
+    if about.st_uid != geteuid().as_raw() || about.st_mode & 0o022 != 0 {
+        let cause = format!("{} belongs to another user, or others can write to it", shown(path));
         return Err(Problem::new(cause).hint("have it moved aside"));
     }
     Ok(dir)
