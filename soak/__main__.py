@@ -133,7 +133,7 @@ def gaps(campaign: Campaign, count: int, seen: Counter[str]) -> Iterator[str]:
 
 
 def explain(campaign: Campaign, breach: str) -> None:
-    print(f"       {breach}")
+    print(f"       {breach.splitlines()[0]}")
     for job in (
         job for job in campaign.jobs if re.search(rf"(job |/){job.id}\b", breach)
     ):

@@ -43,9 +43,9 @@ def forge(kind: str, random: Random, own: Path, results: Path, private: Path) ->
         [
             request(stage=[stage(own, f"in0/{n}")[0] for n in range(600)]),
             request(stage=stage("/" + "x" * 110_000)),
-            request(
-                stage=stage(own, "d/" * 3000), out=out("out", f"{results}{'/d' * 3000}")
-            ),
+            # Not in one job: it would be kept, and a few such would take all the inodes.
+            request(stage=stage(own, "d/" * 3000)),
+            request(out=out("out", f"{results}{'/d' * 3000}")),
             request(stage=stage(own, "%25" + "9" * 40 + "j", exclude=["{a," * 5000])),
             request(prune=[{"dir": results, "keep": 2**64}]),
             request(version=2**31),
