@@ -29,7 +29,7 @@ struct Cli {
     #[command(flatten)]
     global: Global,
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 #[derive(clap::Args)]
@@ -69,19 +69,18 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
-        Some(Command::Copy(args)) => copy::run(args, &global),
-        Some(Command::Volumes(args)) => volumes::run(args, &global),
-        Some(Command::Doctor(args)) => doctor::run(args, &global),
-        Some(Command::WriteManual(args)) => manual::run(args),
-        Some(Command::Plan(args)) => plan::run(args, &global),
-        Some(Command::Status(args)) => status::run(args, &global),
-        Some(Command::Clean(args)) => clean::run(args, &global),
-        Some(Command::Cache(args)) => cache::run(args, &global),
-        Some(Command::Check(args)) => check::run(args, &global),
-        Some(Command::CheckSubmission) => check::run_for_plugin(&global),
-        Some(Command::Prune(args)) => prune::run(args, &global),
-        Some(Command::Restore(args)) => restore::run(args),
-        None => global.config().map(|_| ExitCode::SUCCESS),
+        Command::Copy(args) => copy::run(args, &global),
+        Command::Plan(args) => plan::run(args, &global),
+        Command::Status(args) => status::run(args, &global),
+        Command::Clean(args) => clean::run(args, &global),
+        Command::Cache(args) => cache::run(args, &global),
+        Command::Check(args) => check::run(args, &global),
+        Command::CheckSubmission => check::run_for_plugin(&global),
+        Command::Prune(args) => prune::run(args, &global),
+        Command::Restore(args) => restore::run(args),
+        Command::Volumes(args) => volumes::run(args, &global),
+        Command::Doctor(args) => doctor::run(args, &global),
+        Command::WriteManual(args) => manual::run(args),
     };
     outcome.unwrap_or_else(|problem| {
         eprintln!("{}", problem.as_error());
