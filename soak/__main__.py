@@ -44,7 +44,7 @@ def storm(campaign: Campaign, count: int) -> None:
         return earlier is None or (earlier.done() and earlier.result() is None)
 
     with ThreadPoolExecutor(len(FAULTS)) as pool:
-        while campaign.next_number < 2 * count + 300:
+        while campaign.next_number < 2 * count + 600:
             number, is_overtime = campaign.next_number, len(campaign.jobs) >= count
             missed = [name for name in FAULTS if not campaign.hits[name]]
             if is_overtime and not missed:

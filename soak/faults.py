@@ -25,15 +25,15 @@ def let_jobs_pass(campaign: Campaign, jobs: int, seconds: float) -> None:
     within(seconds, lambda: campaign.next_number >= goal)
 
 
-def logged_during(symptom: str, fault: Callable[[], object]) -> int:
-    """How many jobs ran into `fault`, going by what sstage logged."""
+def logged_during(symptom: str, fault: Callable[[Callable[[], object]], None]) -> int:
+    """How many jobs ran into `fault`, going by what sstage logged. It is given a wait for the first."""
 
     def jobs() -> set[str]:
         lines = (line for line in syslog() if re.search(symptom, line))
         return {job for line in lines for job in re.findall(r"job=\d+", line)}
 
     before = jobs()
-    fault()
+    fault(lambda: within(5, lambda: bool(jobs() - before), pause=0.2))
     return len(jobs() - before)
 
 
@@ -87,7 +87,7 @@ def reconfigure(campaign: Campaign, _: Random) -> int:
 def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
     filler = on(random.choice(NODES), "/scratch/filler")
 
-    def fill() -> None:
+    def fill(await_victim: Callable[[], object]) -> None:
         try:
             filler.mkdir()
             if with_files:
@@ -105,6 +105,7 @@ def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
             if error.errno != errno.ENOSPC:
                 raise
         let_jobs_pass(campaign, 3, 8)
+        await_victim()
         shutil.rmtree(filler, ignore_errors=True)
 
     return logged_during(
@@ -113,7 +114,7 @@ def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
 
 
 def fill_dest(campaign: Campaign, random: Random) -> int:
-    def fill() -> None:
+    def fill(await_victim: Callable[[], object]) -> None:
         disk = os.statvfs(site.RESULTS)
         size = (disk.f_blocks - disk.f_bfree) * disk.f_frsize + random.randint(
             100_000, 200_000
@@ -121,6 +122,7 @@ def fill_dest(campaign: Campaign, random: Random) -> int:
         # Results may arrive meanwhile, and tmpfs cannot shrink below them.
         run("mount", "-o", f"remount,size={size}", str(site.RESULTS))
         let_jobs_pass(campaign, 6, 10)
+        await_victim()
         output("mount", "-o", "remount,size=2G", str(site.RESULTS))
 
     return logged_during("/results.*(No space left|full)", fill)
@@ -142,14 +144,15 @@ def hang_source(campaign: Campaign, random: Random) -> int:
 
 
 def fail_source(campaign: Campaign, random: Random) -> int:
-    def fail() -> None:
+    def fail(await_victim: Callable[[], object]) -> None:
         operations = random.choice(
             ("read", "open", "readdir", "read+open+opendir+readdir")
         )
         site.SLOW_FAULTS.write_text(
-            f"fail={operations},every={random.choice((1, 3, 10))}"
+            f"fail={operations},every={random.choice((1, 1, 3, 10))}"
         )
         let_jobs_pass(campaign, 4, 8)
+        await_victim()
         site.SLOW_FAULTS.write_text("")
 
     return logged_during("/slow.*I/O error", fail)
