@@ -25,7 +25,7 @@ def let_jobs_pass(campaign: Campaign, jobs: int, seconds: float) -> None:
     within(seconds, lambda: campaign.next_number >= goal)
 
 
-def logged_during(symptom: str, fault: Callable[[Callable[[], object]], None]) -> int:
+def logged_during(symptom: str, fault: Callable[[Callable[[], object]], object]) -> int:
     """How many jobs ran into `fault`, going by what sstage logged. It is given a wait for the first."""
 
     def jobs() -> set[str]:
@@ -224,7 +224,7 @@ def break_config(campaign: Campaign, random: Random) -> int:
         (good, 0o666),
     )
     return logged_during(
-        "sstage.toml", partial(swap_config, campaign, *random.choice(broken))
+        "sstage.toml", lambda _: swap_config(campaign, *random.choice(broken))
     )
 
 
