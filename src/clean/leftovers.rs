@@ -1,5 +1,6 @@
 //! What crashes, reboots and missed epilogs left behind, and what has outlived its time.
 
+use std::cell::LazyCell;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -69,8 +70,10 @@ pub fn find(
         let read = |job| Ok((Box::new(node.record_or_rebuild(&job, None)?), job));
         node.jobs()?.into_iter().map(read).collect::<Result<Vec<_>>>()
     })?;
+    let with_steps = LazyCell::new(processes::jobs_with_steps);
+    let has_step = |id| with_steps.as_ref().map(|jobs| jobs.contains(&id)).map_err(Problem::clone);
     for (record, job) in jobs {
-        match has_ended(node, &job, &record, patience) {
+        match has_ended(node, &job, &record, patience, has_step) {
             Ok(why) => found.extend(why.map(|why| Leftover::Job { job, record, why })),
             Err(problem) => doubts.push(problem.within(format_args!("kept job {}", job.id))),
         }
@@ -112,6 +115,7 @@ fn has_ended(
     job: &Job,
     record: &Record,
     patience: Patience,
+    has_step: impl Fn(u32) -> Result<bool>,
 ) -> Result<Option<&'static str>> {
     if job.is_ending() {
         return Ok((!job.dir.is_locked(ENDING)).then_some("its epilog did not finish"));
@@ -125,7 +129,7 @@ fn has_ended(
     let asked = job.dir.about_entry(ASKED).and_then(|mark| mark.modified().ok());
     let can_wait = (!record.rebuilt && within(record.began, 5))
         || asked.is_some_and(|asked| within(asked, 600));
-    if (patience == Patience::Sparing && can_wait) || processes::job_has_step(job.id)? {
+    if (patience == Patience::Sparing && can_wait) || has_step(job.id)? {
         return Ok(None);
     }
     // An allocation between two steps has no process here, so only the controller knows.

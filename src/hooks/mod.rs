@@ -96,14 +96,19 @@ fn tidy_later(node: &Node, root: &Path, first: impl FnOnce() -> Result<()>) -> R
                 .filter(|scratch| scratch.has_trash())
                 .and_then(|scratch| scratch.start_emptying_trash().err()),
         );
-        match clean::find(node, scratch.as_ref(), Patience::Sparing) {
-            Ok((leftovers, doubts)) => problems.extend(doubts.into_iter().chain(clean::collect(
-                node,
-                scratch.as_ref(),
-                &leftovers,
-            ))),
-            Err(problem) => problems.push(problem),
-        }
+        problems.extend(
+            collect_in_turn(node, scratch.as_ref()).unwrap_or_else(|problem| vec![problem]),
+        );
         problems.iter().for_each(|problem| log::warn!("{problem}"));
     })
+}
+
+/// One collects and one waits to go next, which serves all who come meanwhile.
+fn collect_in_turn(node: &Node, scratch: Option<&Scratch>) -> Result<Vec<Problem>> {
+    let Some(next) = node.state.try_lock("next-collector")? else { return Ok(Vec::new()) };
+    let _turn = node.state.queue_for_lock("collector")?;
+    drop(next);
+    let (leftovers, mut problems) = clean::find(node, scratch, Patience::Sparing)?;
+    problems.extend(clean::collect(node, scratch, &leftovers));
+    Ok(problems)
 }

@@ -1,5 +1,6 @@
 //! Who is still running on this node, going by `/proc`.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,14 +10,14 @@ use nix::unistd::Pid;
 
 use crate::message::{Context, Result};
 
-/// Whether a step of the job runs here, or is suspended.
-pub fn job_has_step(id: u32) -> Result<bool> {
-    let title = format!("slurmstepd: [{id}.");
-    let is_step = |process: &PathBuf| {
-        fs::read(process.join("cmdline")).is_ok_and(|line| line.starts_with(title.as_bytes()))
+/// The jobs that have a step here, running or suspended.
+pub fn jobs_with_steps() -> Result<HashSet<u32>> {
+    let job_of = |process: PathBuf| {
+        let title = fs::read_to_string(process.join("cmdline")).ok()?;
+        title.strip_prefix("slurmstepd: [")?.split_once('.')?.0.parse().ok()
     };
     // Reading a user's command line can block on their memory, and they can forge it.
-    Ok(processes()?.filter(|process| live_uid(process) == Some(0)).any(|process| is_step(&process)))
+    Ok(processes()?.filter(|process| live_uid(process) == Some(0)).filter_map(job_of).collect())
 }
 
 /// Whether the user has any process here but the workers of this program.

@@ -179,8 +179,13 @@ fn two_hundred_array_tasks_end_together() {
     gate.wait_for("shut");
     let script = "#SBATCH --prune-checkpoints=shared:2,own/%a:1
         cp -a seed own/$SLURM_ARRAY_TASK_ID; flock -s gate true";
-    alice.sbatch("--array=1-200 -o /dev/null", script);
-    dwindles(&cluster, "seq $(ls /pfs/alice/own | wc -l) 199", 200);
+    // They start in waves: Slurm 24.11 has lost launches when 200 prologs shared two cores.
+    alice.sbatch("--array=1-200%10 -o /dev/null", script);
+    for wave in 1..=20 {
+        let started = 10 * wave;
+        alice.run(&format!("scontrol update JobId=1 ArrayTaskThrottle={started}"));
+        alice.eventually(&format!("test $(ls own | wc -l) = {started}"));
+    }
     gate.signal("KILL");
     dwindles(&cluster, "squeue -h --array", 200);
     // Each job has one epilog on either side of sudo.
