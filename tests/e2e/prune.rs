@@ -179,7 +179,7 @@ fn two_hundred_array_tasks_end_together() {
     gate.wait_for("shut");
     let script = "#SBATCH --prune-checkpoints=shared:2,own/%a:1
         cp -a seed own/$SLURM_ARRAY_TASK_ID; flock -s gate true";
-    // They start in waves: Slurm 24.11 has lost launches when 200 prologs shared two cores.
+    // They start in waves: on Slurm 24.11, with 200 prologs on two cores, some never launched.
     alice.sbatch("--array=1-200%10 -o /dev/null", script);
     for wave in 1..=20 {
         let started = 10 * wave;
