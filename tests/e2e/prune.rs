@@ -148,8 +148,7 @@ fn a_requeued_job_keeps_its_saves_until_it_ends() {
     alice.run(&format!("scontrol requeue {}", job.id)).ok();
     logged(&cluster, "was requeued");
     holds(&cluster, "run", "1 2 3");
-    alice.eventually(&format!("scontrol update job={} StartTime=now", job.id));
-    job.wait().completed();
+    job.start_again().wait().completed();
     holds(&cluster, "run", "3");
 }
 

@@ -55,10 +55,15 @@ impl<'c> Job<'c> {
         self
     }
 
-    /// Runs it again, in seconds and not minutes. Any sooner, slurmd would refuse its credential.
     #[track_caller]
     pub fn requeue(&self) -> &Self {
         self.shell.run(&format!("scontrol requeue {}", self.id)).ok();
+        self.start_again()
+    }
+
+    /// Ends a requeued job's wait in seconds. Any sooner, slurmd would refuse its credential.
+    #[track_caller]
+    pub fn start_again(&self) -> &Self {
         eventually(&format!("job {} is queued again", self.id), || self.state() == "PENDING");
         self.shell.run(&format!("scontrol update JobId={} StartTime=now+3", self.id)).ok();
         self
