@@ -23,6 +23,8 @@ use crate::step::{SCRATCH, is_batch, variable};
 
 /// How long a task that asks for nothing waits for its datasets to be made read-only.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(5);
+/// A task's exit may have Slurm kill the others, and then srun drops the output still on its way.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 struct Attendant {
     process: Child,
@@ -158,11 +160,9 @@ fn internal() -> Problem {
 
 /// Only a task can fail without draining its node. One on each node says why.
 fn fail(spank: &SpankHandle, problem: &Problem) -> ! {
-    if spank.task_id().is_ok_and(|id| id != 0) {
-        // Slurm may kill the others when one fails, so that one must be the first.
-        std::thread::sleep(Duration::from_millis(500));
-    } else {
+    if !spank.task_id().is_ok_and(|id| id != 0) {
         slurm::say(&problem.as_error());
     }
+    std::thread::sleep(LAST_WORDS);
     process::exit_now(1)
 }
