@@ -33,7 +33,7 @@ pub fn offer_options(spank: &SpankHandle) -> Result<()> {
 }
 
 /// Slurm hands each option's last value to the nodes too, and complains if nobody knows it there.
-pub fn accept_options(_: &SpankHandle) -> Result<()> {
+pub fn accept_options() -> Result<()> {
     register(None)
 }
 

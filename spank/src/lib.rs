@@ -17,7 +17,7 @@ use slurm_spank::Context::{Allocator, JobScript, Local, Remote};
 
 slurm::hooks! {
     // sbatch, salloc and srun, as the user.
-    slurm_spank_init: Allocator | Local => client::offer_options, Remote => client::accept_options;
+    slurm_spank_init: Allocator | Local => client::offer_options, Remote => step::begin;
     slurm_spank_init_post_opt: Allocator | Local => client::make_request, Remote => step::set_environment;
     slurm_spank_local_user_init: Local => client::wait_for_all_nodes;
 

@@ -10,9 +10,10 @@ use sstage::hooks::task::Known;
 use sstage::message::Result;
 use sstage::request::{JobNames, Request, TMP_DIR};
 use sstage::stored::Format;
+use sstage::sys::process;
 
 use crate::slurm::failed;
-use crate::{carry, container};
+use crate::{carry, client, container};
 
 const BATCH_STEP: u32 = 0xffff_fffb;
 const EXTERN_STEP: u32 = 0xffff_fffc;
@@ -27,6 +28,10 @@ pub fn is_batch(spank: &SpankHandle) -> bool {
 
 pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
     spank.getenv_os(name).ok().flatten()
+}
+
+pub fn begin(_: &SpankHandle) -> Result<()> {
+    client::accept_options().and(process::close_pipes_leaked_by_slurmd())
 }
 
 pub fn set_environment(spank: &SpankHandle) -> Result<()> {

@@ -130,15 +130,34 @@ fn silence() -> std::io::Result<()> {
     Ok(unistd::chdir("/")?)
 }
 
+fn open_descriptors() -> std::io::Result<Vec<RawFd>> {
+    let entries = std::fs::read_dir("/proc/self/fd")?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
 fn close_all_but(keep: &[BorrowedFd]) -> std::io::Result<()> {
-    let open: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .collect();
-    for fd in open {
+    for fd in open_descriptors()? {
         if fd > libc::STDERR_FILENO && keep.iter().all(|kept| kept.as_raw_fd() != fd) {
             // SAFETY: whatever owns `fd` is never used or dropped again in this process.
             unsafe { libc::close(fd) };
         }
+    }
+    Ok(())
+}
+
+/// For a slurmstepd that has just started. Before 26.05, slurmd lets it inherit descriptors from
+/// 256 up. If one is the pipe from another job's prolog, that job is not launched until this ends.
+pub fn close_pipes_leaked_by_slurmd() -> Result<()> {
+    const FIRST_LEAKED: RawFd = 256;
+    let is_pipe = |fd: &RawFd| {
+        std::fs::read_link(format!("/proc/self/fd/{fd}"))
+            .is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"pipe:"))
+    };
+    let open = open_descriptors().doing("list descriptors")?;
+    for fd in open.into_iter().filter(|&fd| fd >= FIRST_LEAKED).filter(is_pipe) {
+        // SAFETY: nothing here owns it. slurmstepd's own descriptors are the lowest free ones, and
+        // it has yet to make its tasks' pipes.
+        unsafe { libc::close(fd) };
     }
     Ok(())
 }

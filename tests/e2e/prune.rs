@@ -169,7 +169,7 @@ fn pruning_waits_for_the_nodes_epilogs_and_counts_what_stage_out_brought() {
 }
 
 #[test]
-fn two_hundred_array_tasks_end_together() {
+fn two_hundred_array_tasks_start_and_end_together() {
     let nodes = "NodeName=n[1-2] NodeHostname=n[1-2] NodeAddr=127.0.0.1,127.0.0.1 Port=[7001-7002] CPUs=100";
     let cluster = controller().setup(RULE).slurm_conf(nodes).start();
     let alice = cluster.alice();
@@ -178,12 +178,9 @@ fn two_hundred_array_tasks_end_together() {
     gate.wait_for("shut");
     let script = "#SBATCH --prune-checkpoints=shared:2,own/%a:1
         cp -a seed own/$SLURM_ARRAY_TASK_ID; flock -s gate true";
-    // They start in waves: on Slurm 24.11, with 200 prologs on two cores, some never launched.
-    alice.sbatch("--array=1-200%10 -o /dev/null", script);
-    for wave in 1..=20 {
-        let started = 10 * wave;
-        alice.run(&format!("scontrol update JobId=1 ArrayTaskThrottle={started}"));
-        alice.eventually(&format!("test $(ls own | wc -l) = {started}"));
+    alice.sbatch("--array=1-200 -o /dev/null", script);
+    for started in (20..=200).step_by(20) {
+        alice.eventually(&format!("test $(ls own | wc -l) -ge {started}"));
     }
     gate.signal("KILL");
     dwindles(&cluster, "squeue -h --array", 200);
