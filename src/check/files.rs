@@ -1,6 +1,8 @@
 //! Questions put to the file system. None walks a tree, and any can block on a hung volume.
 
-use std::ffi::OsStr;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -20,35 +22,69 @@ pub struct Space {
     pub inodes: u64,
 }
 
-/// `path` with its links followed, as far as it exists.
-pub fn real_path(path: &Path) -> PathBuf {
-    follow_links(path, |path| Some(path.into()))
+/// Answers about paths, each worked out once: a script names the same ones again and again.
+pub struct Remembered<T>(RefCell<HashMap<OsString, T>>);
+
+impl<T> Default for Remembered<T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
 }
 
-/// As [`real_path`], for a view in which a path is found at `on_host(path)`.
-pub fn follow_links(path: &Path, on_host: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
-    let mut walked = PathBuf::new();
-    let mut ahead: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
-    let mut links = 0;
-    while let Some(name) = ahead.pop() {
-        match Path::new(&name).components().next() {
-            Some(Component::ParentDir) => _ = walked.pop(),
-            Some(Component::CurDir) | None => {}
-            Some(_) => {
-                walked.push(name);
-                // These links lead to our own files, and a task's lead elsewhere.
-                let is_ours =
-                    walked.starts_with("/proc") || walked.parent() == Some("/dev".as_ref());
-                let link = on_host(&walked).filter(|_| links < MAX_LINKS && !is_ours);
-                if let Some(target) = link.and_then(|link| link.read_link().ok()) {
-                    links += 1;
-                    walked.pop();
-                    ahead.extend(target.iter().rev().map(OsStr::to_owned));
+impl<T: Clone> Remembered<T> {
+    pub fn or_else(&self, path: &Path, ask: impl FnOnce() -> T) -> T {
+        let known = self.0.borrow().get(path.as_os_str()).cloned();
+        known.unwrap_or_else(|| {
+            let answer = ask();
+            self.0.borrow_mut().insert(path.into(), answer.clone());
+            answer
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Links {
+    targets: Remembered<Option<PathBuf>>,
+    real_paths: Remembered<PathBuf>,
+}
+
+impl Links {
+    /// `path` with its links followed, as far as it exists.
+    pub fn real_path(&self, path: &Path) -> PathBuf {
+        self.real_paths.or_else(path, || self.follow(path, |path| Some(path.into())))
+    }
+
+    /// As [`Links::real_path`], for a view in which a path is found at `on_host(path)`.
+    pub fn follow(&self, path: &Path, on_host: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
+        let mut walked = PathBuf::new();
+        let mut ahead: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
+        let mut links = 0;
+        while let Some(name) = ahead.pop() {
+            match Path::new(&name).components().next() {
+                Some(Component::ParentDir) => _ = walked.pop(),
+                Some(Component::CurDir) | None => {}
+                Some(_) => {
+                    walked.push(name);
+                    let link = on_host(&walked).filter(|_| links < MAX_LINKS && !is_ours(&walked));
+                    let read =
+                        |link: PathBuf| self.targets.or_else(&link, || link.read_link().ok());
+                    if let Some(target) = link.and_then(read) {
+                        links += 1;
+                        walked.pop();
+                        ahead.extend(target.iter().rev().map(OsStr::to_owned));
+                    }
                 }
             }
         }
+        walked
     }
-    walked
+}
+
+/// These links lead to our own files, and a task's lead elsewhere.
+fn is_ours(link: &Path) -> bool {
+    let link = link.as_os_str().as_encoded_bytes();
+    link.starts_with(b"/proc/")
+        || link.strip_prefix(b"/dev/").is_some_and(|name| !name.contains(&b'/'))
 }
 
 /// Whether the system is sure to deny us this: `on_dir` for a directory, `on_file` for the rest.

@@ -46,6 +46,7 @@ impl<'a> Job<'a> {
             options,
             submission.request.clone(),
             &submission.dir,
+            site,
         );
         let typed = submission.typed();
         launch.typed = typed.options;
@@ -177,7 +178,7 @@ impl<'a> Job<'a> {
         let known = Options(typed.0.iter().filter(|(_, value)| is_known(value)).cloned().collect());
         let start = absolute(dir, typed.get("chdir").unwrap_or_default());
         let request = known.request(&start, self.submission.variable("HOME")).unwrap_or_default();
-        Launch::of_client(Client::Srun, options, request, dir)
+        Launch::of_client(Client::Srun, options, request, dir, self.site)
     }
 
     /// Adds the paths that a client's options name.
@@ -206,10 +207,10 @@ impl<'a> Job<'a> {
         variables: &Variables,
         set_by_script: bool,
     ) {
-        for name in CACHE_VARIABLES.split(' ') {
+        for name in CACHE_VARIABLES {
             let value = variables.exported(name).filter(|value| value.starts_with('/'));
-            if let (Some(value), true) =
-                (value, variables.variable(name).line.is_some() == set_by_script)
+            if let Some(value) = value
+                && variables.variable(name).line.is_some() == set_by_script
             {
                 self.add_use(
                     launch,
@@ -226,7 +227,7 @@ impl<'a> Job<'a> {
         let words = uses::unwrapped(&command);
         let holder = if launch.client.is_some() { &launch } else { &self.launches[0] };
         let inside = holder
-            .through_apptainer(words, &setting.dir)
+            .through_apptainer(words, &setting.dir, self.site)
             .filter(|_| self.site.config.containers.offer_mounts);
         let (words, setting) =
             inside.as_ref().map_or((words, setting), |(words, setting)| (words, setting));

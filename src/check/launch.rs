@@ -66,9 +66,15 @@ impl Setting {
 }
 
 impl Launch {
-    pub fn of_client(client: Client, options: Options, request: Request, dir: &str) -> Self {
+    pub fn of_client(
+        client: Client,
+        options: Options,
+        request: Request,
+        dir: &str,
+        site: &Site,
+    ) -> Self {
         let dir = absolute(dir, options.get("chdir").unwrap_or_default());
-        let mounts = options.get("container-mounts").map(|list| MountList::read(list, &dir));
+        let mounts = options.get("container-mounts").map(|list| MountList::read(list, &dir, site));
         Self {
             client: Some(client),
             mounts: mounts.unwrap_or_default(),
@@ -142,6 +148,7 @@ impl Launch {
         &self,
         words: &'a [String],
         dir: &str,
+        site: &Site,
     ) -> Option<(&'a [String], Setting)> {
         let [program, verb, rest @ ..] = words else { return None };
         let options = rest.iter().take_while(|word| among(word, PLAIN_APPTAINER_OPTIONS)).count();
@@ -149,7 +156,7 @@ impl Launch {
         let is_plain = among(last_name(program), APPTAINERS)
             && verb == "exec"
             && !image.starts_with(['-', '\u{fffd}']);
-        let working_dir = MountList::read(dir, dir).binds;
+        let working_dir = MountList::read(dir, dir, site).binds;
         let view = self.container_view(self.options.has("container-mounts"), &working_dir);
         // apptainer.conf, which we have not read, may bind more.
         is_plain.then(|| (unwrapped(command), Setting { view, dir: dir.into(), is_sure: false }))

@@ -8,14 +8,16 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{Group, getegid, getgroups};
 
-use super::files::{names, real_path};
+use super::files::{Links, Remembered, names};
 use crate::config::Config;
 use crate::container::enroot;
 use crate::volume::{Kind, Mount, MountTable, Volume};
 
 pub struct Site<'a> {
     pub config: &'a Config,
+    pub links: Links,
     mounts: MountTable,
+    storages: Remembered<Storage>,
     /// The config's volumes, by their real paths.
     volumes: Vec<(PathBuf, &'a Volume)>,
     home: Option<PathBuf>,
@@ -77,7 +79,9 @@ impl<'a> Site<'a> {
             .collect();
         Self {
             config,
+            links: Links::default(),
             mounts,
+            storages: Remembered::default(),
             volumes,
             home: home.map(Into::into),
             standing_mounts: OnceCell::new(),
@@ -87,6 +91,10 @@ impl<'a> Site<'a> {
 
     /// `path` has its links resolved.
     pub fn storage(&self, path: &Path) -> Storage {
+        self.storages.or_else(path, || self.find_storage(path))
+    }
+
+    fn find_storage(&self, path: &Path) -> Storage {
         let mount = self.mounts.holding(path);
         let mount_point = mount.map_or("/".into(), |mount| mount.point.clone());
         // Whatever this machine's root is, the nodes have their own.
@@ -154,7 +162,9 @@ impl<'a> Site<'a> {
     }
 
     pub fn is_in_home(&self, path: &Path) -> bool {
-        self.home.iter().any(|home| path.starts_with(home) || path.starts_with(real_path(home)))
+        self.home
+            .iter()
+            .any(|home| path.starts_with(home) || path.starts_with(self.links.real_path(home)))
     }
 
     pub fn standing_mounts(&self) -> &[PathBuf] {

@@ -41,7 +41,7 @@ pub fn may_overlap(one: &str, other: &str) -> bool {
 
 /// Whether `word` is in a list that is written with spaces.
 pub fn among(word: &str, list: &str) -> bool {
-    list.split_ascii_whitespace().any(|listed| listed == word)
+    list.contains(word) && list.split_ascii_whitespace().any(|listed| listed == word)
 }
 
 /// The candidate that `typed` is most likely a slip for.

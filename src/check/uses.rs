@@ -15,9 +15,20 @@ const WRITE_KEYS: &str = "default_local_dir default_root_dir dirpath dump_folder
 /// Written by some programs and read by others.
 const LIKELY_WRITES: &str = "--work_dir project";
 const CACHE_FLAGS: &str = "data_cache_path";
-pub const CACHE_VARIABLES: &str = "HF_DATASETS_CACHE HF_HOME HF_HUB_CACHE NCCL_DEBUG_FILE TMPDIR \
-    TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR TORCH_HOME TRANSFORMERS_CACHE TRITON_CACHE_DIR \
-    WANDB_DIR XDG_CACHE_HOME";
+pub const CACHE_VARIABLES: [&str; 12] = [
+    "HF_DATASETS_CACHE",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "NCCL_DEBUG_FILE",
+    "TMPDIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCH_HOME",
+    "TRANSFORMERS_CACHE",
+    "TRITON_CACHE_DIR",
+    "WANDB_DIR",
+    "XDG_CACHE_HOME",
+];
 
 /// Programs whose arguments are text, or questions that may be answered with no.
 const TEXT_ONLY: &str = ": [ alias df echo egrep eval exit grep logger mail pgrep pkill printf \

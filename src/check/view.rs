@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::files::{follow_links, real_path};
 use super::site::{Site, Storage};
 use super::text::{UNKNOWN, absolute, is_known, is_literal, may_overlap};
 use crate::container::mounts::Entry;
@@ -62,7 +61,7 @@ pub struct Spot {
 }
 
 impl MountList {
-    pub fn read(list: &str, dir: &str) -> Self {
+    pub fn read(list: &str, dir: &str, site: &Site) -> Self {
         let mut mounts = Self::default();
         for text in list.split(',') {
             // An unknown start is taken to be a path's.
@@ -78,7 +77,7 @@ impl MountList {
                             && !path.contains(['$', '`', '"'])
                     });
                     mounts.binds.push(Bind {
-                        source: source.map(|path| real_path(path.as_ref())),
+                        source: source.map(|path| site.links.real_path(path.as_ref())),
                         entry: Entry { written: text.into(), ..entry },
                     });
                 }
@@ -108,9 +107,8 @@ impl View {
         let is_steered = path.split_once(UNKNOWN).is_some_and(|(_, rest)| rest.contains("/.."));
         match self {
             _ if !path.starts_with('/') || is_steered => Landing::Unknown,
-            Self::Host => {
-                on_host(real_path(path.as_ref()), site).map_or(Landing::Unknown, Landing::Host)
-            }
+            Self::Host => on_host(site.links.real_path(path.as_ref()), site)
+                .map_or(Landing::Unknown, Landing::Host),
             Self::Container(container) => {
                 in_container(container, path.as_ref(), site).unwrap_or(Landing::Unknown)
             }
@@ -123,7 +121,7 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<L
     let binds = &container.binds;
     // Mounts are made in order, so a later one covers an earlier.
     let serving = |path: &Path| binds.iter().rfind(|bind| path.starts_with(&bind.entry.target));
-    let path = follow_links(path, |path| serving(path)?.on_host(path));
+    let path = site.links.follow(path, |path| serving(path)?.on_host(path));
     let may_serve =
         |bind: &&Bind| may_overlap(&bind.entry.target.to_string_lossy(), &path.to_string_lossy());
     let Some(bind) = binds.iter().rfind(may_serve) else {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use super::writes::{described, write_elsewhere};
 use super::{Found, Scope};
-use crate::check::files::real_path;
 use crate::check::launch::Launch;
 use crate::check::options::Client;
 use crate::check::site::Class;
@@ -17,10 +16,11 @@ const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgathe
 
 pub fn output(scope: &Scope) -> Vec<Found> {
     let judge = |(used, spot): (&Use, &Spot)| {
+        if spot.storage.class != Class::NodeLocal || is_written_here(scope, used) {
+            return None;
+        }
         let place = in_scratch(scope, &spot.path);
-        let is_kept =
-            is_copied_later(scope, spot) || place.is_some_and(|place| is_staged_out(scope, place));
-        if spot.storage.class != Class::NodeLocal || is_kept || is_written_here(scope, used) {
+        if place.is_some_and(|place| is_staged_out(scope, place)) || is_copied_later(scope, spot) {
             return None;
         }
         let what = described(scope, used, spot);
@@ -51,14 +51,16 @@ pub fn output(scope: &Scope) -> Vec<Found> {
 
 pub fn image(scope: &Scope) -> Vec<Found> {
     let Some(image) = super::sources::image_file(scope.launch) else { return Vec::new() };
-    let path = real_path(image.as_ref());
+    let path = scope.site.links.real_path(image.as_ref());
     let storage = scope.site.storage(&path);
     // A step may well use what its job put on each node.
-    let is_jobs_own = scope.job.submission.is_step()
-        || super::sources::may_be_made(scope, &path)
-        || in_scratch(scope, &path).is_some();
+    let is_jobs_own = || {
+        scope.job.submission.is_step()
+            || in_scratch(scope, &path).is_some()
+            || super::sources::may_be_made(scope, &path)
+    };
     let is_provided = scope.site.config.volumes.iter().any(|volume| volume.path() == storage.root);
-    if storage.class != Class::NodeLocal || is_jobs_own || is_provided || !is_settled(&path) {
+    if storage.class != Class::NodeLocal || is_provided || !is_settled(&path) || is_jobs_own() {
         return Vec::new();
     }
     let cause = format!(

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use super::local::in_scratch;
 use super::{Found, Scope};
-use crate::check::files::real_path;
 use crate::check::launch::Landed;
 use crate::check::options::Client;
 use crate::check::site::Class;
@@ -34,7 +33,7 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
     let site = scope.site;
     let judge = |Landed { used, landing }: &Landed| {
         let Landing::Unmounted(path, container) = landing else { return None };
-        let real = real_path(path);
+        let real = scope.site.links.real_path(path);
         let storage = site.storage(&real);
         let top = path.iter().nth(1)?.to_str()?;
         let is_jobs = in_scratch(scope, path).is_some() && storage.class == Class::NodeLocal;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::AccessFlags as May;
 
 use super::{Found, Scope};
-use crate::check::files::{denies, matches_nothing, nearest_path, real_path};
+use crate::check::files::{denies, matches_nothing, nearest_path};
 use crate::check::launch::Launch;
 use crate::check::options::Client;
 use crate::check::site::{Class, Presence};
@@ -76,7 +76,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
         });
         return Vec::from_iter(found);
     };
-    let path = real_path(image.as_ref());
+    let path = scope.site.links.real_path(image.as_ref());
     if !is_settled(&path) || !scope.site.storage(&path).is_shared() {
         return Vec::new();
     }
@@ -92,7 +92,8 @@ pub fn missing_stage(scope: &Scope) -> Vec<Found> {
             !stage.glob || !name.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
         };
         let start: PathBuf = source.iter().take_while(is_plain).collect();
-        let (path, pattern) = (real_path(&start), source.strip_prefix(&start).ok()?);
+        let (path, pattern) =
+            (scope.site.links.real_path(&start), source.strip_prefix(&start).ok()?);
         let storage = scope.site.storage(&path);
         if storage.class == Class::NodeLocal {
             return None;
@@ -154,7 +155,10 @@ pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
             || values.chain(saved).chain(written).map(|word| absolute(&launch.dir, word)).any(
                 |named| {
                     may_overlap(&named, &path)
-                        || may_overlap(&real_path(named.as_ref()).to_string_lossy(), &path)
+                        || may_overlap(
+                            &scope.site.links.real_path(named.as_ref()).to_string_lossy(),
+                            &path,
+                        )
                 },
             )
     };
