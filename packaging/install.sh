@@ -3,7 +3,6 @@
 #
 #   install.sh BUILD_DIR PREFIX [DESTDIR]
 set -euo pipefail
-shopt -s nullglob
 umask 022
 built=$(realpath "$1") prefix=${2%/}
 case $2 in
@@ -27,7 +26,7 @@ place() {
 install -D -t "$to/bin" "$built/sstage"
 install -D -m 644 "$built/libspank_sstage.so" "$to/lib/sstage/spank_sstage.so"
 install -D -t "$to/libexec/sstage" "$built"/{prolog,epilog,epilog-slurmctld}
-for file in plugstack.conf sstage.toml sudoers* enroot-*.sh; do place "$file" "$to/share/sstage"; done
-for file in {.,*}/*.{service,timer}; do place "$file" "$to/lib/systemd/system"; done
+for file in plugstack.conf sstage.toml sudoers enroot-hook.sh; do place "$file" "$to/share/sstage"; done
+for file in sstage-prune.{service,timer}; do place "$file" "$to/lib/systemd/system"; done
 install -D -m 644 -t "$to/share/sstage/examples" examples/*.toml
 "$built/sstage" write-manual "$to/share"

@@ -12,10 +12,12 @@ pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
 /// Something that went wrong, or is likely to, in words for the person who must act.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Problem {
     pub cause: String,
     pub hint: Option<String>,
     /// The check rule that found it.
+    #[doc(hidden)]
     pub rule: Option<String>,
     /// The system's error number, where a system call failed.
     pub errno: Option<i32>,
@@ -38,11 +40,13 @@ impl Problem {
         Self { hint: Some(fix.into()), ..self }
     }
 
+    #[doc(hidden)]
     pub fn rule(self, name: &str) -> Self {
         Self { rule: Some(name.into()), ..self }
     }
 
     /// Lets callers tell this problem from others, by [`Problem::is`].
+    #[doc(hidden)]
     pub fn errno(self, errno: Errno) -> Self {
         Self { errno: Some(errno as i32), ..self }
     }
@@ -52,6 +56,7 @@ impl Problem {
         Self { cause: format!("{place}: {}", self.cause), ..self }
     }
 
+    #[doc(hidden)]
     pub fn is(&self, errno: Errno) -> bool {
         self.errno == Some(errno as i32)
     }

@@ -2,7 +2,9 @@
 //! follows no link and enters no mount.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::fs::Permissions;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -12,9 +14,10 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat, fstat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, statx};
 
 use crate::message::{Context, Problem, Result, shown};
+use crate::sys::path_of;
 pub use crate::walk::Kind;
 use crate::walk::{Dir, Gauge, Place, Visitor, Walk, Way, lock};
 
@@ -37,6 +40,7 @@ pub struct Facts {
     pub kind: Kind,
     /// `None` where the file system keeps no birth time.
     pub born: Option<SystemTime>,
+    pub modified: SystemTime,
 }
 
 pub type Filter<'a> = &'a (dyn Fn(&OsStr, &Facts) -> bool + Sync);
@@ -220,13 +224,19 @@ fn explain(path: &Path, errno: Errno) -> Problem {
     }
 }
 
-/// Gives the owner access to a directory that cannot be opened, without following a link.
-fn unseal(parent: BorrowedFd, name: &OsStr) -> nix::Result<()> {
+/// Gives the owner full access to a directory, without following a link. Returns the mode it had.
+pub fn unseal(parent: BorrowedFd, name: &OsStr) -> nix::Result<Permissions> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     let dir = openat(parent, name, flags, Mode::empty())?;
-    let path = format!("/proc/self/fd/{}", dir.as_raw_fd());
-    fchmodat(AT_FDCWD, path.as_str(), with_owner_access(dir.as_fd())?, FchmodatFlags::FollowSymlink)
-        .map_err(|_| Errno::EACCES)
+    let sealed = Permissions::from_mode(fstat(&dir)?.st_mode);
+    fchmodat(
+        AT_FDCWD,
+        &path_of(&dir),
+        with_owner_access(dir.as_fd())?,
+        FchmodatFlags::FollowSymlink,
+    )
+    .map_err(|_| Errno::EACCES)?;
+    Ok(sealed)
 }
 
 fn with_owner_access(dir: BorrowedFd) -> nix::Result<Mode> {
@@ -234,12 +244,16 @@ fn with_owner_access(dir: BorrowedFd) -> nix::Result<Mode> {
 }
 
 fn facts(dir: BorrowedFd, name: &OsStr) -> nix::Result<Facts> {
-    let wanted = StatxFlags::TYPE | StatxFlags::UID | StatxFlags::BTIME;
+    let wanted = StatxFlags::TYPE | StatxFlags::UID | StatxFlags::BTIME | StatxFlags::MTIME;
     let found = statx(dir, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, wanted)
         .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
-    let born = u64::try_from(found.stx_btime.tv_sec)
-        .ok()
-        .filter(|_| found.stx_mask & StatxFlags::BTIME.bits() != 0)
-        .map(|seconds| SystemTime::UNIX_EPOCH + Duration::new(seconds, found.stx_btime.tv_nsec));
-    Ok(Facts { uid: found.stx_uid, kind: Kind::of_mode(found.stx_mode.into()), born })
+    let time = |at: StatxTimestamp| {
+        SystemTime::UNIX_EPOCH + Duration::new(at.tv_sec.max(0) as u64, at.tv_nsec)
+    };
+    Ok(Facts {
+        uid: found.stx_uid,
+        kind: Kind::of_mode(found.stx_mode.into()),
+        born: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
+        modified: time(found.stx_mtime),
+    })
 }

@@ -12,6 +12,7 @@ use sstage::hooks::CONTROL_VARIABLE;
 use sstage::message::{Problem, Result};
 use sstage::request::{JobNames, JobOption, Pattern, Place, Request};
 use sstage::stored::Format;
+use sstage::sys::path_of;
 use sstage::sys::slurm::{client_option, prologs_run_at_allocation};
 
 use crate::barrier::{self, Barrier, Nodes};
@@ -152,8 +153,8 @@ fn checked_request(is_step: bool) -> Result<Request> {
     if submission::check(&request, &config).is_err() {
         std::process::exit(1);
     }
-    if !request.out.is_empty() && is_sbatch() {
-        request.log = Some(log_of_batch_job(&place));
+    if !request.out.is_empty() {
+        request.log = if is_sbatch() { Some(log_of_batch_job(&place)) } else { own_log() };
     }
     Ok(request)
 }
@@ -164,6 +165,12 @@ fn log_of_batch_job(place: &Place) -> Pattern {
     let name =
         client_option(c"error").or_else(|| client_option(c"output")).unwrap_or(default.into());
     Pattern::new(Pattern::literal(&place.work_dir).as_path().join(name))
+}
+
+/// The file that takes srun's or salloc's messages, as in a batch script.
+fn own_log() -> Option<Pattern> {
+    let file = path_of(std::io::stderr()).read_link().ok().filter(|file| file.is_file())?;
+    Some(Pattern::literal(&file))
 }
 
 fn add_to_jobs_request(own: Request) -> Result<Request> {

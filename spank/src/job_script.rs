@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
-use sstage::hooks::{CONTROL_VARIABLE, EPILOG_MARGIN};
+use sstage::hooks::{EPILOG_MARGIN, request_variable};
 use sstage::message::{Context, Problem, Result};
 use sstage::sys::command;
 
@@ -25,7 +25,7 @@ fn run_helper(spank: &SpankHandle, name: &str, limit: Duration) -> Result<()> {
     sstage::logging::about(job, uid);
     let path = slurm::installed().helper(name);
     let mut helper = command::clean(&path);
-    let request = format!("SPANK_{CONTROL_VARIABLE}");
+    let request = request_variable();
     helper
         .envs(std::env::vars_os().filter(|(name, _)| {
             name.as_encoded_bytes().starts_with(b"SLURM") || *name == *request

@@ -10,7 +10,7 @@ use sstage::hooks::task::Known;
 use sstage::message::Result;
 use sstage::request::{JobNames, Request, TMP_DIR};
 use sstage::stored::Format;
-use sstage::sys::process;
+use sstage::sys::{Anchor, process};
 
 use crate::slurm::failed;
 use crate::{carry, client, container};
@@ -22,6 +22,9 @@ const SCRATCH_VARIABLES: [&str; 2] = ["SSTAGE_DIR", "SLURM_TMPDIR"];
 /// Where the step's variables say that scratch is. Its tasks inherit this.
 pub static SCRATCH: OnceLock<PathBuf> = OnceLock::new();
 
+/// Made before the tasks are forked, for the mount namespaces that they make.
+pub static ANCHOR: OnceLock<Anchor> = OnceLock::new();
+
 pub fn is_batch(spank: &SpankHandle) -> bool {
     spank.job_stepid().is_ok_and(|step| step == BATCH_STEP)
 }
@@ -31,7 +34,8 @@ pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
 }
 
 pub fn begin(_: &SpankHandle) -> Result<()> {
-    client::accept_options().and(process::close_pipes_leaked_by_slurmd())
+    client::accept_options().and(process::close_pipes_leaked_by_slurmd())?;
+    Anchor::new().map(|anchor| _ = ANCHOR.set(anchor))
 }
 
 pub fn set_environment(spank: &SpankHandle) -> Result<()> {

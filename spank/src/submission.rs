@@ -19,7 +19,7 @@ use crate::slurm::{self, set_client_variable};
 use crate::{carry, container};
 
 /// The child keeps its own deadline, unless the kernel will not let it end.
-const PATIENCE: Duration = check::DEADLINE.saturating_add(Duration::from_secs(1));
+const PATIENCE: Duration = check::DEADLINE.saturating_add(Duration::from_secs(3));
 
 /// The findings have been printed.
 pub struct Refused;

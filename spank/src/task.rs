@@ -19,7 +19,7 @@ use crate::barrier::{Barrier, Nodes};
 use crate::carry;
 use crate::progress::Progress;
 use crate::slurm::{self, failed};
-use crate::step::{SCRATCH, is_batch, variable};
+use crate::step::{ANCHOR, SCRATCH, is_batch, variable};
 
 /// How long a task that asks for nothing waits for its datasets to be made read-only.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(5);
@@ -70,6 +70,9 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
         && sstage::volume::isolate_mounts()
             .inspect_err(|problem| log::warn!("datasets stay writable: {problem}"))
             .is_ok();
+    if let Some(anchor) = ANCHOR.get().filter(|_| is_isolated) {
+        anchor.hold_mount_namespace().unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
     // The user can set the variables, so who the job is comes from Slurm.
     let ids = [
         ("SLURM_JOB_ID", spank.job_id()),

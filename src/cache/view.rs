@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{TREE, Version, VersionId};
 use crate::message::{Context, Problem, Result};
-use crate::node::{Dir, Node, Record, Scratch, path_of};
+use crate::node::{Dir, Node, Record, Scratch};
 use crate::request::ScratchPath;
 use crate::stored::Bytes;
-use crate::sys::Unprivileged;
+use crate::sys::{Unprivileged, path_of};
 use crate::volume::{MountTable, bind, make_read_only};
 use crate::walk::{Missing, open_beneath};
 

@@ -1,4 +1,4 @@
-//! How long results may take to copy out, without Slurm losing patience and draining the node.
+//! How long the epilog may take, without Slurm losing patience and draining the node.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,16 +8,24 @@ use crate::config::units::Span;
 
 /// For keeping the results and telling the user.
 const WINDING_UP: Duration = Duration::from_secs(6);
+/// Slurm's clock runs before ours does.
+const STARTING_UP: Duration = Duration::from_secs(2);
 const MAX_INCLUDE_DEPTH: u32 = 4;
 
 pub fn stage_out_limit(config: &Config) -> Span {
+    let within = |theirs: Duration| Span(theirs.saturating_sub(WINDING_UP).max(theirs / 3));
+    slurms_limit().map(within).into_iter().fold(config.scratch.stage_out_timeout, Span::min)
+}
+
+/// How long the whole epilog may take, if Slurm limits that.
+pub fn epilog_limit() -> Option<Duration> {
+    slurms_limit().map(|theirs| theirs.saturating_sub(STARTING_UP))
+}
+
+fn slurms_limit() -> Option<Duration> {
     // The file, since a worker's hooks do not ask the controller.
     let path = std::env::var_os("SLURM_CONF").map_or("/etc/slurm/slurm.conf".into(), PathBuf::from);
-    let within = |theirs: Duration| Span(theirs.saturating_sub(WINDING_UP).max(theirs / 3));
     epilog_timeout(&settings(&path, 0))
-        .map(within)
-        .into_iter()
-        .fold(config.scratch.stage_out_timeout, Span::min)
 }
 
 /// The `key=value` words of slurm.conf and of what it includes, in lower case.

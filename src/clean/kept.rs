@@ -1,18 +1,19 @@
 //! Results that could not be copied out. They stay on the node, for their owner to fetch.
 
 use std::fs;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::message::{Context, Problem, Result, quoted, shown};
-use crate::node::{Dir, Node, Record, Scratch, absent_is_none, path_of};
-use crate::request::{Output, ScratchPath, TMP_DIR};
+use crate::node::{Dir, Node, Record, Scratch, absent_is_none};
+use crate::request::{Output, TMP_DIR};
 use crate::stored::{Bytes, Format};
-use crate::sys;
+use crate::sys::{self, path_of};
 use crate::walk::{Missing, open_beneath};
 
 const NOTE: &str = "note.json";
@@ -90,6 +91,12 @@ impl Kept {
         absent_is_none(fs::remove_dir_all(note).doing("remove the note on kept results")).map(drop)
     }
 
+    /// Root asks too, so no link is followed: what lies behind one counts as there.
+    fn may_hold(&self, source: &Path) -> bool {
+        let Ok(dir) = Dir::open(&self.path) else { return true };
+        open_beneath(dir.as_fd(), source, Missing::Fail).err() != Some(Errno::ENOENT)
+    }
+
     /// What happened, where the results are, and how to fetch them.
     pub fn problem(&self) -> Problem {
         let Note { node, until, reason, outputs } = &self.note;
@@ -97,11 +104,9 @@ impl Kept {
         let on_node = format!("srun --nodes=1 --nodelist={}", quoted(&**node));
         let fetches: Vec<String> = outputs
             .iter()
-            .map(|output| {
-                (self.path.join(&*output.source).components().collect::<PathBuf>(), &output.dest)
-            })
-            .filter(|(source, _)| source.symlink_metadata().is_ok())
-            .map(|(source, dest)| {
+            .filter(|output| self.may_hold(&output.source))
+            .map(|Output { source, dest }| {
+                let source: PathBuf = self.path.join(&**source).components().collect();
                 format!("{on_node} sstage copy {} {}", quoted(&source), quoted(dest))
             })
             .collect();
@@ -115,38 +120,6 @@ impl Kept {
             shown(&self.path)
         ))
         .hint(hint)
-    }
-}
-
-/// Discards what was staged, which is safe at its source, unless results may lie in it.
-pub fn set_inputs_aside<'a>(
-    scratch: &Scratch,
-    job_dir: BorrowedFd,
-    record: &Record,
-    inputs: impl Iterator<Item = &'a ScratchPath>,
-) {
-    let leads_elsewhere = |output: &Output| match open_beneath(
-        job_dir,
-        output.source.parent().unwrap_or("".as_ref()),
-        Missing::Fail,
-    ) {
-        Ok(parent) => {
-            path_of(&parent).join(output.source.file_name().unwrap_or_default()).is_symlink()
-                && !output.source.is_top()
-        }
-        Err(errno) => errno != nix::errno::Errno::ENOENT,
-    };
-    if record.rebuilt || record.outputs.iter().any(leads_elsewhere) {
-        return;
-    }
-    for input in
-        inputs.filter(|input| !record.outputs.iter().any(|output| output.source.overlaps(input)))
-    {
-        if let Some((parent, name)) = input.parent().zip(input.file_name())
-            && let Ok(parent) = open_beneath(job_dir, parent, Missing::Fail)
-        {
-            scratch.discard(parent, name).unwrap_or_else(|problem| log::warn!("{problem}"));
-        }
     }
 }
 

@@ -30,10 +30,10 @@ const GONE: [&str; 12] = [
 
 /// How readily the controller is asked about a job that has no process here.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum Asking {
     /// After a hook: not while the job may be starting, and once in ten minutes.
-    Sparing,
-    None,
+    Sparingly,
+    AtOnce,
 }
 
 pub enum Leftover {
@@ -61,7 +61,7 @@ impl Leftover {
 pub fn find(
     node: &Node,
     scratch: Option<&Scratch>,
-    patience: Patience,
+    asking: Asking,
 ) -> Result<(Vec<Leftover>, Vec<Problem>)> {
     let (mut found, mut doubts) = (Vec::new(), Vec::new());
     doubts.extend(scratch.and_then(|scratch| node.restore_records(scratch).err()));
@@ -73,7 +73,7 @@ pub fn find(
     let with_steps = LazyCell::new(processes::jobs_with_steps);
     let has_step = |id| with_steps.as_ref().map(|jobs| jobs.contains(&id)).map_err(Problem::clone);
     for (record, job) in jobs {
-        match has_ended(node, &job, &record, patience, has_step) {
+        match has_ended(node, &job, &record, asking, has_step) {
             Ok(why) => found.extend(why.map(|why| Leftover::Job { job, record, why })),
             Err(problem) => doubts.push(problem.within(format_args!("kept job {}", job.id))),
         }
@@ -114,7 +114,7 @@ fn has_ended(
     node: &Node,
     job: &Job,
     record: &Record,
-    patience: Patience,
+    asking: Asking,
     has_step: impl Fn(u32) -> Result<bool>,
 ) -> Result<Option<&'static str>> {
     if job.is_ending() {
@@ -129,11 +129,11 @@ fn has_ended(
     let asked = job.dir.about_entry(ASKED).and_then(|mark| mark.modified().ok());
     let can_wait = (!record.rebuilt && within(record.began, 5))
         || asked.is_some_and(|asked| within(asked, 600));
-    if (patience == Patience::Sparing && can_wait) || has_step(job.id)? {
+    if (asking == Asking::Sparingly && can_wait) || has_step(job.id)? {
         return Ok(None);
     }
     // An allocation between two steps has no process here, so only the controller knows.
-    if patience == Patience::Sparing {
+    if asking == Asking::Sparingly {
         job.dir.mark(ASKED)?;
     }
     Ok(controller_says_gone(&node.config, job.id)?.then_some("it ended without an epilog"))

@@ -1,23 +1,25 @@
 //! The end of a job on a node: results go home, scratch is freed, and `/tmp` is swept.
 
 mod deadline;
+mod inputs;
 mod kept;
 mod leftovers;
 mod results;
 mod tmp;
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use crate::cache;
+use crate::cache::{self, View};
 use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Record, Scratch, absent_is_none};
-use crate::stage::{CopyDir, State, Status};
-use crate::sys::command::patience;
+use crate::stage::{CopyDir, State};
+use crate::sys::command::poll_interval;
+pub use deadline::epilog_limit;
+use inputs::Input;
 pub use kept::Kept;
 #[cfg(test)]
 pub use kept::Note;
-pub use leftovers::{Patience, collect, find};
+pub use leftovers::{Asking, collect, find};
 pub use tmp::Sweep;
 
 /// Held by whoever ends the job.
@@ -40,9 +42,9 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
         return Ok(false);
     };
     job.mark_ending()?;
-    let statuses = stop_copies(job)?;
+    let copies = stop_copies(job)?;
     match Scratch::open(&record.scratch_root, &node.config) {
-        Ok(scratch) => free_scratch(node, &scratch, record, &statuses, end)
+        Ok(scratch) => free_scratch(node, &scratch, record, &copies, end)
             .and_then(|()| scratch.drop_backup(job.id))?,
         Err(problem) if record.scratch_inode.is_some() => return Err(problem),
         Err(_) => {}
@@ -54,19 +56,19 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
     node.forget(job).map(|()| true)
 }
 
-fn stop_copies(job: &Job) -> Result<Vec<Status>> {
+fn stop_copies(job: &Job) -> Result<Vec<CopyDir>> {
     let (copies, began) = (CopyDir::all(job)?, Instant::now());
     while copies.iter().any(CopyDir::is_alive) && began.elapsed() < STOP_PATIENCE {
-        std::thread::sleep(patience(began));
+        std::thread::sleep(poll_interval(began));
     }
-    Ok(copies.iter().filter_map(|copy| copy.status().ok()).collect())
+    Ok(copies)
 }
 
 fn free_scratch(
     node: &Node,
     scratch: &Scratch,
     record: &Record,
-    statuses: &[Status],
+    copies: &[CopyDir],
     end: End,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
@@ -81,28 +83,26 @@ fn free_scratch(
         }
         return Ok(());
     };
-    let ready = || {
-        statuses.iter().filter_map(|status| match &status.state {
-            State::Ready { summary } => Some((status, summary)),
-            _ => None,
-        })
-    };
-    cache::hide(&dir, &ready().flat_map(|(_, summary)| summary.views.clone()).collect::<Vec<_>>())?;
-
+    let views = cached_views(copies);
+    // Links among the results may lead into cached data, so it stays unless it would be copied too.
+    let is_copied = |view: &View| record.outputs.iter().any(|out| out.source.overlaps(&view.dest));
+    if views.iter().any(is_copied) {
+        cache::hide(&dir, &views)?;
+    }
     let doubt = match end {
         End::OnTime => results::copy_out(node, record).err(),
         End::Late => (!record.outputs.is_empty())
             .then(|| Problem::new("the job's epilog did not copy its results out")),
     };
+    cache::hide(&dir, &views)?;
     let doubt = doubt.or_else(|| {
         record.rebuilt.then(|| Problem::new("the job's record on this node was damaged"))
     });
     if let Some(reason) = doubt {
-        let inputs =
-            ready().flat_map(|(status, _)| &status.items).filter(|item| !item.lands_inside());
-        kept::set_inputs_aside(scratch, dir.as_fd(), record, inputs.map(|item| &item.dest));
         if kept::holds_anything(&dir, record) {
             let kept = Kept::keep(node, scratch, record, reason.clone())?;
+            inputs::free_later(scratch, &kept.path, &Input::all(copies, record))
+                .unwrap_or_else(|problem| log::warn!("{problem}"));
             results::tell_user(record, &kept.problem().as_error());
             return Ok(());
         }
@@ -111,4 +111,12 @@ fn free_scratch(
         }
     }
     scratch.discard(&scratch.root, record.job.id.to_string())
+}
+
+fn cached_views(copies: &[CopyDir]) -> Vec<View> {
+    let views = copies.iter().filter_map(|copy| match copy.status().ok()?.state {
+        State::Ready { summary } => Some(summary.views),
+        _ => None,
+    });
+    views.flatten().collect()
 }

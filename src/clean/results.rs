@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use crate::config::Config;
 use crate::config::units::Span;
-use crate::copy::{self, Control, Excludes, Options, Source};
+use crate::copy::{self, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, shown};
 use crate::node::{Node, Record};
 use crate::request::{Output, TMP_DIR};
 use crate::stage::Copied;
 use crate::sys::{Owner, Unprivileged, process};
-use crate::volume::MountTable;
+use crate::volume::{MountTable, Volume};
 
 const LOG_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -85,6 +85,13 @@ fn copy_one(
         .zip(dest.file_name())
         .ok_or_else(|| Problem::new(format!("cannot copy onto {}", shown(&dest))))?;
     fs::create_dir_all(parent).on("make", parent)?;
+    let doomed = scratch.canonicalize().on("read", scratch)?;
+    if parent.canonicalize().is_ok_and(|parent| parent.join(name).starts_with(&doomed)) {
+        return Err(Problem::new(format!(
+            "cannot copy results to {}: it is in the job's scratch",
+            shown(&dest)
+        )));
+    }
     let exclude = if output.source.is_top() {
         Excludes::new(&[format!("/{TMP_DIR}")])?
     } else {
@@ -95,14 +102,11 @@ fn copy_one(
         merge: true,
         flush: true,
         confined: true,
-        doomed: scratch.canonicalize().ok(),
+        doomed: Some(doomed),
         parent_label: parent.into(),
     };
-    let control = Control::default();
-    if let Some(volume) = config.volume_of(&dest, &MountTable::read()?) {
-        volume.max_requests.inspect(|requests| control.set_max_requests(requests.get() as usize));
-        control.set_bandwidth(volume.max_bandwidth.map(|size| size.0).filter(|&rate| rate > 0));
-    }
+    let control =
+        config.volume_of(&dest, &MountTable::read()?).map(Volume::control).unwrap_or_default();
     // O_PATH, as a drop box may be written but not listed.
     let parent = File::options()
         .read(true)

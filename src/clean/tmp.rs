@@ -13,9 +13,8 @@ use std::time::{Duration, Instant, SystemTime};
 use globset::GlobSet;
 
 use crate::message::{Context, Problem, Result};
-use crate::node::{Dir, Node, Record, path_of, processes};
-use crate::stage::unseal;
-use crate::sys::{self, Owner, Unprivileged, process};
+use crate::node::{Dir, Node, Record, processes};
+use crate::sys::{self, Owner, Unprivileged, path_of, process};
 use crate::volume::{Mount, MountTable};
 use crate::{remove, walk};
 
@@ -134,7 +133,7 @@ impl<'a> Sweep<'a> {
                     .and_then(|()| dir.child(&heap_name).ok())
             };
             let moved = heap.get_or_insert_with(made).as_ref().is_some_and(|heap| {
-                unseal(&dir.entry(&name));
+                let _ = remove::unseal(dir.as_fd(), &name);
                 sys::rename_new(dir, &name, heap, &name).is_ok()
             });
             if !moved {

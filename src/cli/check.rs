@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use super::Global;
 use crate::check::{self, Client, Finding, Submission};
 use crate::config::Config;
+use crate::doctor::Release;
 use crate::message::{Context, Result};
 use crate::stored::{self, Format};
 use crate::sys::command;
@@ -84,7 +85,5 @@ fn slurm_release(config: &Config) -> Option<(u32, u32)> {
     let said =
         command::run(config.slurm_command("sbatch").arg("--version"), b"", check::DEADLINE / 2)
             .ok()?;
-    let said = String::from_utf8(said.stdout).ok()?;
-    let mut numbers = said.split([' ', '.']).filter_map(|word| word.parse().ok());
-    numbers.next().zip(numbers.next())
+    Release::parse(&String::from_utf8_lossy(&said.stdout)).map(|Release(year, month)| (year, month))
 }

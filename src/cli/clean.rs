@@ -1,10 +1,11 @@
 //! `sstage clean`
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use super::Global;
 use crate::cache::Cache;
-use crate::clean::{self, Patience};
+use crate::clean::{self, Asking};
 use crate::message::{Result, shown};
 use crate::node::{Node, Scratch};
 
@@ -29,7 +30,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
                 problems.push(problem);
                 None
             });
-        let (leftovers, doubts) = clean::find(&node, scratch.as_ref(), Patience::None)?;
+        let (leftovers, doubts) = clean::find(&node, scratch.as_ref(), Asking::AtOnce)?;
         problems.extend(doubts);
         freed.extend(leftovers.iter().map(|leftover| (leftover.path(), leftover.why())));
         if let Some(scratch) = &scratch {
@@ -41,6 +42,11 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         }
         if !args.dry_run {
             problems.extend(clean::collect(&node, scratch.as_ref(), &leftovers));
+            let is_gone = |path: &Path| match path.read_dir() {
+                Ok(mut entries) => entries.next().is_none(),
+                Err(_) => true,
+            };
+            freed.retain(|(path, _)| is_gone(path));
         }
     }
 

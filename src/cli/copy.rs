@@ -15,7 +15,7 @@ use super::Global;
 use crate::config::Config;
 use crate::copy::{self, Control, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, bytes, counted, shown};
-use crate::volume::MountTable;
+use crate::volume::{MountTable, Volume};
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
 #[derive(clap::Args)]
@@ -61,18 +61,10 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
 
 /// A control that keeps to the limits of the source's volume.
 pub(super) fn limited(config: &Config, source: &Path) -> Result<Control> {
-    let control = Control::default();
     let absolute = std::path::absolute(source).on("read", source)?;
-    if !config.volumes.is_empty()
-        && let Some(resolved) = absolute.ancestors().find_map(|path| path.canonicalize().ok())
-        && let Some(volume) = config.volume_of(&resolved, &MountTable::read()?)
-    {
-        if let Some(requests) = volume.max_requests {
-            control.set_max_requests(requests.get() as usize);
-        }
-        control.set_bandwidth(volume.max_bandwidth.map(|size| size.0));
-    }
-    Ok(control)
+    let resolved = absolute.ancestors().find_map(|path| path.canonicalize().ok());
+    let volume = config.volume_of(&resolved.unwrap_or(absolute), &MountTable::read()?);
+    Ok(volume.map(Volume::control).unwrap_or_default())
 }
 
 /// The destination's directory, its name there, and whether it exists.

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::config::Config;
-use crate::message::{Problem, Result};
+use crate::message::{Context, Problem, Result};
 
 /// Stage Slurm jobs' data to node-local disks, check storage at submission, and clean up
 #[derive(Parser)]
@@ -91,6 +91,13 @@ pub fn main() -> ExitCode {
 /// One line of output. A reader that has left, such as `head`, is no error.
 fn print(line: &str) {
     let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+fn unless_pipe_closed(printed: std::io::Result<()>) -> Result<()> {
+    match printed {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        printed => printed.doing("print the listing"),
+    }
 }
 
 fn require_root(command: &str) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fmt;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -93,7 +92,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let scratch = Room::for_need(total, &config.scratch)?;
     let plan = Plan { sources, total, tmp: tmp_option(total.disk_bytes), scratch };
     let text = if args.json { stored::json(&plan) } else { plan.to_string() };
-    writeln!(std::io::stdout(), "{text}").doing("print the plan")?;
+    super::print(&text);
     Ok(ExitCode::SUCCESS)
 }
 
@@ -187,6 +186,13 @@ impl fmt::Display for Plan {
             }
         }
         write!(f, "ask for: --tmp={}, plus what the job writes", self.tmp)?;
+        if self.total.bytes / 5 * 4 > self.total.disk_bytes {
+            let whole = tmp_option(self.total.bytes);
+            write!(
+                f,
+                "\nhint: it takes less room than its size; if that is because its storage compresses it, ask for --tmp={whole}"
+            )?;
+        }
         self.sources.iter().filter(|part| part.pack).try_for_each(|part| {
             write!(
                 f,

@@ -100,7 +100,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let printed = print(&report, &args, &config);
     report.warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));
     report.errors.iter().for_each(|problem| eprintln!("{}", problem.as_error()));
-    super::restore::unless_pipe_closed(printed)?;
+    super::unless_pipe_closed(printed)?;
     Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use nix::unistd::geteuid;
 
+use super::unless_pipe_closed;
 use crate::logging;
 use crate::message::{Context, Problem, Result, bytes, shown};
 use crate::prune::restore::{self, Trashed};
@@ -42,6 +43,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));
     if found.is_empty() {
         dir.metadata().on("open", &args.dir)?;
+        if geteuid().is_root() {
+            eprintln!(
+                "hint: each user has their own trash: name a directory of theirs, or run this as them"
+            );
+        }
     }
     if args.name.is_none() && !args.all {
         return unless_pipe_closed(print(&found, &dir, args.json)).map(|()| ExitCode::SUCCESS);
@@ -107,12 +113,4 @@ fn print(found: &[Trashed], dir: &Path, json: bool) -> io::Result<()> {
         writeln!(out, "{time} {size:>10}  {name}  {reason}")?;
     }
     out.flush()
-}
-
-/// A reader such as `head` may leave early.
-pub(super) fn unless_pipe_closed(printed: io::Result<()>) -> Result<()> {
-    match printed {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        printed => printed.doing("print the listing"),
-    }
 }

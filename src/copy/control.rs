@@ -11,6 +11,7 @@ use crate::walk::{Gauge, lock};
 const MAX_WARNINGS: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Progress {
     pub files: u64,
     pub bytes: u64,

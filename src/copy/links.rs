@@ -1,13 +1,14 @@
 //! Decides whether a symbolic link is copied as a link or as what it points to.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat};
 
 use super::{Identity, identity};
+use crate::sys::path_of;
 
 /// Whether `target`, in `dir` at `depth` levels below the top, is a relative link that may not
 /// lead to the same content from a copy of the tree.
@@ -38,7 +39,7 @@ pub enum Rescue {
 
 /// `None` if the link `name`, in `dir` at `depth` levels below the top, leads outside `doomed`.
 pub fn rescue(dir: BorrowedFd, depth: usize, name: &OsStr, doomed: &Path) -> Option<Rescue> {
-    let here = PathBuf::from(format!("/proc/self/fd/{}", dir.as_raw_fd())).read_link().ok()?;
+    let here = path_of(dir).read_link().ok()?;
     let real = here.join(name).canonicalize().ok().filter(|real| real.starts_with(doomed))?;
     Some(match real.strip_prefix(here.ancestors().nth(depth)?) {
         Ok(below) => {

@@ -36,6 +36,7 @@ use crate::message::{Problem, Result};
 
 /// What to copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Source {
     pub path: PathBuf,
     /// `path` is a pattern, whose matches land inside the destination.
@@ -52,6 +53,7 @@ impl Source {
 }
 
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Options {
     pub exclude: Excludes,
     /// Write into what is already there, deleting nothing. Each file arrives under a temporary
@@ -63,12 +65,14 @@ pub struct Options {
     pub confined: bool,
     /// The real path of a directory around the source that is about to be deleted. Links into it
     /// must not dangle then: they are made relative, or their content is copied.
+    #[doc(hidden)]
     pub doomed: Option<PathBuf>,
     /// What messages call the destination's parent directory. It is never opened.
     pub parent_label: PathBuf,
 }
 
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// Regular files, by name, with the reused ones.
     pub files: u64,
@@ -81,6 +85,7 @@ pub struct Report {
 
 /// The size of a source. `files` and `bytes` are what a copy's [`Progress`] will reach.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Totals {
     pub files: u64,
     pub bytes: u64,
@@ -91,6 +96,7 @@ pub struct Totals {
 }
 
 /// An entry that a copy would make.
+#[non_exhaustive]
 pub struct Seen<'a> {
     /// With `name`, leads to the entry. For a top these are `AT_FDCWD` and its whole path.
     pub dir: BorrowedFd<'a>,
@@ -125,7 +131,7 @@ pub trait Hooks: Sync {
 impl Hooks for () {}
 
 /// The block size assumed for the destination.
-const BLOCK: u64 = 4096;
+pub(crate) const BLOCK: u64 = 4096;
 
 fn size(stat: &FileStat) -> u64 {
     stat.st_size as u64

@@ -153,11 +153,11 @@ impl Input {
         }
     }
 
-    /// Whether the file is still as it was when opened. Only for a file that took several reads
-    /// is the server asked: one read is not a mix, and asking would add a third to its cost.
+    /// Whether the file is still as it was when opened. The server is not asked about one that a
+    /// single read passed the end of: that is no mix, and asking would add a third to its cost.
     pub fn unchanged(&self) -> nix::Result<bool> {
         let then = &self.stat;
-        let now = attributes(self.fd.as_fd(), size(then) > CHUNK)?;
+        let now = attributes(self.fd.as_fd(), !(1..CHUNK).contains(&size(then)))?;
         let time = |time: rustix::fs::StatxTimestamp| (time.tv_sec, i64::from(time.tv_nsec));
         Ok(now.stx_size == size(then)
             && time(now.stx_mtime) == (then.st_mtime, then.st_mtime_nsec)

@@ -18,6 +18,7 @@ use crate::installed::Installed;
 use crate::message::{Context, Result, counted, shown};
 use finding::Finding;
 pub use finding::Status;
+pub use slurm::Release;
 use slurm::{Role, Slurm};
 
 #[derive(Serialize)]

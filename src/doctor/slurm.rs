@@ -15,7 +15,7 @@ use crate::sys::command;
 pub struct Release(pub u32, pub u32);
 
 impl Release {
-    fn parse(version: &str) -> Option<Self> {
+    pub fn parse(version: &str) -> Option<Self> {
         let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse().ok());
         Some(Self(numbers.next()?, numbers.next()?))
     }

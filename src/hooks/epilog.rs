@@ -1,6 +1,6 @@
 //! The worker epilog: ends the job on this node, and leaves the deleting to a detached process.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::clean::{self, End, Sweep};
 use crate::message::Result;
@@ -11,7 +11,13 @@ use crate::sys;
 pub const MARGIN: Duration = Duration::from_secs(20);
 
 pub fn run() -> Result<()> {
-    sys::process::succeed_after(MARGIN);
+    let slurms_deadline = clean::epilog_limit().map(|limit| Instant::now() + limit);
+    // What is cut short is left to the collector, which keeps results.
+    let give_up_after = |ours: Duration| {
+        let theirs = slurms_deadline.map(|end| end.saturating_duration_since(Instant::now()));
+        sys::process::succeed_after(theirs.map_or(ours, |theirs| theirs.min(ours)));
+    };
+    give_up_after(MARGIN);
     let arrival = super::arrival()?;
     let node = Node::for_hook()?;
     let Some(job) = node.job(arrival.id)? else { return Ok(()) };
@@ -21,7 +27,7 @@ pub fn run() -> Result<()> {
         job.note(&mut record, &super::request()).unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {
-        sys::process::succeed_after(node.config.scratch.stage_out_timeout.0 + MARGIN);
+        give_up_after(node.config.scratch.stage_out_timeout.0 + MARGIN);
     }
     let ended = clean::end_job(&node, &job, &record, End::OnTime);
 

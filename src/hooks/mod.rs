@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::clean::{self, Patience};
+use crate::clean::{self, Asking};
 use crate::message::{Problem, Result};
 pub use crate::node::{Arrival, usable_config};
 use crate::node::{Node, Scratch};
@@ -24,6 +24,10 @@ pub use epilog::MARGIN as EPILOG_MARGIN;
 pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
 /// The argument with which the plugin runs the prolog helper for a task.
 pub const FOR_TASK: &str = "task";
+
+pub fn request_variable() -> String {
+    format!("SPANK_{CONTROL_VARIABLE}")
+}
 
 pub fn prolog_main() {
     let is_for_task = std::env::args_os().nth(1).is_some_and(|argument| argument == FOR_TASK);
@@ -77,7 +81,7 @@ fn arrival() -> Result<Arrival> {
 
 /// A request that cannot be read is logged here, and fails the job's tasks, which get it too.
 fn request() -> Request {
-    let text = std::env::var_os(format!("SPANK_{CONTROL_VARIABLE}"));
+    let text = std::env::var_os(request_variable());
     let received = text.map(|text| Request::receive(text.as_bytes()));
     received
         .and_then(|request| request.inspect_err(|problem| log::warn!("{problem}")).ok())
@@ -108,7 +112,7 @@ fn collect_in_turn(node: &Node, scratch: Option<&Scratch>) -> Result<Vec<Problem
     let Some(next) = node.state.try_lock("next-collector")? else { return Ok(Vec::new()) };
     let _turn = node.state.queue_for_lock("collector")?;
     drop(next);
-    let (leftovers, mut problems) = clean::find(node, scratch, Patience::Sparing)?;
+    let (leftovers, mut problems) = clean::find(node, scratch, Asking::Sparingly)?;
     problems.extend(clean::collect(node, scratch, &leftovers));
     Ok(problems)
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{ErrorKind, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use super::absent_is_none;
 use crate::message::{Context, Problem, Result, shown};
 use crate::stored::Format;
-use crate::sys::command::patience;
+use crate::sys::command::poll_interval;
+use crate::sys::path_of;
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(8);
 
@@ -34,11 +35,6 @@ impl AsFd for Dir {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
-}
-
-/// A path to what `fd` is open on, which no rename can redirect.
-pub fn path_of(fd: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 impl Dir {
@@ -173,7 +169,7 @@ impl Dir {
                 return Ok(lock);
             }
             if began.elapsed() < Duration::from_secs(1) {
-                std::thread::sleep(patience(began).min(Duration::from_millis(5)));
+                std::thread::sleep(poll_interval(began).min(Duration::from_millis(5)));
             } else {
                 // `scancel --signal=STOP` also reaches the helpers that a job's tasks started.
                 self.about_entry(name).inspect(super::processes::wake_lock_holder);

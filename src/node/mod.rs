@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::{self, Config};
 use crate::message::{Context, Problem, Result};
-pub use dir::{Dir, Lock, path_of};
+pub use dir::{Dir, Lock};
 pub use job::{Arrival, Job, Record};
 pub use room::Room;
 pub use scratch::Scratch;

@@ -202,6 +202,14 @@ impl Scratch {
         Ok(true)
     }
 
+    /// Runs `delete` in a detached process. A job that needs the room waits for it, as for the trash.
+    pub fn delete_later(&self, delete: impl FnOnce() -> Result<()>) -> Result<()> {
+        sys::detach(&[self.own.as_fd()], || {
+            let deleted = self.own.queue_for_lock(TRASH_LOCK).and_then(|_turn| delete());
+            deleted.unwrap_or_else(|problem| log::warn!("{problem}"));
+        })
+    }
+
     fn empty_trash_under(&self, _: &Lock) -> Result<Vec<Problem>> {
         let trash = self.trash()?;
         let (mut tried, mut problems) = (std::collections::HashSet::new(), Vec::new());

@@ -1,11 +1,11 @@
 //! The pointers, links and pins of a whole tree, which may name saves in any of its runs.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use super::live::project_of;
+use super::layouts::project_of;
 use super::pointer::Role;
 use super::run::{Pointer, Run, Save};
 
@@ -63,11 +63,21 @@ impl Claims {
     }
 
     pub fn pointer_to(&self, run: &Run, save: &Save) -> Option<&Path> {
-        save.names().find_map(|name| {
-            let by_name = |scope| self.names.get(scope)?.get(name).map(PathBuf::as_path);
-            self.pointer_into(&run.path.join(name))
-                .or_else(|| run.path.ancestors().find_map(by_name))
-        })
+        let by_name = |name: &OsStr| {
+            run.path
+                .ancestors()
+                .find_map(|scope| self.names.get(scope)?.get(name).map(PathBuf::as_path))
+        };
+        // `exp/best.txt` may hold only the step of a save in `exp/checkpoints`.
+        let by_number = || {
+            let number = OsString::from(save.number.1.to_string());
+            let within =
+                surroundings(&run.path).find_map(|scope| self.names.get(scope)?.get(&number));
+            within.map(PathBuf::as_path)
+        };
+        save.names()
+            .find_map(|name| self.pointer_into(&run.path.join(name)).or_else(|| by_name(name)))
+            .or_else(by_number)
     }
 
     /// A pointer outside `run` that names it or a save in it.

@@ -108,9 +108,14 @@ impl Contents<'_> {
         let indexes = [".metadata", "metadata.json", "model.safetensors.index.json"];
         let index = indexes.iter().filter_map(|end| self.newest(end)).max();
         let shard = self.newest(".distcp");
-        Evidence::marked_if(index.is_some_and(|index| {
-            shard.is_none_or(|shard| shard.duration_since(index).unwrap_or_default() <= CLOCK_SKEW)
-        }))
+        Evidence::marked_if(
+            self.has_weights_under("")
+                && index.is_some_and(|index| {
+                    shard.is_none_or(|shard| {
+                        shard.duration_since(index).unwrap_or_default() <= CLOCK_SKEW
+                    })
+                }),
+        )
     }
 
     fn newest(self, end: &str) -> Option<SystemTime> {

@@ -22,16 +22,16 @@ use super::plan::Rules;
 use super::verdict::Reason;
 use super::{policy, user_name};
 use crate::config::Config;
-use crate::logging;
 use crate::message::{Context, Problem, Result, bytes, counted, shown};
 use crate::request::{Fields, JobNames, Prune, Request};
 use crate::stored::{Bytes, Format};
 use crate::sys::{self, Owner, command, process};
+use crate::{hooks, logging};
 
 /// The one argument that the sudoers rule allows.
 const AS_OWNER: &str = "as-owner";
 /// How long past `stage_out_timeout` a job may stay COMPLETING.
-const EPILOG_MARGIN: Duration = Duration::from_secs(300);
+const COMPLETING_MARGIN: Duration = Duration::from_secs(300);
 const MAX_MEMORY: u64 = 4 << 30;
 
 /// What passes through sudo, on standard input.
@@ -88,7 +88,7 @@ fn begin() -> Result<()> {
     let (job, uid) = (number("SLURM_JOB_ID")?, number("SLURM_JOB_UID")?);
     logging::about(job, uid);
     let config = Config::load(None)?;
-    let request = std::env::var_os("SPANK_SSTAGE_REQUEST").filter(|text| !text.is_empty());
+    let request = std::env::var_os(hooks::request_variable()).filter(|text| !text.is_empty());
     let request =
         request.map_or(Ok(Request::default()), |text| Request::receive(text.as_bytes()))?;
     let due = config.prune.policies.iter().any(|policy| notes::is_due(&config.prune, uid, policy));
@@ -113,7 +113,7 @@ fn begin() -> Result<()> {
 }
 
 fn deadline(config: &Config) -> Duration {
-    config.scratch.stage_out_timeout.0 + EPILOG_MARGIN + config.prune.timeout.0
+    config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN + config.prune.timeout.0
 }
 
 fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
@@ -122,7 +122,7 @@ fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
     sudo.args(["-n", "-u", &format!("#{}", ended.uid)]).arg(&helper).arg(AS_OWNER);
     let hint = format!("install sstage's sudoers rule for {} and {}", user_name(), shown(&helper));
     let answer =
-        command::run(&mut sudo, ended.encode().as_bytes(), deadline(config) + EPILOG_MARGIN)
+        command::run(&mut sudo, ended.encode().as_bytes(), deadline(config) + COMPLETING_MARGIN)
             .map_err(|problem| problem.hint(&hint))?;
     if !answer.status.success() {
         let why = shown(OsStr::from_bytes(answer.stderr.trim_ascii()));
@@ -166,7 +166,7 @@ impl Ended {
     fn wait(&self, config: &Config) -> Result<Standing> {
         let began = Instant::now();
         let mut failures = 0..3;
-        while began.elapsed() < config.scratch.stage_out_timeout.0 + EPILOG_MARGIN {
+        while began.elapsed() < config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN {
             let pause = began.elapsed() / 2;
             std::thread::sleep(pause.clamp(Duration::from_millis(500), Duration::from_secs(30)));
             match queue::standing(config, self.job) {

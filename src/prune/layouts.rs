@@ -1,6 +1,8 @@
 //! The checkpoint layouts that sstage knows. A new one is an entry here and a test in
 //! `tests/prune/layouts.rs`. The first entry that matches a name takes it.
 
+use std::path::Path;
+
 use super::contents::{Contents, Evidence};
 
 /// One shape of name, and how to judge the saves that have it.
@@ -165,6 +167,17 @@ pub static LAYOUTS: &[Layout] = &[
     // mmengine.
     Layout { pattern: r"(?<series>epoch|iter)_(?<n>\d+)\.pth", ..FILE },
 ];
+
+/// The directory that a user gives the framework, which then adds names of its own.
+pub fn project_of(saves: &Path) -> &Path {
+    const ADDED: [&str; 5] =
+        ["checkpoints", "checkpoint", "weights", "non_persistent", "lightning_logs"];
+    let added = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        name.starts_with(b"version_") || ADDED.iter().any(|added| added.as_bytes() == name)
+    };
+    saves.ancestors().find(|path| !added(path)).unwrap_or(saves)
+}
 
 const ORBAX_METADATA: &str = "_CHECKPOINT_METADATA";
 

@@ -2,7 +2,6 @@
 //! policy last ran, as the time of a file. Losing these loses no data.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, geteuid, symlinkat, unlinkat};
+use sha2::{Digest, Sha256};
 
 use super::trash::open_private;
 use crate::config::prune::{Policy, Prune};
@@ -30,9 +30,8 @@ fn directory(config: &Prune, uid: u32) -> PathBuf {
 }
 
 fn name(kind: &str, path: &Path) -> String {
-    let mut hasher = DefaultHasher::new();
-    path.hash(&mut hasher);
-    format!("{kind}-{:016x}", hasher.finish())
+    let path = path.components().collect::<PathBuf>();
+    format!("{kind}-{:.16}", format!("{:x}", Sha256::digest(path.as_os_str().as_encoded_bytes())))
 }
 
 /// The users who have notes.
@@ -96,5 +95,13 @@ impl Notes {
             trash.exists().then_some(trash)
         });
         existing.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_on_disk_stay_as_released() {
+        assert_eq!(super::name("policy", "/pfs/checkpoints".as_ref()), "policy-642a97d668d9795d");
     }
 }

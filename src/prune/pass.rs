@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
 
+use super::layouts::project_of;
 use super::live::{LiveJobs, Question};
 use super::notes::Notes;
 use super::plan::{Rules, plan};
@@ -19,7 +20,7 @@ use super::verdict::{Plan, Reason, Verdict};
 use super::{log_removal, seconds};
 use crate::config::Config;
 use crate::message::{Context, Problem, Result, shown};
-use crate::sys::command::patience;
+use crate::sys::command::poll_interval;
 use crate::volume::MountTable;
 use crate::walk::{Gauge, Missing, open_beneath};
 
@@ -32,7 +33,7 @@ pub struct Order {
     pub shared: bool,
     /// Trees that have rules of their own.
     pub except: Vec<PathBuf>,
-    /// Saves written after this second stay, as older ones make room enough.
+    /// Saves written from this second on stay, as older ones make room enough.
     pub cutoff: Option<u64>,
     /// The job on whose behalf this is done.
     pub job: Option<u32>,
@@ -154,7 +155,7 @@ impl<'a> Pass<'a> {
             }
             report.warnings.extend(plan.stopped.iter().map(|why| {
                 Problem::new(format!("nothing is pruned in {}: {why}", shown(&plan.path)))
-                    .hint("mend or remove that file")
+                    .hint("make that file name a whole save; training may depend on it, so do not just remove it")
             }));
             report.plans.push(plan);
         }
@@ -187,7 +188,9 @@ impl<'a> Pass<'a> {
             let retire_after = rules.retire_after.filter(|_| run.path != self.path);
             let rules = Rules { retire_after, ..rules.clone() };
             let mut plan = plan(run, &survey.claims, &rules, SystemTime::now());
-            plan.spare(&Reason::EnoughRoom, |save| cutoff.is_some_and(|last| save.modified > last));
+            plan.spare(&Reason::EnoughRoom, |save| {
+                cutoff.is_some_and(|cutoff| save.modified >= cutoff)
+            });
             plan
         });
         plans.collect()
@@ -230,6 +233,10 @@ impl<'a> Pass<'a> {
         }
         let mut survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge)?;
         survey::pins_above(&path, &mut survey.claims);
+        // Not beside a project, where there may be thousands of others to list for each.
+        if project_of(&path) != path {
+            survey::pointers_above(&path, &mut survey.claims);
+        }
         let fresh = self.plans(&survey).into_iter().find(|fresh| fresh.path == path);
         let fresh = fresh.filter(|fresh| fresh.retire == plan.retire);
         let goes: BTreeSet<_> = fresh.iter().flat_map(Plan::removals).map(|v| &v.members).collect();
@@ -243,7 +250,36 @@ impl<'a> Pass<'a> {
         let within = origin.strip_prefix(&self.path).unwrap_or(origin);
         let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
         let restorable = !self.config.prune.grace.0.is_zero();
-        let (bytes, reason) = (verdict.bytes.unwrap_or(0), verdict.reason.to_string());
+        let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
+        match self.through_trash(run, from.as_fd(), origin, plan, verdict) {
+            // Even a trash that is emptied at once takes a directory.
+            Err(problem) if !restorable && is_full(&problem) => {
+                for member in &verdict.members {
+                    crate::remove::tree(from.as_fd(), member)?;
+                }
+            }
+            outcome => outcome?,
+        }
+        let verb = if restorable { "trashed" } else { "deleted" };
+        log_removal(
+            verb,
+            &origin.join(&verdict.name),
+            verdict.bytes.unwrap_or(0),
+            &verdict.reason.to_string(),
+        );
+        Ok(())
+    }
+
+    /// `from` is open on `origin`, which holds the verdict's members.
+    fn through_trash(
+        &mut self,
+        run: &File,
+        from: BorrowedFd,
+        origin: &Path,
+        plan: &Plan,
+        verdict: &Verdict,
+    ) -> Result<()> {
+        let restorable = !self.config.prune.grace.0.is_zero();
         // Another pass may remove the trash while it is still empty.
         let mut tries = 0..5;
         loop {
@@ -253,16 +289,17 @@ impl<'a> Pass<'a> {
                 name: verdict.name.clone(),
                 members: verdict.members.iter().map(Into::into).collect(),
                 whole_run: plan.retire,
-                bytes,
+                bytes: verdict.bytes.unwrap_or(0),
                 trashed: seconds(SystemTime::now()),
                 job: self.order.job,
-                reason: reason.clone(),
+                reason: verdict.reason.to_string(),
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
-            let outcome = Item::put(&trash, from.as_fd(), record, restorable).and_then(|item| {
-                let verb = if restorable { "trashed" } else { "deleted" };
-                log_removal(verb, &origin.join(&verdict.name), bytes, &reason);
-                if restorable { Ok(()) } else { item.delete() }
+            let outcome = Item::put(&trash, from, record, restorable).map(|item| {
+                // What stays of it is marked as doomed, for the next prune to finish.
+                if !restorable && let Err(problem) = item.delete() {
+                    log::warn!("{problem}");
+                }
             });
             trash.vanish_if_empty();
             if let Err(problem) = noted {
@@ -280,7 +317,7 @@ impl<'a> Pass<'a> {
         loop {
             match dir.try_lock() {
                 Err(TryLockError::WouldBlock) if began.elapsed() < self.config.prune.timeout.0 => {
-                    std::thread::sleep(patience(began).max(Duration::from_millis(10)));
+                    std::thread::sleep(poll_interval(began).max(Duration::from_millis(10)));
                 }
                 Err(TryLockError::WouldBlock) => {
                     let cause = format!("another process keeps {} locked", shown(path));

@@ -63,7 +63,7 @@ fn excess(policy: &Policy) -> Result<Option<u64>> {
     Ok(Some(used.saturating_sub(above.of(used.saturating_add(bytes(volume.blocks_available()))))))
 }
 
-/// The time up to which saves must go, oldest first, to free `wanted` bytes.
+/// The time before which saves must go, oldest first, to free `wanted` bytes.
 fn cutoff(plans: &[Plan], mut wanted: u64) -> u64 {
     let mut saves: Vec<_> = plans.iter().flat_map(Plan::removals).collect();
     saves.sort_by_key(|save| save.modified);
@@ -72,7 +72,7 @@ fn cutoff(plans: &[Plan], mut wanted: u64) -> u64 {
         if wanted == 0 {
             break;
         }
-        (cutoff, wanted) = (save.modified, wanted.saturating_sub(save.disk_bytes.unwrap_or(0)));
+        (cutoff, wanted) = (save.modified + 1, wanted.saturating_sub(save.disk_bytes.unwrap_or(0)));
     }
     cutoff
 }

@@ -106,6 +106,7 @@ impl Request {
         later.out.into_iter().for_each(|entry| add_once(&mut self.out, entry));
         later.prune.into_iter().for_each(|entry| add_once(&mut self.prune, entry));
         self.checks = later.checks.or(self.checks);
+        self.log = self.log.take().or(later.log);
         self.of_step |= later.of_step;
         self.validate()
     }

@@ -1,16 +1,14 @@
 //! The job options, from their text to a [`Request`].
 
 use std::ffi::{CStr, OsStr, OsString};
-use std::num::NonZeroU32;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::{Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
 use crate::config::Level;
 use crate::message::{Problem, Result, shown};
+use crate::prune::DEFAULT_KEEP;
 use crate::stored::Bytes;
-
-const DEFAULT_KEEP: NonZeroU32 = NonZeroU32::new(3).unwrap();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobOption {

@@ -3,16 +3,15 @@
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
 use super::worker::Desk;
 use crate::message::{Context, Problem, Result, shown};
-use crate::node::path_of;
+use crate::remove::unseal;
 use crate::request::ScratchPath;
-use crate::sys;
+use crate::sys::{self, path_of};
 use crate::walk::{Missing, open_beneath};
 
 /// A tree in the work directory, and its place in the job's.
@@ -101,7 +100,7 @@ fn shift(from_top: BorrowedFd, from: &Path, to_top: BorrowedFd, to: &Path) -> ni
             let dirs =
                 [(&from_dir, OsStr::new(".")), (&to_dir, OsStr::new(".")), (&from_dir, from_name)];
             let [from_mode, to_mode, own_mode] =
-                dirs.map(|(dir, name)| unseal(&path_of(dir).join(name)));
+                dirs.map(|(dir, name)| unseal(dir.as_fd(), name).ok());
             let renamed = rename();
             let own = if renamed.is_ok() {
                 path_of(&to_dir).join(to_name)
@@ -119,10 +118,4 @@ fn shift(from_top: BorrowedFd, from: &Path, to_top: BorrowedFd, to: &Path) -> ni
         }
         renamed => renamed,
     }
-}
-
-/// Lets the owner write to the directory at `path`, and returns the mode that it had.
-pub fn unseal(path: &Path) -> Option<fs::Permissions> {
-    let mode = path.symlink_metadata().ok().filter(fs::Metadata::is_dir)?.permissions();
-    fs::set_permissions(path, fs::Permissions::from_mode(mode.mode() | 0o700)).ok().map(|()| mode)
 }

@@ -99,12 +99,19 @@ impl Watch<'_> {
         let promised = self.claim.promised + more;
         self.limits.check(promised)?;
         let (began, mut emptied_trash) = (Instant::now(), false);
+        let stall_timeout = self.node.config.scratch.stall_timeout.0;
+        let (mut last_free, mut last_change) = (Room::default(), began);
         loop {
             let ledger = Ledger::open(self.node, &self.claim)?;
             // Asked before the disk is measured, so that a delete cannot end unseen in between.
             let deleting =
                 self.scratch.is_emptying_trash() || (!emptied_trash && self.scratch.has_trash());
             let free = self.scratch.free(self.node.config.scratch.reserve)?;
+            if std::mem::replace(&mut last_free, free) != free {
+                last_change = Instant::now();
+            }
+            // Whoever deletes may be frozen with a suspended job.
+            let deleting = deleting && last_change.elapsed() < stall_timeout;
             let wish = Claim { promised, sizing: false, starved: false, ..self.claim.clone() };
             let awaited = match judge(&wish, free, &ledger.others) {
                 Verdict::FitsForNow if self.claim.sizing && began.elapsed() < COURTESY => {
@@ -124,9 +131,7 @@ impl Watch<'_> {
                     let cache = Cache::open(self.node, self.scratch)?;
                     let idle = cache.idle(ledger.lock())?;
                     let attainable = mine + later + idle.iter().map(|version| version.room()).sum();
-                    if !wish.outstanding().fits_in(attainable)
-                        || began.elapsed() > self.node.config.scratch.stall_timeout.0
-                    {
+                    if !wish.outstanding().fits_in(attainable) || began.elapsed() > stall_timeout {
                         return Err(self.too_little(promised, attainable + self.claim.written));
                     }
                     emptied_trash = false;

@@ -1,6 +1,7 @@
 //! How a copy stands: what its supervisor writes, and what tasks and `sstage status` read.
 
 use std::fmt;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use crate::stored::Format;
 const STATUS: &str = "status.json";
 const ALIVE: &str = "alive";
 const LISTENER: &str = "first-listener";
+
+pub type Period = std::ops::Range<SystemTime>;
 
 /// One copy's directory, inside its job's.
 pub struct CopyDir {
@@ -48,6 +51,12 @@ impl CopyDir {
 
     pub fn is_alive(&self) -> bool {
         self.dir.is_locked(ALIVE)
+    }
+
+    /// From its start to its last status, by the clock that stamps files.
+    pub fn period(&self) -> Option<Period> {
+        let written = |name| self.dir.about_entry(name)?.modified().ok();
+        Some(written(ALIVE)?..written(STATUS)?)
     }
 
     /// The first step that learned how the copy ended.

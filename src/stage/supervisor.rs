@@ -86,7 +86,12 @@ impl Charge<'_> {
         let owner = Owner::look_up(record.job.uid, record.job.gid)?;
         let mut supervisor = Supervisor { watch, owner, record, work, summary: Summary::default() };
         supervisor.stage(status.items.clone(), &all_items)?;
-        Ledger::open(self.node, &supervisor.watch.claim)?.post(None)?;
+        // The data is in place, so nothing may fail the copy now. Tasks mount what is not shown
+        // yet, and a claim ends with its supervisor.
+        let shown = cache::show(self.node, record, &supervisor.summary.views);
+        let released =
+            Ledger::open(self.node, &supervisor.watch.claim).and_then(|ledger| ledger.post(None));
+        shown.and(released).unwrap_or_else(|problem| log::warn!("{problem}"));
         Ok(Summary { seconds: began.elapsed().as_secs_f64(), ..supervisor.summary })
     }
 }
@@ -221,7 +226,6 @@ impl<'a> Supervisor<'a> {
             doing: "moving the copy into place",
             descriptors: &descriptors,
         };
-        self.watch.run(&errand, |desk| publish(&parcels, descriptors[0], descriptors[1], desk))?;
-        cache::show(self.watch.node, self.record, &self.summary.views)
+        self.watch.run(&errand, |desk| publish(&parcels, descriptors[0], descriptors[1], desk))
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{CopyDir, State, Status, Step, Summary};
 use crate::message::{Problem, Result};
 use crate::node::{Job, Node};
-use crate::sys::command::patience;
+use crate::sys::command::poll_interval;
 
 const MAX_ATTEMPTS: u32 = 3;
 
@@ -29,7 +29,7 @@ pub fn wait(
             Err(_) if is_alive => {}
             Err(problem) => return Err(problem.hint("submit the job again")),
         }
-        std::thread::sleep(patience(began));
+        std::thread::sleep(poll_interval(began));
     }
 }
 

@@ -22,6 +22,8 @@ use crate::volume::Volume;
 
 const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(20);
+/// Time beyond this in one turn was spent suspended with the job, which says nothing of the source.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub struct Watch<'a> {
     pub node: &'a Node,
@@ -37,7 +39,7 @@ pub struct Watch<'a> {
     status: Status,
     volume: Option<&'a Volume>,
     allowance: Allowance,
-    in_flight: u64,
+    workers_requests: u64,
     next_tick: Instant,
 }
 
@@ -71,7 +73,7 @@ impl<'a> Watch<'a> {
             status,
             volume: None,
             allowance,
-            in_flight: 0,
+            workers_requests: 0,
             next_tick,
         })
     }
@@ -93,7 +95,7 @@ impl<'a> Watch<'a> {
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         self.volume =
-            volume.filter(|volume| volume.max_requests.is_some() || volume.max_bandwidth.is_some());
+            volume.filter(|volume| volume.max_requests.is_some() || volume.bandwidth().is_some());
         if self.volume.is_some() {
             self.claim.volume = None;
             self.tick()?;
@@ -104,7 +106,7 @@ impl<'a> Watch<'a> {
             }
         }
         let result = work(self);
-        (self.volume, self.allowance, self.in_flight) = (None, Allowance::default(), 0);
+        (self.volume, self.allowance, self.workers_requests) = (None, Allowance::default(), 0);
         result
     }
 
@@ -127,9 +129,11 @@ impl<'a> Watch<'a> {
         let mut worker = Worker::start(errand.owner, errand.descriptors, |as_user, channel| {
             worker::serve(as_user, channel, work)
         })?;
+        self.workers_requests = self.allowance.requests.unwrap_or(0);
         let before = (self.status.state.clone(), self.used);
-        let (mut sent, mut activity, mut last_moved) = (None, 0, Instant::now());
+        let (mut sent, mut activity, mut stalled) = (None, 0, Duration::ZERO);
         loop {
+            let turn = Instant::now();
             let allowance = Allowance { room: self.claim.promised - before.1, ..self.allowance };
             if sent.replace(allowance) != Some(allowance) {
                 worker.channel.send(&allowance);
@@ -147,7 +151,9 @@ impl<'a> Watch<'a> {
                     }
                     if std::mem::replace(&mut activity, beat.activity) != beat.activity || was_short
                     {
-                        last_moved = Instant::now();
+                        stalled = Duration::ZERO;
+                        self.tick_if_due()?;
+                        continue;
                     }
                 }
                 Received::Nothing => {}
@@ -155,7 +161,8 @@ impl<'a> Watch<'a> {
             }
             self.tick_if_due()?;
             let limit = self.node.config.scratch.stall_timeout;
-            if last_moved.elapsed() > limit.0 {
+            stalled += turn.elapsed().min(LONGEST_TURN);
+            if stalled > limit.0 {
                 return Err(Problem::new(format!("no progress for {limit} while {}", errand.doing))
                     .hint("the volume seems to hang: see `sstage volumes`, and submit the job again when it answers"));
             }
@@ -163,7 +170,7 @@ impl<'a> Watch<'a> {
     }
 
     fn take_in(&mut self, beat: &Beat, state_before: &State, used_before: Room) {
-        self.in_flight = beat.in_flight;
+        self.workers_requests = beat.requests;
         self.used = used_before + beat.wanted;
         self.claim.written = used_before + beat.filled;
         self.status.state = match *state_before {
@@ -177,7 +184,8 @@ impl<'a> Watch<'a> {
         if self.job.is_ending() {
             return Err(interrupted("the job has ended"));
         }
-        if Instant::now() < self.next_tick {
+        // A worker that is stopped while it publishes could not take back what it has moved.
+        if Instant::now() < self.next_tick || self.status.state == State::Publishing {
             return Ok(());
         }
         self.tick()?;
@@ -216,16 +224,12 @@ impl<'a> Watch<'a> {
         let had = self.allowance;
         let max_requests =
             self.volume.and_then(|volume| volume.max_requests).map(|count| count.get().into());
-        let max_bandwidth = self
-            .volume
-            .and_then(|volume| volume.max_bandwidth)
-            .map(|size| size.0)
-            .filter(|&rate| rate > 0);
+        let max_bandwidth = self.volume.and_then(Volume::bandwidth);
         self.allowance.requests = share(max_requests, had.requests, |claim| claim.requests);
         self.allowance.bandwidth = share(max_bandwidth, had.bandwidth, |claim| claim.bandwidth);
-        // A share that shrinks is handed on only once the worker has had a tick to obey.
+        // A share that shrinks is handed on only once the worker has obeyed.
         self.claim.requests =
-            self.allowance.requests.max(had.requests).unwrap_or(0).max(self.in_flight);
+            self.allowance.requests.max(had.requests).unwrap_or(0).max(self.workers_requests);
         self.claim.bandwidth = self.allowance.bandwidth.max(had.bandwidth).unwrap_or(0);
     }
 }

@@ -7,14 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Amount;
-use crate::copy::{Control, Hooks, Progress};
+use crate::copy::{BLOCK, Control, Hooks, Progress};
 use crate::message::Result;
 use crate::node::Room;
 use crate::sys::channel::{Channel, Received};
 use crate::sys::{Unprivileged, process};
 use crate::walk::lock;
 
-const BLOCK: u64 = 4096;
 const REPORT_EVERY: Duration = Duration::from_millis(50);
 
 /// What a worker may use. The supervisor sends one first, and another whenever it changes.
@@ -29,7 +28,8 @@ pub struct Allowance {
 pub struct Beat {
     pub done: Amount,
     pub activity: u64,
-    pub in_flight: u64,
+    /// The most requests that it may have in flight, until it obeys another allowance.
+    pub requests: u64,
     /// All that it has asked for. Past its allowance, it waits for more.
     pub wanted: Room,
     /// About how much of that the disk already counts as taken.
@@ -57,6 +57,7 @@ pub struct Desk {
 struct Books {
     wanted: Room,
     allowed: Room,
+    requests: u64,
 }
 
 pub fn serve<T: Serialize>(
@@ -104,7 +105,8 @@ impl Desk {
             self.control.set_max_requests(requests as usize);
         }
         self.control.set_bandwidth(allowance.bandwidth);
-        lock(&self.room).allowed = allowance.room;
+        let mut books = lock(&self.room);
+        (books.allowed, books.requests) = (allowance.room, allowance.requests.unwrap_or(0));
         self.allowed_more.notify_all();
     }
 
@@ -112,7 +114,7 @@ impl Desk {
         // Taken first, so that beats arrive in the order in which they were measured.
         let channel = lock(&self.channel);
         let Progress { files, bytes, unpacked_bytes, activity } = self.control.progress();
-        let (noted, Books { wanted, allowed }) = (*lock(&self.noted), *lock(&self.room));
+        let (noted, Books { wanted, allowed, requests }) = (*lock(&self.noted), *lock(&self.room));
         // Room is asked for before it is filled, long before for a big file.
         let inodes = wanted.inodes.min(allowed.inodes);
         let filled = bytes.max(unpacked_bytes).saturating_add(inodes.saturating_mul(BLOCK));
@@ -120,7 +122,7 @@ impl Desk {
             filled: Room { bytes: filled.min(wanted.bytes).min(allowed.bytes), inodes },
             done: Amount { files: files + noted, bytes },
             activity: activity + noted,
-            in_flight: self.control.in_flight() as u64,
+            requests: requests.max(self.control.in_flight() as u64),
             wanted,
         }));
     }

@@ -47,13 +47,13 @@ pub fn wait_or_kill(child: &mut Child, limit: Duration) -> std::io::Result<Optio
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
         }
-        std::thread::sleep(patience(began));
+        std::thread::sleep(poll_interval(began));
     }
     child.kill().map(|()| None)
 }
 
 /// How long to sleep between looks, so that a wait of any length is stretched by little.
-pub fn patience(began: Instant) -> Duration {
+pub fn poll_interval(began: Instant) -> Duration {
     (began.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(100))
 }
 

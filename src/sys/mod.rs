@@ -1,6 +1,7 @@
 //! The operating system, behind safe functions. The library's only `unsafe` is here.
 #![allow(unsafe_code)]
 
+mod anchor;
 pub mod channel;
 pub mod command;
 mod owner;
@@ -9,14 +10,21 @@ pub mod process;
 pub mod slurm;
 
 use std::ffi::OsStr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, RenameFlags, renameat, renameat2};
 use nix::sys::stat::fstatat;
 
+pub use anchor::Anchor;
 pub use owner::{Owner, Unprivileged};
 pub use process::detach;
+
+/// A path to what `fd` is open on, which no rename can redirect.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
 
 /// Renames, but fails with `EEXIST` instead of replacing anything.
 pub fn rename_new(

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::channel::{Channel, Received};
-use super::command::patience;
+use super::command::poll_interval;
 use super::{Owner, Unprivileged};
 use crate::message::{Context, Problem, Result};
 
@@ -89,7 +89,7 @@ impl Drop for Worker {
         while waitpid(self.pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
             && began.elapsed() < Duration::from_millis(300)
         {
-            std::thread::sleep(patience(began));
+            std::thread::sleep(poll_interval(began));
         }
     }
 }
@@ -117,7 +117,7 @@ fn has_threads() -> Result<bool> {
         if began.elapsed() > Duration::from_secs(1) {
             return Ok(true);
         }
-        std::thread::sleep(patience(began));
+        std::thread::sleep(poll_interval(began));
     }
     Ok(false)
 }
@@ -176,7 +176,7 @@ pub fn succeed_after(limit: Duration) {
         exit_now(0)
     }
     set_handler(Signal::SIGALRM, SigHandler::Handler(give_up));
-    unistd::alarm::set(limit.as_secs().clamp(1, u32::MAX.into()) as u32);
+    unistd::alarm::set((limit.as_secs_f64().round() as u32).max(1));
 }
 
 /// Lets scancel and Ctrl-C end a task that has not yet become its program.

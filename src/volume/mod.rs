@@ -12,6 +12,7 @@ use toml::Spanned;
 
 use crate::config::Config;
 use crate::config::units::{AbsolutePath, Size};
+use crate::copy::Control;
 pub use mount_table::{Mount, MountTable};
 pub use read_only::{bind, isolate_mounts, make_read_only};
 
@@ -39,6 +40,19 @@ pub struct Volume {
 impl Volume {
     pub fn path(&self) -> &Path {
         self.path.get_ref()
+    }
+
+    /// `max_bandwidth`, where zero means no limit.
+    pub fn bandwidth(&self) -> Option<u64> {
+        self.max_bandwidth.map(|size| size.0).filter(|&rate| rate > 0)
+    }
+
+    /// Keeps a copy that shares with no other within this volume's limits.
+    pub fn control(&self) -> Control {
+        let control = Control::default();
+        self.max_requests.inspect(|requests| control.set_max_requests(requests.get() as usize));
+        control.set_bandwidth(self.bandwidth());
+        control
     }
 }
 

@@ -61,11 +61,16 @@ impl Config {
         let closed: Vec<&Path> =
             self.volumes.iter().filter(|volume| is_closed(volume)).map(Volume::path).collect();
         // A volume inside a dataset keeps its own rule.
+        let mounts = MountTable::read().unwrap_or_default();
+        let is_inside = |path: &Path, root: &Path| {
+            path.starts_with(root)
+                || mounts.resolve_local_links(path).starts_with(mounts.resolve_local_links(root))
+        };
         let involved = self
             .volumes
             .iter()
             .map(Volume::path)
-            .filter(|path| closed.iter().any(|root| path.starts_with(root)));
+            .filter(|path| closed.iter().any(|root| is_inside(path, root)));
         let mut roots: Vec<(PathBuf, bool)> = Vec::new();
         for (path, real) in real_paths(involved.collect()) {
             match real {

@@ -101,10 +101,10 @@ fn sstage_clean_collects_after_a_missed_epilog_and_spares_live_suspended_and_idl
     n1.eventually("test -d /scratch/5");
 
     cluster.alice().on("n1").run("sstage clean").exits(1).says("needs root");
-    n1.run("sstage clean; ls /scratch /scratch/.sstage/kept/2.0 | xargs")
-        .ok()
-        .says("/scratch: 3 4 5 /scratch/.sstage/kept/2.0: out");
-    cluster.alice().job(2).wait().says("epilog did not copy its results out");
+    n1.run("sstage clean").ok();
+    // A prolog's collector may be at them too.
+    n1.eventually("ls /scratch /scratch/.sstage/kept/2.0 | xargs | grep -x '/scratch: 3 4 5 /scratch/.sstage/kept/2.0: out'");
+    cluster.alice().job(2).wait_for("epilog did not copy its results out");
 }
 
 #[test]

@@ -126,3 +126,13 @@ fn cached_data_is_in_the_container_and_read_only_there() {
     ran.fails().says("Read-only file system").stdout_is("in-a");
     cluster.assert_clean();
 }
+
+#[test]
+fn a_dataset_is_read_only_in_a_container_too() {
+    let cluster =
+        with_apptainer().config("[[volume]]\npath = '/common/a'\nkind = 'dataset'").start();
+    let look = "apptainer exec -B /common/a:/a:rw,/common/b:/b /pfs/image sh -c 'echo >/b/new; cat /a/file; echo >/a/new'";
+    let ran = cluster.alice().run(&format!("srun {look}"));
+    ran.fails().says("/a/new: Read-only file system").stdout_is("in-a");
+    cluster.alice().run("ls /common/*/new").stdout_is("/common/b/new");
+}

@@ -70,7 +70,7 @@ fn a_hung_dataset_holds_up_no_job_and_leaves_the_others_read_only() {
         .run("srun -w n1 --storage-checks=off touch /sets/x")
         .exits(1)
         .says("Read-only file system");
-    assert!(cluster.syslog("n1").contains("/slow does not answer"));
+    cluster.logs("n1", "/slow does not answer");
 }
 
 #[test]
@@ -81,6 +81,7 @@ fn where_the_node_may_not_mount_jobs_still_run_and_the_cache_steps_aside() {
         .node("n1")
         .run("setpriv --bounding-set -sys_admin slurmd -N n1 </dev/null &>/dev/null")
         .ok();
+    cluster.root().eventually("grep -q ':1B59 0*:0000 0A' /proc/net/tcp");
     let job = cluster.alice().sbatch(
         "-w n1 --storage-checks=off --stage-to-scratch=/etc/hosts::cache",
         "touch /sets/x; cmp {/etc,$SSTAGE_DIR}/hosts",
@@ -88,6 +89,6 @@ fn where_the_node_may_not_mount_jobs_still_run_and_the_cache_steps_aside() {
     job.wait()
         .completed()
         .says("made a private copy of /etc/hosts: this node cannot show the cache read-only");
-    assert!(cluster.syslog("n1").contains("datasets stay writable: cannot make a mount namespace"));
+    cluster.logs("n1", "datasets stay writable: cannot make a mount namespace");
     cluster.assert_clean();
 }

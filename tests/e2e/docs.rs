@@ -70,8 +70,9 @@ fn live_site() -> Builder {
 fn an_admin_switches_sstage_on_and_off_under_a_running_job() {
     let cluster = live_site().start();
     let alice = cluster.alice();
-    let earlier = alice.sbatch("-w n1", "until test -e go; do sleep 0.2; done; srun echo unharmed");
-    earlier.wait_until_running();
+    let earlier =
+        alice.sbatch("-w n1", "echo up; until test -e go; do sleep 0.2; done; srun echo unharmed");
+    earlier.wait_for("up");
     // The examples' machine is n1, and the other node has not been restarted.
     cluster.root().run("scontrol update partition=main nodes=n1").ok();
 

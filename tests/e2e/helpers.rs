@@ -41,6 +41,6 @@ fn a_worker_that_cannot_become_the_user_does_nothing() {
     ))
     .ok();
     cluster.root().eventually("grep 'staging stopped' /var/log/slurm/n1.syslog");
-    assert!(cluster.syslog("n1").contains("cannot become uid 2001"));
+    cluster.logs("n1", "cannot become uid 2001");
     n1.run("find /scratch -name x").ok().stdout_is("");
 }

@@ -36,11 +36,6 @@ fn holds(cluster: &Cluster, run: &str, steps: &str) {
     cluster.alice().run(&format!("ls -v {run} | cut -d- -f2 | xargs")).stdout_is(steps);
 }
 
-#[track_caller]
-fn logged(cluster: &Cluster, text: &str) {
-    cluster.root().eventually(&format!("grep -F '{text}' /var/log/slurm/ctl.syslog"));
-}
-
 fn prunes_as_the_owner_with_her_groups(cluster: &Cluster) {
     cluster.root().run("install -d -g data -m 770 /pfs/team").ok();
     let job = cluster.alice().sbatch(
@@ -50,8 +45,7 @@ fn prunes_as_the_owner_with_her_groups(cluster: &Cluster) {
     let id = job.wait().completed().id;
     let run = format!("/pfs/team/big-{id}");
     holds(cluster, &run, "3 10");
-    logged(
-        cluster,
+    cluster.logs("ctl",
         &format!(
             "job={id} uid=2001 node=ctl: trashed owner=alice bytes=3000 path={run}/checkpoint-1 reason=older"
         ),
@@ -67,7 +61,7 @@ fn prunes_as_the_owner_with_her_groups(cluster: &Cluster) {
         cluster.root().sbatch("-D /pfs --prune-checkpoints=/pfs/root:1", &saving("hf root 1 2"));
     job.wait().completed();
     holds(cluster, "/pfs/root", "1 2");
-    logged(cluster, "never as root");
+    cluster.logs("ctl", "never as root");
     cluster.assert_clean();
 }
 
@@ -91,7 +85,7 @@ fn without_the_rule_or_the_volume_the_log_says_why_and_nothing_goes() {
     let cluster = controller().start();
     cluster.alice().run(&saving("hf v/run 1 2")).ok();
     cluster.alice().sbatch("--prune-checkpoints=v/run:1", "true").wait().completed();
-    logged(&cluster, "sudoers rule for slurm");
+    cluster.logs("ctl", "sudoers rule for slurm");
     holds(&cluster, "v/run", "1 2");
 
     let job = cluster.alice().sbatch("--hold --prune-checkpoints=v/run:1", "true");
@@ -99,7 +93,7 @@ fn without_the_rule_or_the_volume_the_log_says_why_and_nothing_goes() {
         .root()
         .run(&format!("{RULE}; mv /pfs/alice/{{v,away}}; scontrol release {}", job.id))
         .ok();
-    logged(&cluster, "its volume is mounted here");
+    cluster.logs("ctl", "its volume is mounted here");
     holds(&cluster, "away/run", "1 2");
 }
 
@@ -124,7 +118,7 @@ fn a_run_stays_while_another_job_names_it() {
     }
     holds(&cluster, "all/argument", if shows_arguments { "1 2" } else { "2" });
     holds(&cluster, "all/free", "2");
-    logged(&cluster, "names this run");
+    cluster.logs("ctl", "names this run");
 }
 
 #[test]
@@ -146,7 +140,7 @@ fn a_requeued_job_keeps_its_saves_until_it_ends() {
     let job = alice.sbatch("--prune-checkpoints=run:1", &script);
     job.wait_for("saved");
     alice.run(&format!("scontrol requeue {}", job.id)).ok();
-    logged(&cluster, "was requeued");
+    cluster.logs("ctl", "was requeued");
     holds(&cluster, "run", "1 2 3");
     job.start_again().wait().completed();
     holds(&cluster, "run", "3");
@@ -213,7 +207,7 @@ fn a_policy_runs_at_a_jobs_end_for_that_owner_once_in_its_interval() {
         .ok();
     holds(&cluster, "run", "3");
     holds(&cluster, "/pfs/bob/run", "2");
-    logged(&cluster, "trashed owner=bob");
+    cluster.logs("ctl", "trashed owner=bob");
 }
 
 #[test]
@@ -230,7 +224,7 @@ fn a_forged_request_is_logged_and_removes_nothing() {
             .user("slurm")
             .run(&format!("{job} {request} /usr/libexec/sstage/epilog-slurmctld"))
             .ok();
-        logged(&cluster, why);
+        cluster.logs("ctl", why);
     }
     holds(&cluster, "run", "1 2");
 }

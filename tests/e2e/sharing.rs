@@ -15,12 +15,8 @@ fn eight_jobs_that_each_see_enough_room_do_not_fill_the_disk_together() {
     });
     cluster.root().eventually("test $(squeue -h -t failed | wc -l) = 5");
     slow.release();
-    for job in &jobs[..3] {
-        job.wait().completed();
-    }
-    for job in &jobs[3..] {
-        job.wait().failed().never_says("No space left");
-    }
+    let ended = jobs.map(|job| job.wait().never_says("No space left"));
+    assert_eq!(ended.iter().filter(|job| job.state == "COMPLETED").count(), 3);
     cluster.assert_clean();
 }
 

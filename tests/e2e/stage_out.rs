@@ -75,7 +75,7 @@ fn results_stay_on_the_node_when_dest_is_full_and_the_hint_fetches_them() {
         .ok();
     let script =
         "mkdir $SSTAGE_DIR/out; head -c 2M /dev/urandom | tee expected >$SSTAGE_DIR/out/big";
-    let options = "-w n2 --stage-to-scratch=/etc/hosts --stage-out='out:/pfs/small/my run'";
+    let options = "-w n2 --stage-out='out:/pfs/small/my run'";
     let job = cluster.alice().sbatch(options, script).wait().completed();
     let job =
         job.says("No space left").says("the results stay on n2 in /scratch/.sstage/kept/1.0 until");
@@ -146,7 +146,7 @@ fn results_are_read_and_written_as_the_user() {
         .root()
         .run("test ! -s /pfs/alice/stolen; test ! -e /pfs/bob/planted; test ! -s /etc/motd-of-root")
         .ok();
-    assert!(cluster.syslog("n1").contains("Permission denied"));
+    cluster.logs("n1", "Permission denied");
 }
 
 #[test]
@@ -190,4 +190,64 @@ fn links_among_results_lose_nothing_once_scratch_is_gone() {
         .alice()
         .run("cd run; cat last best sub/latest; readlink sub/latest; stat -c %a sub");
     found.ok().stdout_is("resumed\nbest\nfive\n../5\n700");
+}
+
+#[test]
+fn beside_kept_results_staged_files_go_but_what_the_job_wrote_among_them_stays() {
+    let cluster = Cluster::start();
+    cluster
+        .alice()
+        .run("mkdir -p code/sub; echo old >code/log; head -c 60M /dev/zero >code/sub/big")
+        .ok();
+    let script = "cd $SSTAGE_DIR/code; mkdir out; echo result >out/file; echo more >>log";
+    let job =
+        cluster.alice().sbatch("-w n1 --stage-to-scratch=code --stage-out=out:results", script);
+    job.wait().completed().says("left no `out`").says("kept/1.0");
+    let kept = "cd /scratch/.sstage/kept/1.0/code";
+    cluster.node("n1").eventually(&format!("{kept}; test ! -e sub"));
+    cluster
+        .alice()
+        .on("n1")
+        .run(&format!("{kept}; cat out/file log"))
+        .ok()
+        .stdout_is("result\nold\nmore");
+}
+
+#[test]
+fn a_steps_results_aimed_at_scratch_itself_are_kept_and_the_log_says_so() {
+    let cluster = Cluster::start();
+    let script =
+        format!("{WRITE}; cd $SSTAGE_DIR; srun --storage-checks=off --stage-out=out:results true");
+    cluster
+        .alice()
+        .sbatch("-w n1", &script)
+        .wait()
+        .says("it is in the job's scratch")
+        .says("kept/1.0");
+    cluster.node("n1").run("cat /scratch/.sstage/kept/1.0/out/file").stdout_is("result 0");
+}
+
+#[test]
+fn a_link_from_the_results_into_cached_data_has_its_content_copied() {
+    let cluster = Cluster::start();
+    cluster.alice().run("mkdir set; echo weights >set/model").ok();
+    let script = "cd $SSTAGE_DIR; mkdir out; ln -s ../set/model out/base";
+    cluster
+        .alice()
+        .sbatch("--stage-to-scratch=set::cache --stage-out=out:run", script)
+        .wait()
+        .completed();
+    cluster.assert_clean();
+    cluster.alice().run("test ! -L run/base; cat run/base").ok().stdout_is("weights");
+}
+
+#[test]
+fn root_follows_no_link_among_kept_results() {
+    let cluster = Cluster::builder().config("[scratch]\nstage_out_timeout = \"1s\"").start();
+    let slow = Slow::mount(&cluster, "true", "");
+    slow.fault("hang=all");
+    let job = cluster
+        .alice()
+        .sbatch("--storage-checks=off --stage-out=run/out:saved", "ln -s /slow $SSTAGE_DIR/run");
+    job.wait().says("longer than stage_out_timeout").says("kept/1.0");
 }

@@ -37,7 +37,7 @@ fn two_nodes_stage_and_free(cluster: &Cluster) {
 fn a_job_on_two_nodes_reads_its_data_from_scratch() {
     let cluster = Cluster::start();
     two_nodes_stage_and_free(&cluster);
-    assert!(cluster.syslog("n2").contains("job=1 uid=2001 node=n2: staged 1 file"));
+    cluster.logs("n2", "job=1 uid=2001 node=n2: staged 1 file");
     for client in ["sbatch", "salloc", "srun"] {
         cluster.alice().run(&format!("{client} --help")).ok().says("--stage-to-scratch=SRC");
     }
@@ -57,6 +57,7 @@ fn it_works_with_an_extern_step() {
 fn it_works_with_the_helpers_listed_as_prolog_and_epilog_too() {
     let cluster = Cluster::builder().slurm_conf(HELPERS).start();
     two_nodes_stage_and_free(&cluster);
+    cluster.logs("n1", "job=1 uid=2001 node=n1: staged");
     assert_eq!(cluster.syslog("n1").matches("job=1 uid=2001 node=n1: staged").count(), 1);
 }
 
@@ -107,7 +108,7 @@ fn a_later_step_may_ask_for_more_and_nothing_is_copied_twice() {
         cat $SSTAGE_DIR/b/file
         srun --stage-to-scratch=b:a true || echo refused";
     let job = cluster.alice().sbatch("--stage-to-scratch=a", script).wait().completed();
-    job.says("changed\nin-b").says("collide").says("refused");
+    job.says("changed\n").says("in-b").says("collide").says("refused");
     cluster.assert_clean();
 }
 

@@ -183,7 +183,7 @@ fn a_copy_outlives_a_reconfigure_a_slurmd_restart_and_its_own_death() {
     let slow = Slow::gated(&cluster);
     let job = cluster.alice().sbatch("-w n1 --stage-to-scratch=/slow/set", "cat $SSTAGE_DIR/set/*");
     job.wait_for("sstage: staging");
-    cluster.root().run("scontrol reconfigure").ok();
+    cluster.reconfigure("n1");
     cluster.node("n1").run("kill -KILL $(pgrep -u alice -x prolog)").ok();
     cluster.root().eventually("grep 'starts again' /var/log/slurm/n1.syslog");
     wait_for_copies(&cluster, "n1", "copying", 1);

@@ -106,11 +106,13 @@ fn a_file_that_changes_is_read_again() {
 
 #[test]
 fn a_small_file_that_grew_behind_cached_attributes_is_copied_whole() {
-    let lab = Lab::after("mkdir src; echo short > src/f");
-    lab.mount_slowfs("src", "delay_us=50,ttl=3600");
-    lab.root("stat slow/f; echo and longer >> src/f");
-    lab.user("sstage copy slow/f copy");
-    lab.assert_same("src/f", "copy");
+    for size in ["0", "6", "1M"] {
+        let lab = Lab::after(&format!("mkdir src; head -c {size} /dev/urandom > src/f"));
+        lab.mount_slowfs("src", "delay_us=50,ttl=3600");
+        lab.root("stat slow/f; echo and longer >> src/f");
+        lab.user("sstage copy slow/f copy");
+        lab.assert_same("src/f", "copy");
+    }
 }
 
 #[test]

@@ -49,7 +49,8 @@ fn a_survey_foretells_the_copy() {
         "mkdir -p src/sub; head -c 5000 /dev/urandom | tee blob > src/a; cd src; ln a sub/b
          truncate -s 9M sparse; echo end >> sparse; ln -s a in; ln -s ../blob out; touch x.tmp",
     );
-    let options = Options { exclude: Excludes::new(&["*.tmp"]).unwrap(), ..Options::default() };
+    let mut options = Options::default();
+    options.exclude = Excludes::new(&["*.tmp"]).unwrap();
     let (seen, control, hooks) = (Mutex::new(Vec::new()), Control::default(), Recorder::default());
     let see = |entry: &Seen| {
         seen.lock().unwrap().push(entry.path.to_owned());

@@ -73,7 +73,9 @@ fn a_confined_copy_follows_no_link_and_enters_no_mount() {
         "mkdir -p src/mount outside; touch outside/f; ln -s ../outside src/link
          mount --bind outside src/mount",
     );
-    let report = lab.copy("src", "copy", &Options { confined: true, ..Options::default() }, &());
+    let mut options = Options::default();
+    options.confined = true;
+    let report = lab.copy("src", "copy", &options, &());
     assert_mentions(&report.unwrap().warnings[0].cause, &["src/mount is a mount"]);
     assert_eq!(lab.root(LIST), "link:l\n");
 }

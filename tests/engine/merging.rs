@@ -75,7 +75,8 @@ fn several_nodes_merge_into_one_destination_at_once() {
              chmod 555 $node/1*
          done",
     );
-    let options = Options { merge: true, flush: true, confined: true, ..Options::default() };
+    let mut options = Options::default();
+    (options.merge, options.flush, options.confined) = (true, true, true);
     let (parent, sources) = (lab.open("."), ["0", "1", "2", "3"].map(|node| lab.path(node)));
     let merge = |source| {
         let (source, control) = (Source::plain(source), Control::default());

@@ -91,7 +91,9 @@ fn a_random_tree_copies_to_an_equal_tree() {
         }
         build(&lab.path("src/tree"), steps);
         let source = if remote { "slow/tree" } else { "src/tree" };
-        lab.copy(source, "copy", &Options { merge, ..Options::default() }, &()).unwrap();
+        let mut options = Options::default();
+        options.merge = merge;
+        lab.copy(source, "copy", &options, &()).unwrap();
         lab.assert_same("src/tree", "copy");
         Ok(())
     });

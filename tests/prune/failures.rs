@@ -144,3 +144,39 @@ fn a_bad_pointer_beside_a_run_stops_that_project() {
         says(&site.prunes("exp/checkpoints --keep 1", ""), why);
     }
 }
+
+#[test]
+fn numbered_results_with_metadata_but_no_weights_are_no_saves() {
+    Site::with("put evals/step-{1..5}/{run_metadata.json,predictions.jsonl}")
+        .prunes("evals --keep 1", "");
+}
+
+#[test]
+fn a_best_step_recorded_above_the_saves_stays() {
+    let site = Site::with("hf exp/checkpoints 100 500 700 900; say exp/best.txt 500");
+    site.prunes("exp --keep 1", "exp/checkpoints/checkpoint-{100,700}");
+}
+
+#[test]
+fn a_run_that_was_just_written_stays_for_min_age() {
+    let site = Site::with("hf old 1 2; hf new 1 2; touch new/log");
+    site.prunes(". --keep 1 --min-age 1h", "old/checkpoint-1");
+}
+
+#[test]
+fn a_lock_that_is_never_let_go_ends_the_prune_at_its_timeout() {
+    let site = Site::with("hf r 1 2");
+    site.configure("timeout = '1s'");
+    says(&site.exits(1, "exec 9<r; flock 9; sstage prune r --keep 1 9<&-"), "keeps");
+    site.prunes("r --keep 1", "r/checkpoint-1");
+}
+
+#[test]
+fn a_save_that_is_pointed_to_after_the_survey_stays() {
+    let site = Site::with("hf exp/checkpoints 1 2 3");
+    // Live jobs are asked for between the survey and the removal.
+    site.sh(
+        r#"sed -i '1a ln -sfn checkpoints/checkpoint-1 "${0%/*}/../vol/exp/best"' ../bin/squeue"#,
+    );
+    site.prunes("exp --keep 1", "exp/checkpoints/checkpoint-2");
+}

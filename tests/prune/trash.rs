@@ -45,9 +45,13 @@ fn expired_trash_is_emptied_by_the_next_prune_or_the_timer() {
 fn no_grace_deletes_at_once_even_on_a_full_volume() {
     let site = Site::with("hf r 1 2; mkdir ../small");
     site.configure("grace = '0'");
-    let script = r#"mount -t tmpfs -o size=64k x ../small; cp -a r ../small; cd ../small
-        cat /dev/zero >filler || "$SSTAGE" --config ../sstage.toml prune r --keep 1; ls -A . r | xargs"#;
-    says(&site.sh(&format!("unshare -m sh -ec '{script}'")), ".: filler r r: checkpoint-2\n");
+    for fill in ["cat /dev/zero >filler/all", "touch filler/$(seq -s \" filler/\" 40)"] {
+        let script = format!(
+            r#"mount -t tmpfs -o size=64k,nr_inodes=40 x ../small; cp -a r ../small; cd ../small; mkdir filler
+            {fill} || "$SSTAGE" --config ../sstage.toml prune r --keep 1; ls -A . r | xargs"#
+        );
+        says(&site.sh(&format!("unshare -m sh -ec '{script}'")), ".: filler r r: checkpoint-2\n");
+    }
 }
 
 #[test]

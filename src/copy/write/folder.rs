@@ -48,8 +48,7 @@ impl Writer<'_> {
         self.meter.hooks.admit(BLOCK, 1)?;
         let mode = match attributes {
             // A later merge leaves its mode alone, so this one must do even if it is cut short.
-            Some(kept) if self.options.merge => kept.mode & 0o777 | 0o700,
-            Some(_) => 0o700,
+            Some(kept) => kept.mode & 0o777 | 0o700,
             None => 0o777,
         };
         let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {

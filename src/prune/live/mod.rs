@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::message::{Problem, Result};
 use crate::request::{Fields, JobNames, Pattern};
 use crate::stored::Bytes;
-pub use named::{Named, project_of};
+pub use named::Named;
 use queue::Job;
 
 /// How long one look-up is trusted.

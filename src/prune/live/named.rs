@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::prune::claims::beneath;
+use crate::prune::layouts::project_of;
 
 /// Each path leads to a job that names it.
 #[derive(Clone, Debug, Default)]
@@ -39,17 +40,6 @@ impl Named {
             .or_else(|| self.wildcards.iter().find(|(path, _)| matches(path)).map(|(_, job)| job))
             .copied()
     }
-}
-
-/// The directory that a user gives the framework, which then adds names of its own.
-pub fn project_of(saves: &Path) -> &Path {
-    const ADDED: [&str; 5] =
-        ["checkpoints", "checkpoint", "weights", "non_persistent", "lightning_logs"];
-    let added = |path: &Path| {
-        let name = path.file_name().unwrap_or_default().as_bytes();
-        name.starts_with(b"version_") || ADDED.iter().any(|added| added.as_bytes() == name)
-    };
-    saves.ancestors().find(|path| !added(path)).unwrap_or(saves)
 }
 
 /// Only the text before the first `*` and after the last is compared, which errs toward keeping.

@@ -116,8 +116,8 @@ pub struct Item<'a> {
 }
 
 impl<'a> Item<'a> {
-    /// Moves the members of `record` out of `from`. Unless it is to be `restorable`, nothing is
-    /// written, which also works on a volume that is quite full.
+    /// Moves the members of `record` out of `from`. Unless it is to be `restorable`, its record
+    /// stays empty.
     pub fn put(
         trash: &'a Trash,
         from: BorrowedFd,

@@ -55,7 +55,7 @@ impl Sites {
     /// stumble over every strange name in theirs.
     pub fn trash_for(&mut self, run: BorrowedFd, path: &Path) -> Result<Trash> {
         let device = fstat(run).on("read", path)?.st_dev;
-        let mut why = format!("{} is the top of its file system", shown(path));
+        let mut why = Problem::new(format!("{} is the top of its file system", shown(path)));
         for (level, site) in path.ancestors().skip(1).enumerate() {
             if site.metadata().on("read", site)?.dev() != device {
                 break;
@@ -63,12 +63,13 @@ impl Sites {
             if !*self.0.entry(site.into()).or_insert_with(|| holds_saves(site)) {
                 match Trash::in_site(site, Missing::Create(0o700)) {
                     Ok(trash) => return Ok(trash),
-                    Err(problem) if level == 0 || problem.is(Errno::ENOSPC) => why = problem.cause,
+                    Err(problem) if level == 0 || problem.is(Errno::ENOSPC) => why = problem,
                     Err(_) => {}
                 }
             }
         }
-        Err(Problem::new(format!("there is no place for a trash above {}: {why}", shown(path)))
+        Err(why
+            .within(format_args!("there is no place for a trash above {}", shown(path)))
             .hint("keep the saves one directory further down, or free some space"))
     }
 }

@@ -72,7 +72,7 @@ impl<'c> Job<'c> {
     /// Puts it past its time limit. The controller looks every 30 s.
     #[track_caller]
     pub fn time_out(&self) -> &Self {
-        self.shell.run(&format!("scontrol update JobId={} EndTime=now+2", self.id)).ok();
+        self.shell.eventually(&format!("scontrol update JobId={} EndTime=now+2", self.id));
         self
     }
 

@@ -66,6 +66,11 @@ impl Cluster {
         self.root().read(&format!("/var/log/slurm/{host}.syslog"))
     }
 
+    #[track_caller]
+    pub fn logs(&self, host: &str, text: &str) {
+        eventually(&format!("{host} logs {text:?}"), || self.syslog(host).contains(text));
+    }
+
     /// Slurm's own log on `ctl`, `n1` or `n2`.
     pub fn slurm_log(&self, host: &str) -> String {
         self.root().read(&format!("/var/log/slurm/{host}.log"))
@@ -99,6 +104,15 @@ impl Cluster {
     pub fn restart_slurmd(&self, node: &str) {
         self.stop_slurmd(node);
         self.start_slurmd(node);
+    }
+
+    /// From 23.11 on this replaces each slurmd some time later, which is waited for on `node`.
+    pub fn reconfigure(&self, node: &str) {
+        let old = self.node(node).read("/run/slurmd.pid");
+        self.root().run("scontrol reconfigure").ok();
+        if self.slurm_release() >= (23, 11) {
+            self.node(node).eventually(&format!("test ! -e /proc/{}", old.trim()));
+        }
     }
 
     /// Waits until every job has ended, epilogs included.
