@@ -38,8 +38,6 @@ class Case:
     def __post_init__(self) -> None:
         self.files = files_in(self.data)
         self.size = sum(path.stat().st_size for path in self.files)
-        # Whatever was evicted comes back, as slowfs must never wait for the disk.
-        measure("find {data} -type f -exec cat {{}} + >/dev/null", data=self.data)
 
     def run(self, script: str, **paths: Path) -> Run:
         """Times `script` on new mounts. The first copy that it makes is compared with the data."""
@@ -51,6 +49,8 @@ class Case:
                     self.bench.slowfs(self.data, self.slowfs_options)
                 )
             source = slowfs.path if slowfs else self.data
+            # Whatever was evicted comes back, as slowfs must never wait for the disk.
+            measure("find {data} -type f -exec cat {{}} + >/dev/null", data=self.data)
             touch_memory(2 * self.size)
             run = measure(
                 script, sstage=self.bench.sstage, source=source, copy=copy, **paths

@@ -2,9 +2,13 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::BLOCK;
+use bytes::BytesMut;
+
 use super::read::CHUNK;
+use crate::sys::prefer_huge_pages;
 use crate::walk::lock;
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Buffers aligned for direct reads, in two sizes that each have a bounded total.
 pub struct Buffers([Shelf; 2]);
@@ -17,13 +21,22 @@ struct Shelf {
 
 struct Stock {
     /// A stack, so that the buffer used next is the likeliest to be in the processor's cache.
-    /// Each is empty until it is first used.
-    free: Vec<Vec<u8>>,
+    /// One takes no memory until it is first used.
+    free: Vec<BytesMut>,
     waiting: usize,
 }
 
 impl Shelf {
-    fn take(&self) -> Vec<u8> {
+    fn new(size: usize, count: usize) -> Self {
+        let mut memory = BytesMut::zeroed(size * count + HUGE_PAGE);
+        let mut memory = memory.split_off(memory.as_ptr().align_offset(HUGE_PAGE));
+        // A direct read pins each page of its buffer.
+        prefer_huge_pages(&mut memory);
+        let free = (0..count).map(|_| memory.split_to(size)).collect();
+        Self { size, stock: Mutex::new(Stock { free, waiting: 0 }), returned: Condvar::new() }
+    }
+
+    fn take(&self) -> BytesMut {
         let mut stock = lock(&self.stock);
         stock.waiting += 1;
         let stocked = self.returned.wait_while(stock, |stock| stock.free.is_empty());
@@ -35,11 +48,7 @@ impl Shelf {
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self([(128 << 10, 256), (CHUNK as usize, 48)].map(|(size, count)| Shelf {
-            size,
-            stock: Mutex::new(Stock { free: vec![Vec::new(); count], waiting: 0 }),
-            returned: Condvar::new(),
-        }))
+        Self([Shelf::new(128 << 10, 256), Shelf::new(CHUNK as usize, 48)])
     }
 }
 
@@ -48,15 +57,11 @@ impl Buffers {
     pub fn lend<T>(&self, length: usize, borrower: impl FnOnce(&mut [u8]) -> T) -> T {
         let shelf = &self.0[usize::from(length > self.0[0].size)];
         let mut loan = Loan(shelf, shelf.take());
-        if loan.1.is_empty() {
-            loan.1 = vec![0; shelf.size + BLOCK as usize];
-        }
-        let start = loan.1.as_ptr().addr().wrapping_neg() % BLOCK as usize;
-        borrower(&mut loan.1[start..start + length])
+        borrower(&mut loan.1[..length])
     }
 }
 
-struct Loan<'a>(&'a Shelf, Vec<u8>);
+struct Loan<'a>(&'a Shelf, BytesMut);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {

@@ -15,8 +15,8 @@ const MAX_WARNINGS: usize = 20;
 pub struct Progress {
     pub files: u64,
     pub bytes: u64,
-    /// Written from archives, whose own size is what `bytes` counts.
-    pub unpacked_bytes: u64,
+    /// About how much the destination has been given. Of an archive, `bytes` counts its own size.
+    pub filled_bytes: u64,
     /// Rises whenever anything moves, in a survey too.
     pub activity: u64,
 }
@@ -27,7 +27,7 @@ pub struct Control {
     pub(super) gauge: Gauge,
     files: AtomicU64,
     bytes: AtomicU64,
-    pub(super) unpacked_bytes: AtomicU64,
+    filled_bytes: AtomicU64,
     /// Bytes a second; zero for no limit.
     bandwidth: AtomicU64,
     /// Bytes read ahead of the limit, and when that was so.
@@ -37,8 +37,8 @@ pub struct Control {
 impl Control {
     pub fn progress(&self) -> Progress {
         let (files, bytes) = (self.files.load(Relaxed), self.bytes.load(Relaxed));
-        let unpacked_bytes = self.unpacked_bytes.load(Relaxed);
-        Progress { files, bytes, unpacked_bytes, activity: self.gauge.activity() }
+        let filled_bytes = self.filled_bytes.load(Relaxed);
+        Progress { files, bytes, filled_bytes, activity: self.gauge.activity() }
     }
 
     pub fn set_max_requests(&self, count: usize) {
@@ -120,6 +120,10 @@ impl<'a> Meter<'a> {
         self.bytes.fetch_add(bytes, Relaxed);
         self.control.bytes.fetch_add(bytes, Relaxed);
         self.control.gauge.tick();
+    }
+
+    pub fn count_filled(&self, bytes: u64) {
+        self.control.filled_bytes.fetch_add(bytes, Relaxed);
     }
 
     /// Takes back bytes that must be read again.

@@ -10,7 +10,7 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
 use super::hard_links::Claim;
-use super::read::{CHUNK, Input, attributes};
+use super::read::{CHUNK, Input, attributes, is_remote};
 use super::scan::{self, Entry};
 use super::tree::{Copier, Job, Original};
 use super::write::NewFile;
@@ -49,6 +49,8 @@ pub struct Transfer {
     spoilt: Mutex<Option<Problem>>,
     /// File systems take one write to a file at a time, and would have the others spin.
     writing: Mutex<()>,
+    /// How far its blocks have been allocated, if that is done ahead of the writes.
+    allocated: Option<AtomicU64>,
 }
 
 impl Copier<'_> {
@@ -78,8 +80,20 @@ impl Copier<'_> {
             output.set_len(size(&stat))?;
         }
         let (next, counted_bytes, spoilt, writing) = Default::default();
-        let transfer =
-            Transfer { input, output, attempt, awaited, next, counted_bytes, spoilt, writing };
+        let allocates =
+            size(&stat) > CHUNK && !looks_sparse(&stat) && !is_remote(output.fd.as_fd());
+        let allocated = allocates.then(AtomicU64::default);
+        let transfer = Transfer {
+            input,
+            output,
+            attempt,
+            awaited,
+            next,
+            counted_bytes,
+            spoilt,
+            writing,
+            allocated,
+        };
         self.copy_range(entry, Arc::new(transfer))
     }
 
@@ -105,12 +119,18 @@ impl Copier<'_> {
             if abandoned() {
                 break;
             }
+            if alone {
+                self.allocate(&transfer, offset + length);
+            }
             if !(alone && input.send(transfer.output.fd.as_fd(), offset, length as usize)) {
                 // The other threads must know at once, or the last would take the file for whole.
                 self.copy_chunk(&entry, &transfer, offset, length as usize)
                     .inspect_err(|problem| entry.walk.fail(problem.clone()))?;
             }
             self.count(&transfer, length);
+            if transfer.allocated.is_none() {
+                self.writer.meter.count_filled(length);
+            }
         }
         match Arc::into_inner(transfer) {
             Some(transfer) if !entry.walk.has_ended() => self.finish(&entry, transfer),
@@ -122,6 +142,16 @@ impl Copier<'_> {
         if bytes > 0 {
             transfer.counted_bytes.fetch_add(bytes, Relaxed);
             self.writer.meter.count_bytes(bytes);
+        }
+    }
+
+    /// From the file's start on, so that ranges which arrive in any order lie in order on disk.
+    fn allocate(&self, transfer: &Transfer, end: u64) {
+        let Some(allocated) = &transfer.allocated else { return };
+        let start = allocated.fetch_max(end, Relaxed);
+        if start < end {
+            transfer.output.allocate(start, end - start);
+            self.writer.meter.count_filled(end - start);
         }
     }
 
@@ -153,6 +183,7 @@ impl Copier<'_> {
     fn write_chunk(&self, transfer: &Transfer, bytes: &[u8], offset: u64) -> Result<()> {
         if !looks_sparse(&transfer.input.stat) {
             let _turn = lock(&transfer.writing);
+            self.allocate(transfer, offset + bytes.len() as u64);
             return transfer.output.write_at(bytes, offset);
         }
         // Many network file systems cannot say where the holes are, so zeros stand for them.

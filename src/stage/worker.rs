@@ -113,11 +113,11 @@ impl Desk {
     fn beat(&self) {
         // Taken first, so that beats arrive in the order in which they were measured.
         let channel = lock(&self.channel);
-        let Progress { files, bytes, unpacked_bytes, activity } = self.control.progress();
+        let Progress { files, bytes, filled_bytes, activity } = self.control.progress();
         let (noted, Books { wanted, allowed, requests }) = (*lock(&self.noted), *lock(&self.room));
         // Room is asked for before it is filled, long before for a big file.
         let inodes = wanted.inodes.min(allowed.inodes);
-        let filled = bytes.max(unpacked_bytes).saturating_add(inodes.saturating_mul(BLOCK));
+        let filled = filled_bytes.saturating_add(inodes.saturating_mul(BLOCK));
         channel.send(&Report::<()>::Beat(Beat {
             filled: Room { bytes: filled.min(wanted.bytes).min(allowed.bytes), inodes },
             done: Amount { files: files + noted, bytes },

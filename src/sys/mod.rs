@@ -26,6 +26,12 @@ pub fn path_of(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
+/// Only advice. `memory` starts at a page.
+pub fn prefer_huge_pages(memory: &mut [u8]) {
+    // SAFETY: the memory is ours, and this advice changes none of its content.
+    unsafe { libc::madvise(memory.as_mut_ptr().cast(), memory.len(), libc::MADV_HUGEPAGE) };
+}
+
 /// Renames, but fails with `EEXIST` instead of replacing anything.
 pub fn rename_new(
     from_dir: impl AsFd,

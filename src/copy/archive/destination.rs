@@ -263,9 +263,9 @@ impl Output for Filling<'_> {
         self.destination.may_go_on()?;
         self.file.write_at(bytes, self.length)?;
         self.length += bytes.len() as u64;
-        let control = self.destination.creator.meter.control;
-        control.unpacked_bytes.fetch_add(bytes.len() as u64, Relaxed);
-        control.gauge.tick();
+        let meter = self.destination.creator.meter;
+        meter.count_filled(bytes.len() as u64);
+        meter.control.gauge.tick();
         Ok(())
     }
 
