@@ -107,6 +107,16 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
+pub const ERASE_LINE: &str = "\r\x1b[K";
+
+/// Replaces a terminal's last line. `part` is how much is done, if that is known.
+pub fn progress_bar(text: &str, part: Option<f64>) -> String {
+    const WIDTH: usize = 20;
+    let bar = part
+        .map(|part| format!("[{:WIDTH$}] ", "#".repeat((part.min(1.0) * WIDTH as f64) as usize)));
+    format!("{ERASE_LINE}{:.79}", format!("{}{text}", bar.unwrap_or_default()))
+}
+
 /// Text that cannot forge a log line or drive a terminal. Escaping twice changes nothing.
 pub fn shown<T: AsRef<OsStr> + ?Sized>(text: &T) -> impl fmt::Display {
     let mut safe = String::new();

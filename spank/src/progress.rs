@@ -3,10 +3,10 @@
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-const BAR_WIDTH: usize = 20;
+use sstage::message::{ERASE_LINE, progress_bar};
+
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
-const ERASE_LINE: &str = "\r\x1b[K";
 
 pub struct Progress {
     speaks: bool,
@@ -23,10 +23,7 @@ impl Progress {
 
     pub fn show(&mut self, text: &str, part: Option<f64>) {
         if self.speaks && std::io::stderr().is_terminal() {
-            let bar = part.map(|part| {
-                format!("[{:BAR_WIDTH$}] ", "#".repeat((part * BAR_WIDTH as f64) as usize))
-            });
-            write(&format!("{ERASE_LINE}{:.79}", format!("{}{text}", bar.unwrap_or_default())));
+            write(&progress_bar(text, part));
             self.shows_bar = true;
         } else if self.last_line.elapsed() >= self.silence {
             (self.last_line, self.silence) =

@@ -1,20 +1,20 @@
 //! `sstage copy`: the copy engine alone.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::sync::mpsc;
+use std::time::Instant;
 
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 
 use super::Global;
+use super::progress::Progress;
 use crate::config::Config;
 use crate::copy::{self, Control, Excludes, Options, Source};
-use crate::message::{Context, Problem, Result, bytes, counted, shown};
+use crate::message::{Context, Problem, Result, shown};
 use crate::volume::{MountTable, Volume};
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
@@ -45,17 +45,18 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let exclude = Excludes::new(&args.exclude)?;
     let options = Options { exclude, merge, parent_label: parent, ..Options::default() };
 
-    let began = Instant::now();
+    let progress =
+        Progress { source: &source, options: &options, control: &control, began: Instant::now() };
     let report = std::thread::scope(|scope| {
         let (_copying, ended) = mpsc::channel();
         // Without a thread to spare, the copy matters more than its progress.
-        let _ = std::thread::Builder::new().spawn_scoped(scope, || show(&control, began, ended));
+        let _ = std::thread::Builder::new().spawn_scoped(scope, || progress.show(ended));
         copy::run(&source, parent_fd.as_fd(), &name, &options, &control, &())
     })?;
     for warning in &report.warnings {
         eprintln!("{}", warning.as_warning());
     }
-    eprintln!("sstage: copied {}", summary(report.files, report.bytes, began));
+    eprintln!("sstage: copied {}", progress.summary(report.files, report.bytes));
     Ok(ExitCode::SUCCESS)
 }
 
@@ -77,22 +78,4 @@ fn locate(destination: &Path) -> Result<(PathBuf, OsString, bool)> {
     let path = existing.as_deref().unwrap_or(destination);
     let name = path.file_name().unwrap_or(".".as_ref());
     Ok((path.parent().unwrap_or(path).into(), name.into(), existing.is_some()))
-}
-
-/// Shows progress until `ended` is hung up: in place on a terminal, a rare line elsewhere.
-fn show(control: &Control, began: Instant, ended: Receiver<()>) {
-    let terminal = std::io::stderr().is_terminal();
-    let interval = Duration::from_millis(if terminal { 200 } else { 30_000 });
-    let (erase, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };
-    while ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
-        let done = control.progress();
-        eprint!("{erase}sstage: copying: {}{end}", summary(done.files, done.bytes, began));
-    }
-    eprint!("{erase}");
-}
-
-fn summary(files: u64, size: u64, began: Instant) -> String {
-    let seconds = began.elapsed().as_secs_f64();
-    let rate = bytes((size as f64 / seconds) as u64);
-    format!("{}, {} in {seconds:.1} s ({rate}/s)", counted(files, "file"), bytes(size))
 }

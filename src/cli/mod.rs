@@ -7,6 +7,7 @@ mod copy;
 mod doctor;
 mod manual;
 mod plan;
+mod progress;
 mod prune;
 mod restore;
 mod status;

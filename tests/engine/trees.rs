@@ -167,3 +167,16 @@ fn a_small_file_costs_three_requests() {
     lab.user("sstage copy slow copy");
     assert!(lab.slowfs_count("round_trips") <= 3050, "{}", lab.root("cat slow/.slowfs-stats"));
 }
+
+#[test]
+fn a_terminal_gets_a_bar_once_a_slow_copy_is_sized() {
+    let lab = Lab::after(
+        "mkdir src; echo first >src/a; echo last >src/gate; echo hang=read,match=gate >faults",
+    );
+    lab.mount_slowfs("src", &format!("control={}", lab.path("faults").display()));
+    lab.user(
+        r#"timeout 100 script -qefc 'bin/sstage --config config copy slow copy' seen </dev/null >/dev/null &
+        timeout 100 sh -c 'until grep -qs "[[]#.*copying" seen; do sleep 0.1; done'; : >faults; wait $!"#,
+    );
+    lab.assert_same("src", "copy");
+}

@@ -1,0 +1,70 @@
+//! The progress of `sstage copy`: a bar on a terminal, and elsewhere a rare line.
+
+use std::io::IsTerminal;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::copy::{self, Control, Options, Seen, Source};
+use crate::message::{ERASE_LINE, Problem, bytes, counted, progress_bar};
+
+/// A quicker copy is not worth sizing for its bar.
+const SIZE_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Progress<'a> {
+    pub source: &'a Source,
+    pub options: &'a Options,
+    pub control: &'a Control,
+    pub began: Instant,
+}
+
+impl Progress<'_> {
+    /// Returns once `ended` is hung up.
+    pub fn show(&self, ended: Receiver<()>) {
+        let goes_on_after = |pause| ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
+        if std::io::stderr().is_terminal() {
+            return self.show_bar(goes_on_after);
+        }
+        while goes_on_after(Duration::from_secs(30)) {
+            eprintln!("sstage: copying: {}", self.so_far());
+        }
+    }
+
+    fn show_bar(&self, goes_on_after: impl Fn(Duration) -> bool) {
+        let (total, has_ended) = (OnceLock::new(), AtomicBool::new(false));
+        let go_on = |_: &Seen| match has_ended.load(Relaxed) {
+            true => Err(Problem::new("the copy has ended")),
+            false => Ok(()),
+        };
+        let size = || {
+            let totals = copy::survey(self.source, self.options, self.control, &go_on);
+            totals.map(|totals| total.set(totals.bytes.max(1)))
+        };
+        thread::scope(|scope| {
+            let mut sizing = None;
+            while goes_on_after(Duration::from_millis(200)) {
+                if self.began.elapsed() > SIZE_AFTER {
+                    sizing.get_or_insert_with(|| thread::Builder::new().spawn_scoped(scope, size));
+                }
+                let part =
+                    total.get().map(|&all| self.control.progress().bytes as f64 / all as f64);
+                eprint!("{}", progress_bar(&format!("copying: {}", self.so_far()), part));
+            }
+            has_ended.store(true, Relaxed);
+        });
+        eprint!("{ERASE_LINE}");
+    }
+
+    fn so_far(&self) -> String {
+        let done = self.control.progress();
+        self.summary(done.files, done.bytes)
+    }
+
+    pub fn summary(&self, files: u64, size: u64) -> String {
+        let seconds = self.began.elapsed().as_secs_f64();
+        let rate = bytes((size as f64 / seconds) as u64);
+        format!("{}, {} in {seconds:.1} s ({rate}/s)", counted(files, "file"), bytes(size))
+    }
+}
