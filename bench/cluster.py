@@ -36,11 +36,16 @@ class Cluster:
 
 @contextmanager
 def cluster(
-    bench: Bench, profile: str, data: Path = REPOSITORY, inodes: int = 500_000
+    bench: Bench,
+    profile: str,
+    data: Path = REPOSITORY,
+    inodes: int = 500_000,
+    plugstack: str = "",
 ) -> Iterator[Cluster]:
     """`data` shows at /lab."""
     settings = {
         "PROFILE": profile,
+        "PLUGSTACK": plugstack,
         "LAB": str(data),
         "TOOLS": str(bench.target / "tools"),
         "DISKS": str(bench.work),

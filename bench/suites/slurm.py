@@ -1,5 +1,6 @@
 """What going through Slurm adds: for a job that asks for nothing, and for one that stages."""
 
+import os
 import statistics
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from ..cluster import NOW, as_alice, cluster
 from ..report import Table
-from ..runner import Bench, Run
+from ..runner import REPOSITORY, Bench, Run, call
 
 JOBS_A_ROUND = 15
 
@@ -20,26 +21,39 @@ def verdict(added: float, goal: float, unit: str) -> str:
 
 def asking_nothing(bench: Bench) -> Table:
     title = "Milliseconds for a job that asks for nothing"
-    table = Table(
-        "idle-job", title, ["From the command until", "No plugin", "sstage", "Added"]
-    )
+    columns = ["No plugin", "Empty plugin", "sstage", "Added", "Beyond the empty one"]
+    table = Table("idle-job", title, ["From the command until", *columns])
+    folder = bench.work / "empty-plugin"
+    folder.mkdir()
+    headers = os.environ.get("SLURM_INCLUDE") or "/usr/include"
+    source = REPOSITORY / "bench/empty_plugin.c"
+    call("cc", "-shared", "-fPIC", "-I", headers, "-o", folder / "empty.so", source)
     cases = {
         "srun's task starts": f"srun {NOW}",
         "srun's tasks start on two nodes": f"srun -N2 {NOW}",
         "sbatch returns": f"sbatch -Q --hold --wrap true; {NOW}; scancel --me",
     }
-    with cluster(bench, "none") as without, cluster(bench, "release") as with_plugin:
+    with (
+        cluster(bench, "none") as without,
+        cluster(
+            bench, "none", folder, plugstack="required /lab/empty.so"
+        ) as with_empty,
+        cluster(bench, "release") as with_ours,
+    ):
         for case, script in cases.items():
-            jobs = range(JOBS_A_ROUND * bench.rounds)
-            pairs = [
-                (
-                    without.seconds(as_alice(script)),
-                    with_plugin.seconds(as_alice(script)),
-                )
-                for _ in jobs
+            turns = [
+                [
+                    one.seconds(as_alice(script))
+                    for one in (without, with_empty, with_ours)
+                ]
+                for _ in range(JOBS_A_ROUND * bench.rounds)
             ]
-            plain, ours = (1000 * statistics.median(times) for times in zip(*pairs))
-            table.add(case, plain, ours, verdict(ours - plain, 20, "ms"))
+            plain, empty, ours = (
+                1000 * statistics.median(times) for times in zip(*turns)
+            )
+            table.add(
+                case, plain, empty, ours, verdict(ours - plain, 20, "ms"), ours - empty
+            )
     return table
 
 

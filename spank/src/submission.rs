@@ -67,6 +67,8 @@ fn carried_level(request: &Request) -> Option<Level> {
 
 fn ask_child(submission: &Submission) -> Vec<Finding> {
     let mut child = command::clean(slurm::installed().command());
+    // A heap of its own for the checking thread would grow by one system call a page.
+    child.env("MALLOC_ARENA_MAX", "1");
     match command::run(child.arg("check-submission"), submission.encode().as_bytes(), PATIENCE) {
         Ok(output) => {
             let mut findings = Finding::read_lines(&output.stdout);

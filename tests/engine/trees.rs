@@ -171,7 +171,8 @@ fn a_small_file_costs_three_requests() {
 #[test]
 fn a_terminal_gets_a_bar_once_a_slow_copy_is_sized() {
     let lab = Lab::after(
-        "mkdir src; echo first >src/a; echo last >src/gate; echo hang=read,match=gate >faults",
+        "mkdir src; echo first >src/a; echo last >src/gate; echo hang=read,match=gate >faults
+        chmod 666 faults",
     );
     lab.mount_slowfs("src", &format!("control={}", lab.path("faults").display()));
     lab.user(
