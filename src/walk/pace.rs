@@ -85,10 +85,11 @@ impl Sample {
     }
 }
 
-/// Doubles the threads while they mostly wait and doubling pays.
+/// Doubles the threads while they mostly wait and doubling pays, and halves them again while they
+/// keep every core busy and halving costs nothing.
 pub struct Pace {
     cores: usize,
-    /// The threads and the rate from before a doubling that is on trial.
+    /// The threads and the rate from before a change that is on trial.
     trial: Option<(usize, f64)>,
     /// Intervals to sit out, and how many after the next trial that fails.
     rest: u32,
@@ -105,7 +106,7 @@ impl Pace {
         let rate = interval.steps / interval.seconds;
         if let Some((before, rate_before)) = self.trial.take()
             && threads <= 2 * before
-            && rate < 1.25 * rate_before
+            && rate < if threads < before { 0.9 } else { 1.25 } * rate_before
         {
             self.rest = self.next_rest;
             self.next_rest = (2 * self.next_rest).min(64);
@@ -120,6 +121,10 @@ impl Pace {
             self.trial = Some((threads, rate));
             return 2 * threads;
         }
+        if !cores_idle && threads >= 2 * self.cores {
+            self.trial = Some((threads, rate));
+            return threads / 2;
+        }
         threads
     }
 }
@@ -130,8 +135,11 @@ mod tests {
 
     /// The usual number of threads on four cores, for steps that take `cpu` and wait `latency`.
     fn settles_at(cpu: f64, latency: f64, most_a_second: f64) -> usize {
+        settles_from(4, cpu, latency, most_a_second)
+    }
+
+    fn settles_from(mut threads: usize, cpu: f64, latency: f64, most_a_second: f64) -> usize {
         let mut pace = Pace::new(4);
-        let mut threads = 4;
         let mut history: Vec<usize> = (0..200)
             .map(|_| {
                 let steps = (threads as f64 / (cpu + latency)).min(4.0 / cpu).min(most_a_second);
@@ -150,6 +158,11 @@ mod tests {
         assert_eq!(settles_at(20e-6, 0.0, f64::MAX), 4);
         let cores_taken_by_others = 1000.0;
         assert_eq!(settles_at(20e-6, 0.0, cores_taken_by_others), 4);
+    }
+
+    #[test]
+    fn threads_that_a_passing_stall_brought_go_again() {
+        assert_eq!(settles_from(128, 20e-6, 0.0, f64::MAX), 4);
     }
 
     #[test]
