@@ -6,7 +6,7 @@ use bytes::Bytes;
 use crossbeam_channel::Sender;
 use flate2::bufread::GzDecoder;
 
-use super::stream::{Buffers, Stream, read_fully};
+use super::stream::{Chunks, Stream, read_fully};
 use super::tar;
 use crate::message::{Problem, Result};
 
@@ -68,7 +68,7 @@ impl Compression {
     pub fn decode(
         self,
         mut packed: Stream,
-        buffers: &Buffers,
+        buffers: &Chunks,
         chunks: &Sender<io::Result<Bytes>>,
     ) -> io::Result<()> {
         let send_all = |decoder: &mut dyn Read| loop {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
 
-use super::stream::{ALIGNMENT, Buffers, CHUNK, Stream};
+use super::stream::{ALIGNMENT, CHUNK, Chunks, Stream};
 use crate::copy::control::Meter;
 use crate::copy::{FileStat, problems, read, size};
 use crate::message::{Problem, Result, shown};
@@ -20,13 +20,13 @@ pub const READ_AHEAD: usize = 24;
 /// What the readers of all archives share.
 pub struct Supply<'a> {
     pub meter: &'a Meter<'a>,
-    pub buffers: Buffers,
+    pub buffers: Chunks,
     streams: AtomicUsize,
 }
 
 impl<'a> Supply<'a> {
     pub fn new(meter: &'a Meter<'a>) -> Self {
-        Self { meter, buffers: Buffers::new(), streams: AtomicUsize::new(0) }
+        Self { meter, buffers: Chunks::new(), streams: AtomicUsize::new(0) }
     }
 }
 

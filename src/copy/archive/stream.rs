@@ -5,17 +5,19 @@ use std::io::{self, BufRead, Read};
 use bytes::{Buf, Bytes};
 use crossbeam_channel::{Receiver, Sender};
 
-pub const CHUNK: usize = 1 << 20;
+use crate::copy::{BLOCK, read};
+
+pub const CHUNK: usize = read::CHUNK as usize;
 /// What `O_DIRECT` asks of addresses, offsets and lengths.
-pub const ALIGNMENT: usize = 4096;
+pub const ALIGNMENT: usize = BLOCK as usize;
 
 /// Chunk-sized buffers that come back for reuse, as fresh memory costs a page fault every 4 KiB.
-pub struct Buffers {
+pub struct Chunks {
     free: Receiver<Vec<u8>>,
     home: Sender<Vec<u8>>,
 }
 
-impl Buffers {
+impl Chunks {
     pub fn new() -> Self {
         let (home, free) = crossbeam_channel::unbounded();
         Self { free, home }
