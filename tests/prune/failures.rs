@@ -167,7 +167,8 @@ fn a_run_that_was_just_written_stays_for_min_age() {
 fn a_lock_that_is_never_let_go_ends_the_prune_at_its_timeout() {
     let site = Site::with("hf r 1 2");
     site.configure("timeout = '1s'");
-    says(&site.exits(1, "exec 9<r; flock 9; sstage prune r --keep 1 9<&-"), "keeps");
+    says(&site.exits(1, "exec 9<r; flock 9; sstage prune r --keep 1 9<&-"), "deleted 0 saves");
+    site.configure("");
     site.prunes("r --keep 1", "r/checkpoint-1");
 }
 
