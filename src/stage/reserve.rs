@@ -12,6 +12,8 @@ use crate::node::Room;
 
 /// How long a big copy lets earlier ones finish sizing before it takes room that they may need.
 const COURTESY: Duration = Duration::from_secs(30);
+/// The disk shows what a copy has written sooner than its claim does.
+const CLAIM_LAG: Duration = Duration::from_secs(3);
 /// An archive's size shows only as it is unpacked, so its room grows by about this much at a time.
 const HEADROOM: Room = Room { bytes: 256 << 20, inodes: 20_000 };
 
@@ -131,11 +133,18 @@ impl Watch<'_> {
                     let cache = Cache::open(self.node, self.scratch)?;
                     let idle = cache.idle(ledger.lock())?;
                     let attainable = mine + later + idle.iter().map(|version| version.room()).sum();
-                    if !wish.outstanding().fits_in(attainable) || began.elapsed() > stall_timeout {
+                    let is_attainable = wish.outstanding().fits_in(attainable);
+                    let may_free_more = began.elapsed() < CLAIM_LAG
+                        && ledger.others.iter().any(|other| {
+                            wish.precedes(other) && other.outstanding() != Room::default()
+                        });
+                    if !(is_attainable || may_free_more) || began.elapsed() > stall_timeout {
                         return Err(self.too_little(promised, attainable + self.claim.written));
                     }
                     emptied_trash = false;
-                    if let Some(oldest) = idle.first() {
+                    if !is_attainable {
+                        "later jobs to report their room"
+                    } else if let Some(oldest) = idle.first() {
                         cache.evict(oldest, "a job needs the room", ledger.lock())?;
                         "old data to be deleted"
                     } else {
