@@ -26,6 +26,18 @@ pub struct Job<'a> {
     pub launches: Vec<Launch>,
     /// Links that the script makes, so that paths through them lead elsewhere than they do now.
     links: Vec<String>,
+    /// What its script or command starts with.
+    variables: Variables,
+}
+
+/// The shell that runs a command.
+#[derive(Clone, Copy)]
+struct Shell<'a> {
+    setting: &'a Setting,
+    /// For `bash -c`, the line of the script that starts it.
+    line: Option<usize>,
+    is_conditional: bool,
+    depth: usize,
 }
 
 impl<'a> Job<'a> {
@@ -33,7 +45,9 @@ impl<'a> Job<'a> {
     pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
         // The client has read the script. If we cannot, it is not where we looked.
         let script = submission.script().ok().flatten();
-        let mut job = Self { submission, site, script, launches: Vec::new(), links: Vec::new() };
+        let variables = first_variables(submission, site);
+        let mut job =
+            Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
         let mut options = submission.options.clone();
         add_pyxis_variables(&mut options, |name| submission.variable(name).map(Into::into));
         if submission.component > 0 && submission.client == Client::Sbatch {
@@ -68,11 +82,10 @@ impl<'a> Job<'a> {
                 launch.directives.retain(|directive| directive.component == submission.component);
             }
         }
-        let variables = job.variables(&launch);
         job.add_client(&mut launch, &submission.dir);
         let setting = launch.setting();
         if !submission.is_step() {
-            job.add_caches(&mut launch, &setting, &variables, false);
+            job.add_caches(&mut launch, &setting, |name| job.variables.exported(name));
         }
         job.add_command(launch, &setting);
         job
@@ -80,82 +93,102 @@ impl<'a> Job<'a> {
 
     /// Adds the commands of the batch script, or of the `bash -c` that srun runs.
     pub fn read_script(&mut self) -> Result<()> {
-        let top = self.launches[0].clone();
-        let variables = self.variables(&top);
+        let top = &self.launches[0];
         let inline = uses::shell_text(uses::unwrapped(&top.command));
-        let (name, text, arguments) = match (&self.script, inline) {
+        let (text, arguments) = match (&self.script, inline) {
             _ if self.submission.component > 0 && inline.is_none() => return Ok(()),
-            (Some(script), _) => {
-                (shown(&script.name).to_string(), &script.text[..], &script.arguments[..])
-            }
-            (None, Some((text, arguments))) => {
-                ("the shell text".into(), text.as_bytes(), arguments)
-            }
+            (Some(script), _) => (script.text.clone(), script.arguments.clone()),
+            (None, Some((text, arguments))) => (text.into(), arguments.into()),
             (None, None) => return Ok(()),
         };
-        let setting = top.setting();
-        let commands = commands(text, arguments, variables, &setting)
-            .map_err(|why| Problem::new(format!("{name} was not checked, as {why}")))?;
-        for command in commands {
-            self.add(&format!("{name}:{}", command.line), command, &setting, &top, 0);
-        }
-        Ok(())
+        let shell = Shell { setting: &top.setting(), line: None, is_conditional: false, depth: 0 };
+        self.add_text(&text, &arguments, self.variables.clone(), shell).map_err(|why| {
+            Problem::new(format!("{} was not checked, as {why}", self.script_name()))
+        })
     }
 
-    /// Adds one command of a script that `outer` runs.
-    fn add(
+    pub fn script_name(&self) -> String {
+        self.script
+            .as_ref()
+            .map_or("the shell text".into(), |script| shown(&script.name).to_string())
+    }
+
+    /// Adds all the commands of a shell's text, or none.
+    fn add_text(
         &mut self,
-        place: &str,
-        command: Command,
+        text: &[u8],
+        arguments: &[String],
+        mut variables: Variables,
+        shell: Shell,
+    ) -> Result<()> {
+        variables.set(ARGUMENTS, arguments.into(), None);
+        variables.set("PWD", vec![shell.setting.dir.clone()], None);
+        let (launches, links) = (self.launches.len(), self.links.len());
+        script::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
+            self.launches.truncate(launches);
+            self.links.truncate(links);
+        })
+    }
+
+    /// Adds one command, and each step that it starts.
+    fn add(&mut self, command: Command, shell: Shell) {
+        let Command { variables, .. } = command;
+        let words = uses::unwrapped(command.words);
+        let here = Setting {
+            dir: variables.value("PWD").into(),
+            view: shell.setting.view.clone(),
+            ..*shell.setting
+        };
+        let line = shell.line.or(Some(command.line));
+        let is_conditional = command.is_conditional || shell.is_conditional;
+        let (command, redirects) = (words.into(), command.redirects);
+        let mut launch =
+            Launch { line, is_conditional, command, dir: here.dir.clone(), ..Launch::default() };
+        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, Use::redirect(path)));
+        self.add_start(launch, &here, variables, shell.depth);
+        if words.first().and_then(|name| Client::named(name)) != Some(Client::Srun) {
+            return;
+        }
+        for typed in components(Client::Srun, &words[1..]) {
+            let step = self.step(&typed.options, variables, &here);
+            let mut step = Launch {
+                line,
+                is_conditional,
+                // An unknown word where the command belongs may hold more options.
+                image_may_follow: typed.command.first().is_none_or(|word| !is_known(word)),
+                typed: typed.options,
+                command: typed.command,
+                ..step
+            };
+            self.add_client(&mut step, &here.dir);
+            let setting = step.setting();
+            self.add_start(step, &setting, variables, shell.depth);
+        }
+    }
+
+    /// Adds a launch of the script's, and then the commands of its `bash -c`.
+    fn add_start(
+        &mut self,
+        mut launch: Launch,
         setting: &Setting,
-        outer: &Launch,
+        variables: &Variables,
         depth: usize,
     ) {
-        let Command { words, redirects, is_conditional, variables, .. } = command;
-        let words = uses::unwrapped(&words);
-        let here = Setting { dir: variables.value("PWD"), ..setting.clone() };
-        let plain = Launch {
-            place: Some(place.into()),
-            is_conditional: is_conditional || outer.is_conditional,
-            dir: here.dir.clone(),
-            ..Launch::default()
+        let words = uses::unwrapped(&launch.command);
+        let inline = uses::shell_text(words).filter(|_| depth < MAX_DEPTH);
+        let inline = inline.map(|(text, arguments)| (text.to_owned(), arguments.to_vec()));
+        let may_cache = |name: &String| {
+            is_known(name) && !among(last_name(name), "srun cd : echo mkdir set [ test")
         };
-        let mut launch = Launch { command: words.into(), ..plain.clone() };
-        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, Use::redirect(path)));
-        let mut starts = vec![(launch, here.clone())];
-        if words.first().and_then(|name| Client::named(name)) == Some(Client::Srun) {
-            for typed in components(Client::Srun, &words[1..]) {
-                let mut step = self.step(&typed.options, &variables, &here);
-                // An unknown word where the command belongs may hold more options.
-                step.image_may_follow = typed.command.first().is_none_or(|word| !is_known(word));
-                step = Launch {
-                    place: plain.place.clone(),
-                    is_conditional: plain.is_conditional,
-                    typed: typed.options,
-                    command: typed.command,
-                    ..step
-                };
-                self.add_client(&mut step, &here.dir);
-                let setting = step.setting();
-                starts.push((step, setting));
-            }
+        if !launch.is_conditional && words.first().is_some_and(may_cache) {
+            self.add_caches(&mut launch, setting, |name| variables.exported_by_script(name));
         }
-        for (mut launch, setting) in starts {
-            let words = uses::unwrapped(&launch.command).to_vec();
-            if words.first().is_some_and(|name| {
-                is_known(name) && !among(last_name(name), "srun cd : echo mkdir set [ test")
-            }) {
-                self.add_caches(&mut launch, &setting, &variables, true);
-            }
-            let runner = Launch { uses: Vec::new(), ..launch.clone() };
-            self.add_command(launch, &setting);
-            if let (Some((text, arguments)), true) = (uses::shell_text(&words), depth < MAX_DEPTH) {
-                for command in commands(text.as_bytes(), arguments, variables.for_child(), &setting)
-                    .unwrap_or_default()
-                {
-                    self.add(place, command, &setting, &runner, depth + 1);
-                }
-            }
+        let Launch { line, is_conditional, .. } = launch;
+        self.add_command(launch, setting);
+        if let Some((text, arguments)) = inline {
+            let shell = Shell { setting, line, is_conditional, depth: depth + 1 };
+            // Past a limit, this one text goes unchecked.
+            let _ = self.add_text(text.as_bytes(), &arguments, variables.for_child(), shell);
         }
     }
 
@@ -165,11 +198,10 @@ impl<'a> Job<'a> {
         options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
         options.0.extend(typed.0.clone());
         add_pyxis_variables(&mut options, |name| {
-            variables.exported(name).filter(|value| value != UNKNOWN)
+            variables.exported(name).filter(|value| *value != UNKNOWN).map(Into::into)
         });
         let is_hidden = |name| {
-            !options.has(name)
-                && variables.variable(&crate::container::pyxis_variable(name)).exported
+            !options.has(name) && variables.is_exported(&crate::container::pyxis_variable(name))
         };
         if is_hidden("container-mounts") {
             options.push("container-mounts", UNKNOWN);
@@ -200,39 +232,34 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn add_caches(
+    fn add_caches<'v>(
         &self,
         launch: &mut Launch,
         setting: &Setting,
-        variables: &Variables,
-        set_by_script: bool,
+        value: impl Fn(&str) -> Option<&'v str>,
     ) {
         for name in CACHE_VARIABLES {
-            let value = variables.exported(name).filter(|value| value.starts_with('/'));
-            if let Some(value) = value
-                && variables.variable(name).line.is_some() == set_by_script
-            {
-                self.add_use(
-                    launch,
-                    setting,
-                    Use::likely(Role::Cache, &format!("{name}="), &value),
-                );
+            if let Some(path) = value(name).filter(|path| path.starts_with('/')) {
+                self.add_use(launch, setting, Use::likely(Role::Cache, &format!("{name}="), path));
             }
         }
     }
 
     /// Adds the launch, with the paths of its command.
     fn add_command(&mut self, mut launch: Launch, setting: &Setting) {
-        let command = launch.command.clone();
+        let command = std::mem::take(&mut launch.command);
         let words = uses::unwrapped(&command);
         let holder = if launch.client.is_some() { &launch } else { &self.launches[0] };
-        let inside = holder
-            .through_apptainer(words, &setting.dir, self.site)
-            .filter(|_| self.site.config.containers.offer_mounts);
+        let is_offered = self.site.config.containers.offer_mounts;
+        let inside =
+            is_offered.then(|| holder.through_apptainer(words, &setting.dir, self.site)).flatten();
         let (words, setting) =
             inside.as_ref().map_or((words, setting), |(words, setting)| (words, setting));
         // With `--multi-prog` the command names a file of commands.
-        if uses::shell_text(words).is_none() && !launch.options.has("multi-prog") {
+        if !launch.is_conditional
+            && uses::shell_text(words).is_none()
+            && !launch.options.has("multi-prog")
+        {
             let matters =
                 |used: &Use| used.role != Role::Read || matches!(setting.view, View::Container(_));
             for used in uses::of_command(words).into_iter().filter(matters) {
@@ -244,7 +271,7 @@ impl<'a> Job<'a> {
         {
             self.links.push(absolute(&setting.dir, link));
         }
-        self.launches.push(launch);
+        self.launches.push(Launch { command, ..launch });
     }
 
     fn add_use(&self, launch: &mut Launch, setting: &Setting, used: Use) {
@@ -255,41 +282,27 @@ impl<'a> Job<'a> {
             launch.uses.push(setting.land(used, self.site));
         }
     }
-
-    /// What the job's script or command starts with.
-    fn variables(&self, top: &Launch) -> Variables {
-        let submission = self.submission;
-        let exports_all =
-            top.options.get("export").is_none_or(|list| list.eq_ignore_ascii_case("all"));
-        let id =
-            submission.variable("SLURM_JOB_ID").filter(|_| submission.is_step()).unwrap_or(JOB_ID);
-        let scratch = self.site.config.scratch.of_job(id).to_string_lossy().into_owned();
-        let is_kept =
-            |name: &str| !name.starts_with("SLURM") && (exports_all || among(name, "HOME USER"));
-        let kept = submission.environment.iter().filter(|(name, _)| is_kept(name));
-        let jobs_own = [
-            ("SLURM_JOB_ID", id),
-            ("SLURM_JOBID", id),
-            ("SLURM_SUBMIT_DIR", if submission.is_step() { UNKNOWN } else { &submission.dir }),
-            ("SLURM_TMPDIR", &scratch),
-            ("SSTAGE_DIR", &scratch),
-        ];
-        let tmp = format!("{scratch}/{TMP_DIR}");
-        let all = [("TMPDIR", &*tmp)]
-            .into_iter()
-            .chain(kept.map(|(name, value)| (&**name, &**value)))
-            .chain(jobs_own);
-        Variables::inherit(all, exports_all)
-    }
 }
 
-fn commands(
-    text: &[u8],
-    arguments: &[String],
-    mut variables: Variables,
-    setting: &Setting,
-) -> Result<Vec<Command>> {
-    variables.set(ARGUMENTS, arguments.into(), None);
-    variables.set("PWD", vec![setting.dir.clone()], None);
-    script::commands(text, variables)
+fn first_variables(submission: &Submission, site: &Site) -> Variables {
+    let exports_all =
+        submission.options.get("export").is_none_or(|list| list.eq_ignore_ascii_case("all"));
+    let id = submission.variable("SLURM_JOB_ID").filter(|_| submission.is_step()).unwrap_or(JOB_ID);
+    let scratch = site.config.scratch.of_job(id).to_string_lossy().into_owned();
+    let is_kept =
+        |name: &str| !name.starts_with("SLURM") && (exports_all || among(name, "HOME USER"));
+    let kept = submission.environment.iter().filter(|(name, _)| is_kept(name));
+    let jobs_own = [
+        ("SLURM_JOB_ID", id),
+        ("SLURM_JOBID", id),
+        ("SLURM_SUBMIT_DIR", if submission.is_step() { UNKNOWN } else { &submission.dir }),
+        ("SLURM_TMPDIR", &scratch),
+        ("SSTAGE_DIR", &scratch),
+    ];
+    let tmp = format!("{scratch}/{TMP_DIR}");
+    let all = [("TMPDIR", &*tmp)]
+        .into_iter()
+        .chain(kept.map(|(name, value)| (&**name, &**value)))
+        .chain(jobs_own);
+    Variables::inherit(all, exports_all)
 }

@@ -19,8 +19,8 @@ const PLAIN_APPTAINER_OPTIONS: &str = "--cleanenv --contain --containall --faker
 /// The job itself, or one command of its script.
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
-    /// Its file and line, if it was read from a script.
-    pub place: Option<String>,
+    /// Its line, if it was read from a script.
+    pub line: Option<usize>,
     pub is_conditional: bool,
     /// `None` for a plain command.
     pub client: Option<Client>,

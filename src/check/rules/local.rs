@@ -113,7 +113,7 @@ fn is_copied_later(scope: &Scope, spot: &Spot) -> bool {
 /// srun writes a log that all tasks share on the machine where it runs, which here is the user's.
 fn is_written_here(scope: &Scope, used: &Use) -> bool {
     let is_login =
-        scope.launch.place.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
+        scope.launch.line.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
     let is_per_task = used.path.split('%').skip(1).any(|rest| {
         rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['t', 'n', 'N'])
     });

@@ -12,7 +12,7 @@ use super::launch::Launch;
 use super::site::Site;
 use super::text::{UNKNOWN, nearest};
 use crate::config::Level::{self, Deny, Warn};
-use crate::message::{Problem, shown};
+use crate::message::Problem;
 
 /// The key under `[checks]` that no rule's level may pass.
 pub const CEILING_KEY: &str = "at_most";
@@ -97,16 +97,12 @@ pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
         for Found { problem, may_refuse, line } in
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
         {
-            let level = if may_refuse && launch.place.is_none() { level } else { Warn };
+            let level = if may_refuse && launch.line.is_none() { level } else { Warn };
             let [cause, hint] = [problem.cause, problem.hint.unwrap_or_default()]
                 .map(|text| text.replace(UNKNOWN, "…"));
-            let directive = job
-                .script
-                .as_ref()
-                .zip(line)
-                .map(|(script, line)| format!("{}:{line}", shown(&script.name)));
+            let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
-            findings.push((Finding { level, problem }, directive.or(launch.place.clone())));
+            findings.push((Finding { level, problem }, place));
         }
     }
     findings

@@ -151,7 +151,7 @@ pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
         let written =
             launch.uses.iter().map(|landed| &*landed.used.path).filter(|_| launch.client.is_none());
         let is_above = |source: &str| Path::new(&*path).starts_with(source) && source != path;
-        mounted.filter(|_| launch.place.is_some()).any(is_above)
+        mounted.filter(|_| launch.line.is_some()).any(is_above)
             || values.chain(saved).chain(written).map(|word| absolute(&launch.dir, word)).any(
                 |named| {
                     may_overlap(&named, &path)

@@ -1,11 +1,10 @@
-//! Reads a shell script into the commands that it would run. None of it is ever run.
+//! Follows a shell script to the commands that it would run. None of it is ever run.
 
+mod plain;
 mod simple;
 mod variables;
 mod walk;
 mod words;
-
-use std::rc::Rc;
 
 use brush_parser::ast::Program;
 use brush_parser::{ParserOptions, Token, parse_tokens, uncached_tokenize_str};
@@ -26,35 +25,35 @@ const MAX_BLOCKS: usize = 300;
 const SHELLS: &str = "sh bash dash ksh zsh";
 
 /// One simple command, with its words expanded as far as they can be known.
-#[derive(Clone, Debug)]
-pub struct Command {
+#[derive(Clone, Copy, Debug)]
+pub struct Command<'a> {
     pub line: usize,
-    pub words: Vec<String>,
+    pub words: &'a [String],
     /// The files that its output is sent to.
-    pub redirects: Vec<String>,
+    pub redirects: &'a [String],
     /// It lies in a branch that may not be taken.
     pub is_conditional: bool,
-    pub variables: Rc<Variables>,
+    pub variables: &'a Variables,
 }
 
-/// The commands of `script`. There are none if it is not valid shell, and an error past a limit.
-pub fn commands(script: &[u8], variables: Variables) -> Result<Vec<Command>> {
+/// Visits the commands of `script`. There are none if it is not valid shell, and an error past a limit.
+pub fn follow(script: &[u8], variables: Variables, visit: &mut dyn FnMut(Command)) -> Result<()> {
     if script.len() > MAX_BYTES {
         return Err(Problem::new(format!("it is larger than {}", bytes(MAX_BYTES as u64))));
     }
     let text = String::from_utf8_lossy(script);
     let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
     if interpreter.is_some_and(|line| !line.split_whitespace().any(is_shell)) {
-        return Ok(Vec::new());
+        return Ok(());
     }
-    let mut shell = walk::Shell::new(variables);
+    let mut shell = walk::Shell::new(variables, visit);
     if let Some(program) = parse(&without_placeholders(&text)) {
         shell.program(&program);
     }
     if shell.steps > MAX_COMMANDS {
         return Err(Problem::new(format!("it runs more than {MAX_COMMANDS} commands")));
     }
-    Ok(shell.commands)
+    Ok(())
 }
 
 pub fn is_shell(program: &str) -> bool {

@@ -18,7 +18,7 @@ const QUESTIONS: &str = "cmp command diff grep hash ls mountpoint pgrep read sta
 const TOOL_SETUP: &str = "activate conda.sh mamba.sh .bashrc .bash_profile .profile profile \
     modules.sh lmod.sh setup-env.sh setvars.sh";
 
-impl Shell {
+impl Shell<'_> {
     pub(super) fn simple(&mut self, command: &SimpleCommand) -> Status {
         let prefix = command.prefix.as_ref().map_or(&[][..], |items| &items.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |items| &items.0);
@@ -49,7 +49,8 @@ impl Shell {
             self.assign(name, vec![text.trim().into()]);
             return Status::Unknown;
         }
-        let before = self.variables.clone();
+        // Assignments before a command last only for that command.
+        let before = (!words.is_empty()).then(|| self.variables.clone());
         for item in prefix {
             if let Item::AssignmentWord(assignment, word) = item {
                 if command.word_or_name.is_none() {
@@ -61,22 +62,21 @@ impl Shell {
                 }
             }
         }
-        // Assignments before a command last only for that command.
-        let during =
-            if words.is_empty() { before } else { std::mem::replace(&mut self.variables, before) };
-        self.run(words, redirects, during)
+        let during = self.variables.clone();
+        self.variables = before.unwrap_or_else(|| during.clone());
+        self.run(&words, &redirects, during)
     }
 
     pub(super) fn run(
         &mut self,
-        words: Vec<String>,
-        redirects: Vec<String>,
+        words: &[String],
+        redirects: &[String],
         during: Rc<Variables>,
     ) -> Status {
         let function = words.first().and_then(|name| self.functions.get(name)).cloned();
         if function.is_some() || words.is_empty() {
             if !redirects.is_empty() {
-                self.record(Vec::new(), redirects, during.clone());
+                self.record(&[], redirects, &during);
             }
             let Some(body) = function else { return Status::ShouldSucceed };
             let outer_locals = self.hidden.len();
@@ -90,7 +90,9 @@ impl Shell {
             self.has_left = false;
             return Status::Unknown;
         }
-        self.record(words.clone(), redirects, during);
+        self.record(words, redirects, &during);
+        // While it is shared, a builtin's change would copy it.
+        drop(during);
         self.builtin(&words.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
@@ -101,7 +103,7 @@ impl Shell {
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
             ["exit" | "return" | "break" | "continue", ..] => self.has_left = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
-                let dir = absolute(&self.variables.value("PWD"), dir);
+                let dir = absolute(self.variables.value("PWD"), dir);
                 self.assign("PWD", vec![dir]);
             }
             ["cd" | "pushd" | "popd", ..] => self.edit().forget("PWD"),
@@ -172,7 +174,7 @@ impl Shell {
 
     fn assignment<'a>(&mut self, assignment: &'a Assignment) -> &'a str {
         let name = name_of(assignment);
-        let old = self.variables.variable(name).words.filter(|_| assignment.append);
+        let old = assignment.append.then(|| self.variables.variable(name).words).flatten();
         let mut words = old.map_or(Vec::new(), |words| words.to_vec());
         match (&assignment.name, &assignment.value) {
             (AssignmentName::VariableName(_), AssignmentValue::Scalar(word)) => {

@@ -5,10 +5,15 @@ fn runs(script: &str) -> Vec<String> {
     let environment = [("HOME", "/home/a"), ("PWD", "/w"), ("GIVEN", "g")];
     let mut variables = Variables::inherit(environment.into_iter(), true);
     variables.set(ARGUMENTS, vec!["first".into()], None);
-    let commands = commands(script.as_bytes(), variables).unwrap().into_iter();
-    let runs =
-        commands.filter(|c| !c.is_conditional && c.words.first().is_some_and(|name| name == "run"));
-    runs.map(|command| command.words[1..].join("|").replace(UNKNOWN, "?")).collect()
+    let mut runs = Vec::new();
+    let mut visit = |command: Command| match command.words {
+        [name, rest @ ..] if name == "run" && !command.is_conditional => {
+            runs.push(rest.join("|").replace(UNKNOWN, "?"))
+        }
+        _ => {}
+    };
+    follow(script.as_bytes(), variables, &mut visit).unwrap();
+    runs
 }
 
 #[track_caller]
@@ -95,15 +100,16 @@ fn a_script_that_explodes_ends_quickly() {
     assert_eq!(runs(&format!("A=x\n{}run $A", "A=$A$A$A$A\n".repeat(8))), ["?"]);
     assert_eq!(runs(&format!("run {}x{}", "$(".repeat(5000), ")".repeat(5000))), [""; 0]);
     assert_eq!(runs(&format!("{}run{}", "if :; then ".repeat(5000), "; fi".repeat(5000))), [""; 0]);
-    let refusal = |script: &[u8]| commands(script, Variables::default()).unwrap_err().cause;
+    let refusal =
+        |script: &[u8]| follow(script, Variables::default(), &mut |_| {}).unwrap_err().cause;
     assert!(refusal(b"f() { f; f; f; f; f; }; f").contains("20000 commands"));
     assert!(refusal(&vec![b'#'; MAX_BYTES + 1]).contains("1.0 MiB"));
 }
 
 proptest::proptest! {
     #![proptest_config(proptest::test_runner::Config {
-        cases: 100,
-rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        cases: 200,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()
     })]
@@ -126,6 +132,10 @@ const PIECES: &[&str] = &[
     ",",
     "$A",
     "${S}",
+    "\"x${E}y$A\"",
+    "${A}_1",
+    "\"$E\"",
+    "\"a b\"",
     "\"$S\"",
     "$E",
     "\"\"",

@@ -1,6 +1,6 @@
 //! What is known of a shell's variables at one point of a script.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use crate::check::text::{UNKNOWN, among};
@@ -20,18 +20,24 @@ pub struct Variable {
     pub line: Option<usize>,
 }
 
+/// Each branch of a script copies this, so a copy shares the environment and every name and value.
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
-    /// Shared between the copies that branches make.
-    inherited: Rc<BTreeMap<String, Variable>>,
-    own: BTreeMap<String, Variable>,
+    environment: Rc<HashMap<String, Variable>>,
+    own: BTreeMap<Rc<str>, Variable>,
     /// Whether a name that is not here is unset, rather than unknown.
     complete: bool,
+    /// Code that we have not read may have changed the environment.
+    is_environment_stale: bool,
 }
 
 impl Variable {
     fn of(value: &str) -> Self {
         Self { words: Some([value.into()].into()), ..Self::default() }
+    }
+
+    fn first(&self) -> Option<&str> {
+        self.words.as_ref()?.first().map(String::as_str)
     }
 }
 
@@ -44,37 +50,51 @@ impl Variables {
             (name.into(), Variable { exported: true, ..Variable::of(value) })
         };
         Self {
-            inherited: Rc::new(environment.map(exported).collect()),
-            own: BTreeMap::new(),
+            environment: Rc::new(environment.map(exported).collect()),
             complete,
+            ..Self::default()
         }
     }
 
+    fn find(&self, name: &str) -> Option<&Variable> {
+        self.own.get(name).or_else(|| {
+            self.environment.get(name).filter(|_| !self.is_environment_stale || is_jobs_own(name))
+        })
+    }
+
     pub fn variable(&self, name: &str) -> Variable {
-        let set_by_slurm = name.starts_with("SLURM");
-        match self.own.get(name).or(self.inherited.get(name)) {
+        match self.find(name) {
             Some(variable) => variable.clone(),
-            None if self.complete && !set_by_slurm => Variable::default(),
+            None if self.complete && !name.starts_with("SLURM") => Variable::default(),
             None => Variable::of(UNKNOWN),
         }
     }
 
     /// `$name`. A name that seems unset may come from a profile or a prolog, so it is unknown.
-    pub fn value(&self, name: &str) -> String {
-        self.variable(name).words.and_then(|words| words.first().cloned()).unwrap_or(UNKNOWN.into())
+    pub fn value(&self, name: &str) -> &str {
+        self.find(name).and_then(Variable::first).unwrap_or(UNKNOWN)
+    }
+
+    pub fn is_exported(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|variable| variable.exported)
     }
 
     /// The value that a program started here finds, if it is known to find one.
-    pub fn exported(&self, name: &str) -> Option<String> {
-        let variable = self.variable(name);
-        variable.words.filter(|_| variable.exported)?.first().cloned()
+    pub fn exported(&self, name: &str) -> Option<&str> {
+        self.find(name).filter(|variable| variable.exported)?.first()
+    }
+
+    /// As [`Variables::exported`], if the script set it.
+    pub fn exported_by_script(&self, name: &str) -> Option<&str> {
+        self.own.get(name).filter(|variable| variable.exported && variable.line.is_some())?.first()
     }
 
     pub fn set(&mut self, name: &str, mut words: Vec<String>, line: Option<usize>) {
         if words.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_VALUE_BYTES {
             words = vec![UNKNOWN.into()];
         }
-        self.put(name, Variable { words: Some(words.into()), line, ..self.variable(name) });
+        let exported = self.is_exported(name);
+        self.put(name, Variable { words: Some(words.into()), exported, line });
     }
 
     pub fn put(&mut self, name: &str, variable: Variable) {
@@ -89,42 +109,54 @@ impl Variables {
         self.set(name, vec![UNKNOWN.into()], None);
     }
 
-    /// After code that we have not read, which leaves only the job's own variables alone.
+    /// After code that we have not read.
     pub fn forget_all(&mut self) {
-        self.keep(|name, _| among(name, "HOME USER PWD SSTAGE_DIR") || name.starts_with("SLURM"));
+        self.own.retain(|name, _| is_jobs_own(name));
+        (self.complete, self.is_environment_stale) = (false, true);
     }
 
     /// What a shell started from here begins with.
     pub fn for_child(&self) -> Self {
-        let mut child = self.clone();
-        child.keep(|_, variable| variable.exported);
+        let mut child = Self { complete: false, ..self.clone() };
+        let unknown = Variable::of(UNKNOWN);
+        for variable in child.own.values_mut().filter(|variable| !variable.exported) {
+            *variable = unknown.clone();
+        }
         child
-    }
-
-    fn keep(&mut self, wanted: impl Fn(&str, &Variable) -> bool) {
-        let mut all = (*self.inherited).clone();
-        all.append(&mut self.own);
-        all.retain(|name, variable| wanted(name, variable));
-        *self = Self { inherited: Rc::new(all), own: BTreeMap::new(), complete: false };
     }
 
     /// Keeps what holds whichever of two branches ran.
     pub fn merge(&mut self, other: &Self) {
-        if !Rc::ptr_eq(&self.inherited, &other.inherited) {
-            self.keep(|name, variable| variable.words == other.variable(name).words);
-        }
-        let names: Vec<String> = self.own.keys().chain(other.own.keys()).cloned().collect();
-        for name in names {
+        for name in self.names_that_may_differ(other) {
             let (ours, theirs) = (self.variable(&name), other.variable(&name));
+            let exported = ours.exported || theirs.exported;
             if ours.words != theirs.words {
-                self.put(
-                    &name,
-                    Variable {
-                        exported: ours.exported || theirs.exported,
-                        ..Variable::of(UNKNOWN)
-                    },
-                );
+                self.own.insert(name, Variable { exported, ..Variable::of(UNKNOWN) });
             }
         }
+        self.complete &= other.complete;
+        self.is_environment_stale |= other.is_environment_stale;
     }
+
+    /// Both lists are sorted, so one pass over them finds these.
+    fn names_that_may_differ(&self, other: &Self) -> Vec<Rc<str>> {
+        let mut names = Vec::new();
+        let mut theirs = other.own.iter().peekable();
+        for (name, variable) in &self.own {
+            while let Some((only_theirs, _)) = theirs.next_if(|(their, _)| *their < name) {
+                names.push(only_theirs.clone());
+            }
+            let twin = theirs.next_if(|(their, _)| *their == name);
+            if twin.is_none_or(|(_, twin)| twin.words != variable.words) {
+                names.push(name.clone());
+            }
+        }
+        names.extend(theirs.map(|(name, _)| name.clone()));
+        names
+    }
+}
+
+/// Whether even code that we have not read leaves this variable alone.
+fn is_jobs_own(name: &str) -> bool {
+    name.starts_with("SLURM") || among(name, "HOME USER PWD SSTAGE_DIR")
 }

@@ -25,10 +25,9 @@ pub(super) enum Status {
     Unknown,
 }
 
-#[derive(Default)]
-pub(super) struct Shell {
+pub(super) struct Shell<'a> {
     pub variables: Rc<Variables>,
-    pub commands: Vec<Command>,
+    visit: &'a mut dyn FnMut(Command),
     pub functions: HashMap<String, Rc<CompoundCommand>>,
     /// What `local` hides, until the function returns.
     pub hidden: Vec<(String, Variable)>,
@@ -42,9 +41,20 @@ pub(super) struct Shell {
     depth: usize,
 }
 
-impl Shell {
-    pub fn new(variables: Variables) -> Self {
-        Self { variables: Rc::new(variables), ..Self::default() }
+impl<'a> Shell<'a> {
+    pub fn new(variables: Variables, visit: &'a mut dyn FnMut(Command)) -> Self {
+        Self {
+            variables: Rc::new(variables),
+            visit,
+            functions: HashMap::new(),
+            hidden: Vec::new(),
+            line: 0,
+            has_left: false,
+            is_in_text: false,
+            steps: 0,
+            is_conditional: false,
+            depth: 0,
+        }
     }
 
     pub fn edit(&mut self) -> &mut Variables {
@@ -56,9 +66,9 @@ impl Shell {
         self.edit().set(name, words, Some(line));
     }
 
-    pub fn record(&mut self, words: Vec<String>, redirects: Vec<String>, variables: Rc<Variables>) {
+    pub fn record(&mut self, words: &[String], redirects: &[String], variables: &Variables) {
         let (line, is_conditional) = (self.line, self.is_conditional);
-        self.commands.push(Command { line, words, redirects, is_conditional, variables });
+        (self.visit)(Command { line, words, redirects, is_conditional, variables });
     }
 
     pub fn program(&mut self, program: &ast::Program) {
@@ -139,7 +149,7 @@ impl Shell {
                 let written: Vec<String> =
                     redirects.filter_map(|redirect| self.written_by(redirect)).collect();
                 if !written.is_empty() {
-                    self.record(Vec::new(), written, self.variables.clone());
+                    self.record(&[], &written, &self.variables.clone());
                 }
                 self.compound(compound)
             }
@@ -158,7 +168,7 @@ impl Shell {
                     }
                     _ => Vec::new(),
                 };
-                self.run([vec!["test".into()], words].concat(), Vec::new(), self.variables.clone())
+                self.run(&[vec!["test".into()], words].concat(), &[], self.variables.clone())
             }
         }
     }

@@ -7,6 +7,7 @@ use brush_parser::word::{
     WordPieceWithSource,
 };
 
+use super::plain;
 use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
 use super::walk::Shell;
 use crate::check::text::{UNKNOWN, is_known};
@@ -50,9 +51,16 @@ impl Fields {
         self.close();
         if self.bytes > MAX_VALUE_BYTES { vec![UNKNOWN.into()] } else { self.done }
     }
+
+    fn joined(mut self) -> String {
+        match self.open.take_if(|_| self.done.is_empty() && self.bytes <= MAX_VALUE_BYTES) {
+            Some(only) => only,
+            None => self.finish().join(" "),
+        }
+    }
 }
 
-impl Shell {
+impl Shell<'_> {
     pub(super) fn fields(&mut self, word: &str) -> Vec<String> {
         let mut fields = Fields::default();
         self.add_word(word, false, &mut fields);
@@ -63,7 +71,7 @@ impl Shell {
     pub(super) fn text(&mut self, word: &str) -> String {
         let mut fields = Fields::default();
         self.add_word(word, true, &mut fields);
-        fields.finish().join(" ")
+        fields.joined()
     }
 
     pub(super) fn here_document(&mut self, document: &IoHereDocument) -> String {
@@ -75,13 +83,19 @@ impl Shell {
         };
         let mut fields = Fields::default();
         self.add_pieces(&pieces, true, &mut fields);
-        fields.finish().join(" ")
+        fields.joined()
     }
 
     fn add_word(&mut self, word: &str, whole: bool, fields: &mut Fields) {
-        // Most words are plain, and parsing them is most of the time that a script takes.
-        if !word.contains(['$', '`', '"', '\'', '\\', '~', '{']) {
-            return fields.push_value(word, whole);
+        if let Some(parts) = plain::parts(word) {
+            for plain::Part { text, variable, is_quoted } in parts {
+                for text in
+                    [text].into_iter().chain(variable.map(|name| self.variables.value(name)))
+                {
+                    fields.push_value(text, whole || is_quoted);
+                }
+            }
+            return;
         }
         let options =
             ParserOptions { tilde_expansion_after_colon: whole, ..ParserOptions::default() };
@@ -106,7 +120,7 @@ impl Shell {
                 WordPiece::DoubleQuotedSequence(inner) if inner.is_empty() => fields.push(""),
                 WordPiece::DoubleQuotedSequence(inner) => self.add_pieces(inner, true, fields),
                 WordPiece::TildeExpansion(TildeExpr::Home) => {
-                    fields.push(&self.variables.value("HOME"))
+                    fields.push(self.variables.value("HOME"))
                 }
                 WordPiece::ParameterExpansion(expression) => {
                     self.add_parameter(expression, quoted, fields)
@@ -191,8 +205,8 @@ impl Shell {
     /// What `$(text)` prints, for the few commands whose output needs no running.
     fn output_of(&mut self, text: &str) -> Option<String> {
         match text.trim() {
-            "pwd" | "pwd -P" => return Some(self.variables.value("PWD")),
-            "whoami" | "id -un" => return Some(self.variables.value("USER")),
+            "pwd" | "pwd -P" => return Some(self.variables.value("PWD").into()),
+            "whoami" | "id -un" => return Some(self.variables.value("USER").into()),
             text if text.starts_with("cat") && text.contains("<<") => {}
             _ => return None,
         }
