@@ -1,8 +1,9 @@
 //! Questions put to the file system. None walks a tree, and any can block on a hung volume.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -42,6 +43,8 @@ impl<T: Clone> Remembered<T> {
     }
 }
 
+type OnHost<'a> = &'a dyn Fn(&Path) -> Option<Cow<Path>>;
+
 #[derive(Default)]
 pub struct Links {
     targets: Remembered<Option<PathBuf>>,
@@ -49,34 +52,37 @@ pub struct Links {
 }
 
 impl Links {
-    /// `path` with its links followed, as far as it exists.
+    /// `path` with its links followed, as far as it exists. The result is tidy.
     pub fn real_path(&self, path: &Path) -> PathBuf {
-        self.real_paths.or_else(path, || self.follow(path, |path| Some(path.into())))
+        self.real_paths.or_else(path, || self.follow(path, &|path| Some(path.into())))
     }
 
     /// As [`Links::real_path`], for a view in which a path is found at `on_host(path)`.
-    pub fn follow(&self, path: &Path, on_host: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
-        let mut walked = PathBuf::new();
-        let mut ahead: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
-        let mut links = 0;
-        while let Some(name) = ahead.pop() {
-            match Path::new(&name).components().next() {
-                Some(Component::ParentDir) => _ = walked.pop(),
-                Some(Component::CurDir) | None => {}
-                Some(_) => {
+    pub fn follow(&self, path: &Path, on_host: OnHost) -> PathBuf {
+        let mut walked = PathBuf::with_capacity(path.as_os_str().len());
+        self.walk(&mut walked, path, &mut { MAX_LINKS }, on_host);
+        walked
+    }
+
+    fn walk(&self, walked: &mut PathBuf, ahead: &Path, links_left: &mut usize, on_host: OnHost) {
+        for component in ahead.components() {
+            match component {
+                Component::ParentDir => _ = walked.pop(),
+                Component::CurDir => {}
+                Component::RootDir | Component::Prefix(_) => walked.push(component),
+                Component::Normal(name) => {
                     walked.push(name);
-                    let link = on_host(&walked).filter(|_| links < MAX_LINKS && !is_ours(&walked));
+                    let link = on_host(walked).filter(|_| *links_left > 0 && !is_ours(walked));
                     let read =
-                        |link: PathBuf| self.targets.or_else(&link, || link.read_link().ok());
+                        |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
                     if let Some(target) = link.and_then(read) {
-                        links += 1;
+                        *links_left -= 1;
                         walked.pop();
-                        ahead.extend(target.iter().rev().map(OsStr::to_owned));
+                        self.walk(walked, &target, links_left, on_host);
                     }
                 }
             }
         }
-        walked
     }
 }
 

@@ -155,7 +155,10 @@ fn long_option(client: Client, word: &str) -> (&str, Option<&str>) {
     }
     let names =
         SLURM_OPTIONS.into_iter().chain(PYXIS_OPTIONS).chain(JobOption::ALL.map(JobOption::name));
-    let mut fitting = names.chain(SWITCHES.split(' ')).filter(|name| name.starts_with(typed));
+    // Searching the list is much quicker than splitting it.
+    let switches = if SWITCHES.contains(typed) { SWITCHES } else { "" };
+    let mut fitting =
+        names.chain(switches.split_ascii_whitespace()).filter(|name| name.starts_with(typed));
     let name = fitting.next().filter(|first| fitting.all(|other| other == *first)).unwrap_or(typed);
     (name, value.or(among(name, SWITCHES).then_some("")))
 }

@@ -11,6 +11,7 @@ use nix::unistd::{Group, getegid, getgroups};
 use super::files::{Links, Remembered, names};
 use crate::config::Config;
 use crate::container::enroot;
+use crate::volume::tidy::is_within;
 use crate::volume::{Kind, Mount, MountTable, Volume};
 
 pub struct Site<'a> {
@@ -18,6 +19,7 @@ pub struct Site<'a> {
     pub links: Links,
     mounts: MountTable,
     storages: Remembered<Storage>,
+    presences: Remembered<Presence>,
     /// The config's volumes, by their real paths.
     volumes: Vec<(PathBuf, &'a Volume)>,
     home: Option<PathBuf>,
@@ -82,6 +84,7 @@ impl<'a> Site<'a> {
             links: Links::default(),
             mounts,
             storages: Remembered::default(),
+            presences: Remembered::default(),
             volumes,
             home: home.map(Into::into),
             standing_mounts: OnceCell::new(),
@@ -89,7 +92,7 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// `path` has its links resolved.
+    /// `path` is a real path.
     pub fn storage(&self, path: &Path) -> Storage {
         self.storages.or_else(path, || self.find_storage(path))
     }
@@ -99,10 +102,10 @@ impl<'a> Site<'a> {
         let mount_point = mount.map_or("/".into(), |mount| mount.point.clone());
         // Whatever this machine's root is, the nodes have their own.
         let mount = mount.filter(|_| mount_point.parent().is_some());
-        let volumes = self.volumes.iter().filter(|(root, _)| path.starts_with(root));
+        let volumes = self.volumes.iter().filter(|(root, _)| is_within(path, root));
         let volume = volumes.max_by_key(|(root, _)| root.as_os_str().len());
         let mut temporary = self.config.tmp.sweep.iter().chain([&self.config.scratch.root]);
-        let (class, root) = match (volume, temporary.find(|dir| path.starts_with(&***dir))) {
+        let (class, root) = match (volume, temporary.find(|dir| is_within(path, dir))) {
             (Some((root, volume)), _) => match volume.kind {
                 Kind::Dataset => (Class::Dataset, &**root),
                 Kind::Local => (Class::NodeLocal, &**root),
@@ -175,6 +178,10 @@ impl<'a> Site<'a> {
 
     /// Whether the nodes will find `path`, whose links are resolved, and may read it.
     pub fn presence(&self, path: &Path) -> Presence {
+        self.presences.or_else(path, || self.find_presence(path))
+    }
+
+    fn find_presence(&self, path: &Path) -> Presence {
         match fs::metadata(path).map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
             Ok(_) => Presence::There,
             Err(Some(Errno::EACCES)) => Presence::Forbidden,

@@ -7,6 +7,7 @@ use super::site::{Site, Storage};
 use super::text::{UNKNOWN, absolute, is_known, is_literal, may_overlap};
 use crate::container::mounts::Entry;
 use crate::message::Problem;
+use crate::volume::tidy::{below, is_within};
 
 /// An entry of `--container-mounts`.
 #[derive(Clone, Debug)]
@@ -91,13 +92,12 @@ impl MountList {
 
 impl Bind {
     fn on_host(&self, path: &Path) -> Option<PathBuf> {
-        Some(
-            self.source
-                .as_ref()?
-                .iter()
-                .chain(path.strip_prefix(&self.entry.target).ok()?)
-                .collect(),
-        )
+        let (source, rest) = (self.source.as_ref()?, below(path, &self.entry.target)?);
+        Some(if rest.as_os_str().is_empty() { source.clone() } else { source.join(rest) })
+    }
+
+    fn holds(&self, path: &Path) -> bool {
+        is_within(path, &self.entry.target)
     }
 }
 
@@ -120,10 +120,12 @@ impl View {
 fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<Landing> {
     let binds = &container.binds;
     // Mounts are made in order, so a later one covers an earlier.
-    let serving = |path: &Path| binds.iter().rfind(|bind| path.starts_with(&bind.entry.target));
-    let path = site.links.follow(path, |path| serving(path)?.on_host(path));
-    let may_serve =
-        |bind: &&Bind| may_overlap(&bind.entry.target.to_string_lossy(), &path.to_string_lossy());
+    let serving = |path: &Path| binds.iter().rfind(|bind| bind.holds(path));
+    let path = site.links.follow(path, &|path| serving(path)?.on_host(path).map(Into::into));
+    let may_serve = |bind: &&Bind| {
+        bind.holds(&path)
+            || may_overlap(&bind.entry.target.to_string_lossy(), &path.to_string_lossy())
+    };
     let Some(bind) = binds.iter().rfind(may_serve) else {
         return Some(Landing::Unmounted(path, container.clone()));
     };
@@ -133,18 +135,16 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<L
     let mut spot = on_host(bind.on_host(&path)?, site)?;
     spot.is_mounted_in = true;
     // `ro` does not reach the mounts beneath its source.
-    let is_covered = bind.source.as_ref()?.starts_with(&spot.storage.mount_point);
+    let is_covered = is_within(bind.source.as_ref()?, &spot.storage.mount_point);
     spot.read_only_bind = (bind.entry.is_read_only() && is_covered).then(|| bind.entry.clone());
-    let is_deeper = |other: &Bind| {
-        path.starts_with(&other.entry.target) && !bind.entry.target.starts_with(&other.entry.target)
-    };
+    let is_deeper = |other: &Bind| other.holds(&path) && !other.holds(&bind.entry.target);
     spot.is_sure &= !binds.iter().any(is_deeper);
     Some(Landing::Host(spot))
 }
 
 fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
-    let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
-    if is_device || path.starts_with("/proc") || path.starts_with("/sys") {
+    let is_in = |dir: &str| is_within(&path, dir.as_ref());
+    if is_in("/dev") && !is_in("/dev/shm") || is_in("/proc") || is_in("/sys") {
         return None;
     }
     let text = path.to_string_lossy();

@@ -3,6 +3,7 @@
 mod mount_table;
 mod read_only;
 pub(crate) mod survey;
+pub(crate) mod tidy;
 
 use std::num::NonZeroU32;
 use std::path::Path;

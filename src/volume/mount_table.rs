@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::Kind;
+use super::tidy::is_within;
 use crate::message::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,9 +104,10 @@ impl MountTable {
 
     /// The mount that serves `path`, whose links the caller has resolved.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
+        let path: PathBuf = path.components().collect();
         // As in the kernel's look-up, the first mount point on the way wins over any that it covers.
         let mut above: Vec<&Mount> =
-            self.iter().filter(|mount| path.starts_with(&mount.point)).collect();
+            self.iter().filter(|mount| is_within(&path, &mount.point)).collect();
         above.sort_by_key(|mount| mount.point.as_os_str().len());
         let is_top = |mount: &Mount| {
             !above.iter().any(|other| other.id == mount.parent && other.id != mount.id)
