@@ -1,7 +1,6 @@
 //! What `fuzz/` calls: each parser of ours, and what must hold of its answer to any bytes.
 
 use std::ffi::OsStr;
-use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
@@ -73,8 +72,8 @@ pub fn mount_table(input: &[u8]) {
 pub fn script(input: &[u8]) {
     const SITE: &str = r#"volume = [{ path = "/datasets", kind = "dataset" }]"#;
     const MOUNTS: &[u8] = b"1 0 0:1 / / rw - ext4 disk rw\n2 1 0:2 / /datasets ro - nfs4 host rw";
-    let mut file = crate::sys::command::memory_file().expect("a file in memory");
-    file.write_all(&[b"#!/bin/bash\n", input].concat()).expect("room in memory");
+    let text = [b"#!/bin/bash\n", input].concat();
+    let file = crate::sys::command::memory_file_with(&text).expect("a file in memory");
     let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];
     let submission = Submission {
         dir: "/pfs".into(),
@@ -85,7 +84,9 @@ pub fn script(input: &[u8]) {
     submission.read_options().map_or_else(is_harmless, |components| {
         for component in components {
             let mounts = MountTable::parse(MOUNTS);
-            check::check(&component, &config, mounts, &mut |found| is_harmless(found.problem));
+            check::check(&component, &config, mounts, &mut |said| {
+                said.finding().into_iter().for_each(|found| is_harmless(found.problem))
+            });
         }
     });
 }

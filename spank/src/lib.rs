@@ -4,6 +4,7 @@
 
 mod barrier;
 mod carry;
+mod checker;
 mod client;
 mod container;
 mod job_script;
@@ -20,6 +21,7 @@ slurm::hooks! {
     slurm_spank_init: Allocator | Local => client::offer_options, Remote => step::begin;
     slurm_spank_init_post_opt: Allocator | Local => client::make_request, Remote => step::set_environment;
     slurm_spank_local_user_init: Local => client::wait_for_all_nodes;
+    slurm_spank_exit: Allocator => submission::finish_at_exit;
 
     // Each node, as root, before the job's first step there.
     slurm_spank_job_prolog: JobScript => job_script::prolog;

@@ -2,24 +2,27 @@
 
 use std::env;
 use std::ffi::{CString, OsString, c_int};
+use std::fs;
+use std::io::{IsTerminal, stderr, stdout};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
+use slurm_spank::SpankHandle;
 use slurm_spank::spank_sys::SLURM_VERSION_NUMBER;
 use sstage::check::{self, Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
 use sstage::config::{Config, Level};
 use sstage::request::Request;
-use sstage::stored::Format;
-use sstage::sys::command;
+use sstage::sys::path_of;
 use sstage::sys::slurm::{client_option, client_option_is_given};
 
+use crate::checker::Checker;
 use crate::slurm::{self, set_client_variable};
 use crate::{carry, container};
 
-/// The child keeps its own deadline, unless the kernel will not let it end.
-const PATIENCE: Duration = check::DEADLINE.saturating_add(Duration::from_secs(3));
+/// The checks that still read the script, while sbatch talks to the controller.
+static UNFINISHED: Mutex<Option<Checker>> = Mutex::new(None);
 
 /// The findings have been printed.
 pub struct Refused;
@@ -27,8 +30,8 @@ pub struct Refused;
 /// Runs once for each component of a heterogeneous job.
 pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     static COMPONENTS: AtomicUsize = AtomicUsize::new(0);
-    static PRINTED: Mutex<Vec<Finding>> = Mutex::new(Vec::new());
 
+    finish();
     container::carry_offered_mounts();
     let level = carried_level(request);
     let client = env::current_exe().ok().and_then(|program| Client::named(program.to_str()?));
@@ -38,7 +41,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     let arguments: Vec<String> = env::args_os().skip(1).map(text).collect();
     let inherited =
         env::var_os(carry::REQUEST).and_then(|text| Request::receive(text.as_bytes()).ok());
-    let findings = ask_child(&Submission {
+    let started = Checker::start(&Submission {
         command_at: command_at(&arguments),
         component: COMPONENTS.fetch_add(1, Relaxed),
         options: options(),
@@ -47,14 +50,50 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
         slurm_release: Some((SLURM_VERSION_NUMBER >> 16, SLURM_VERSION_NUMBER >> 8 & 0xff)),
         ..Submission::here(client, arguments)
     });
-    if let Ok(mut printed) = PRINTED.lock() {
-        findings
-            .iter()
-            .filter(|finding| !printed.contains(finding))
-            .for_each(|finding| slurm::say(&finding.message()));
-        printed.extend(findings.iter().cloned());
+    let Ok(mut checker) = started.map_err(|problem| print(vec![Finding::gave_up(problem)])) else {
+        return Ok(());
+    };
+    let findings = checker.verdict();
+    let is_refused = findings.iter().any(Finding::refuses);
+    print(findings);
+    match UNFINISHED.lock() {
+        Ok(mut slot) if !is_refused && may_warn_at_exit(client) => *slot = Some(checker),
+        _ => print(checker.finish()),
     }
-    if findings.iter().any(Finding::refuses) { Err(Refused) } else { Ok(()) }
+    if is_refused { Err(Refused) } else { Ok(()) }
+}
+
+pub fn finish_at_exit(_: &SpankHandle) -> sstage::message::Result<()> {
+    finish();
+    Ok(())
+}
+
+fn finish() {
+    if let Some(checker) = UNFINISHED.lock().ok().and_then(|mut slot| slot.take()) {
+        print(checker.finish());
+    }
+}
+
+/// Not if the exit is hours away, nor if a program reads both streams as one: `2>&1 | tail -1`
+/// must still give the job's id.
+fn may_warn_at_exit(client: Client) -> bool {
+    let file = |stream| fs::metadata(stream).map(|about| (about.dev(), about.ino())).ok();
+    let is_merged =
+        || !stdout().is_terminal() && file(path_of(stdout())) == file(path_of(stderr()));
+    client == Client::Sbatch && !client_option_is_given(c"wait") && !is_merged()
+}
+
+/// The components of a heterogeneous job share most findings.
+fn print(findings: Vec<Finding>) {
+    static PRINTED: Mutex<Vec<Finding>> = Mutex::new(Vec::new());
+
+    let Ok(mut printed) = PRINTED.lock() else { return };
+    for finding in findings {
+        if !printed.contains(&finding) {
+            slurm::say(&finding.message());
+            printed.push(finding);
+        }
+    }
 }
 
 /// A job's `--storage-checks` holds for its steps too.
@@ -63,23 +102,6 @@ fn carried_level(request: &Request) -> Option<Level> {
         set_client_variable(carry::CHECKS, Some(format!("{level:?}").as_ref()));
     }
     env::var(carry::CHECKS).ok()?.try_into().ok()
-}
-
-fn ask_child(submission: &Submission) -> Vec<Finding> {
-    let mut child = command::clean(slurm::installed().command());
-    // A heap of its own for the checking thread would grow by one system call a page.
-    child.env("MALLOC_ARENA_MAX", "1");
-    match command::run(child.arg("check-submission"), submission.encode().as_bytes(), PATIENCE) {
-        Ok(output) => {
-            let mut findings = Finding::read_lines(&output.stdout);
-            findings.extend(
-                (!output.status.success())
-                    .then(|| Finding::gave_up(format_args!("they ended with {}", output.status))),
-            );
-            findings
-        }
-        Err(problem) => vec![Finding::gave_up(problem)],
-    }
 }
 
 fn options() -> Options {

@@ -46,6 +46,24 @@ pub struct Finding {
     pub problem: Problem,
 }
 
+/// What the checks say as they go. `sstage check-submission` prints each as a line of JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Report {
+    Finding(Finding),
+    /// What remains is the script, which can only add warnings.
+    NoMoreRefusals,
+}
+
+impl Report {
+    pub fn finding(self) -> Option<Finding> {
+        match self {
+            Self::Finding(finding) => Some(finding),
+            Self::NoMoreRefusals => None,
+        }
+    }
+}
+
 impl Finding {
     pub fn warning(problem: Problem) -> Self {
         Self { level: Level::Warn, problem }
@@ -59,9 +77,8 @@ impl Finding {
         )
     }
 
-    /// What `sstage check-submission` printed, as far as it got.
-    pub fn read_lines(printed: &[u8]) -> Vec<Self> {
-        serde_json::Deserializer::from_slice(printed).into_iter().map_while(Result::ok).collect()
+    pub fn too_slow() -> Self {
+        Self::gave_up(format_args!("they took over {} s; a volume may be hung", DEADLINE.as_secs()))
     }
 
     pub fn refuses(&self) -> bool {
@@ -86,14 +103,12 @@ pub fn ceiling(config: &Config, asked: Option<Level>) -> Level {
 pub fn within_deadline(
     config: Config,
     gather: impl FnOnce(&Config) -> Result<Vec<Submission>> + Send + 'static,
-    mut report: impl FnMut(Finding),
+    mut report: impl FnMut(Report),
 ) -> Result<()> {
-    let (sender, findings) = mpsc::channel();
+    let (sender, reports) = mpsc::channel();
     let work = move || {
         for submission in gather(&config)? {
-            check(&submission, &config, MountTable::read()?, &mut |finding| {
-                _ = sender.send(finding)
-            });
+            check(&submission, &config, MountTable::read()?, &mut |said| _ = sender.send(said));
         }
         Ok(())
     };
@@ -103,23 +118,21 @@ pub fn within_deadline(
         .doing("start the checks")?;
     let end = Instant::now() + DEADLINE;
     let mut seen = Vec::new();
-    let why = loop {
-        match findings.recv_timeout(end.saturating_duration_since(Instant::now())) {
-            Ok(finding) if seen.contains(&finding) => {}
-            Ok(finding) => {
-                seen.push(finding.clone());
-                report(finding);
+    let last = loop {
+        match reports.recv_timeout(end.saturating_duration_since(Instant::now())) {
+            Ok(said) if seen.contains(&said) => {}
+            Ok(said) => {
+                seen.push(said.clone());
+                report(said);
             }
-            Err(RecvTimeoutError::Timeout) => {
-                break format!("they took over {} s; a volume may be hung", DEADLINE.as_secs());
-            }
+            Err(RecvTimeoutError::Timeout) => break Finding::too_slow(),
             Err(RecvTimeoutError::Disconnected) => match worker.join() {
                 Ok(outcome) => return outcome,
-                Err(_) => break "they crashed".into(),
+                Err(_) => break Finding::gave_up("they crashed"),
             },
         }
     };
-    report(Finding::gave_up(why));
+    report(Report::Finding(last));
     Ok(())
 }
 
@@ -128,7 +141,7 @@ pub fn check(
     submission: &Submission,
     config: &Config,
     mounts: MountTable,
-    report: &mut dyn FnMut(Finding),
+    report: &mut dyn FnMut(Report),
 ) {
     let mut most = ceiling(config, submission.request.checks.or(submission.job_request.checks));
     if most == Level::Off {
@@ -141,7 +154,7 @@ pub fn check(
     }
     let mut job = Job::new(submission, &site);
     let (mut seen, mut warnings) = (HashSet::new(), 0);
-    let mut judge = |job: &Job, index, report: &mut dyn FnMut(Finding)| {
+    let mut judge = |job: &Job, index, report: &mut dyn FnMut(Report)| {
         for (mut finding, place) in rules::apply(job, index) {
             finding.level = finding.level.min(most);
             if !seen.insert((finding.problem.rule.clone(), finding.problem.cause.clone())) {
@@ -150,17 +163,18 @@ pub fn check(
             finding.problem = place.into_iter().fold(finding.problem, Problem::within);
             warnings += usize::from(!finding.refuses());
             if finding.refuses() || warnings <= MAX_WARNINGS {
-                report(finding);
+                report(Report::Finding(finding));
             } else if warnings == MAX_WARNINGS + 1 {
-                report(Finding::warning(Problem::new(format!(
-                    "only the first {MAX_WARNINGS} warnings are shown"
-                ))));
+                let cause = format!("only the first {MAX_WARNINGS} warnings are shown");
+                report(Report::Finding(Finding::warning(Problem::new(cause))));
             }
         }
     };
     judge(&job, 0, report);
+    report(Report::NoMoreRefusals);
     if let Err(problem) = job.read_script() {
-        report(Finding::warning(problem.hint("each srun in it is still checked when it starts")));
+        let problem = problem.hint("each srun in it is still checked when it starts");
+        report(Report::Finding(Finding::warning(problem)));
     }
     (1..job.launches.len()).for_each(|index| judge(&job, index, report));
 }

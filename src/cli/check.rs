@@ -40,7 +40,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         Ok(lines.into_iter().map(read).collect::<Result<Vec<_>>>()?.concat())
     };
     let mut findings = Vec::new();
-    check::within_deadline(global.config()?, gather, |finding| findings.push(finding))?;
+    check::within_deadline(global.config()?, gather, |said| findings.extend(said.finding()))?;
     if json {
         let listed = findings.iter().map(|Finding { level, problem }| {
             serde_json::json!({"level": level, "rule": problem.rule, "cause": problem.cause, "hint": problem.hint})
@@ -52,14 +52,12 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     Ok(if findings.iter().any(Finding::refuses) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// Reads a submission from standard input, and prints a line of JSON for each finding.
+/// Reads a submission from standard input, and prints a line of JSON for each report.
 pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
     let mut input = Vec::new();
     std::io::stdin().read_to_end(&mut input).doing("read standard input")?;
     let gather = move |_: &Config| Ok(vec![Submission::decode(&input)?]);
-    check::within_deadline(global.config()?, gather, |finding| {
-        println!("{}", stored::json(&finding))
-    })?;
+    check::within_deadline(global.config()?, gather, |said| println!("{}", stored::json(&said)))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -26,9 +26,7 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Outpu
     let program = command.get_program().to_owned();
     let finish = |command: &mut Command| -> std::io::Result<Option<Output>> {
         // Files in memory never fill up or block, as pipes would.
-        let [mut stdin, stdout, stderr] = [memory_file()?, memory_file()?, memory_file()?];
-        stdin.write_all(input)?;
-        stdin.rewind()?;
+        let [stdin, stdout, stderr] = [memory_file_with(input)?, memory_file()?, memory_file()?];
         command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let Some(status) = wait_or_kill(&mut command.spawn()?, limit)? else { return Ok(None) };
         Ok(Some(Output { status, stdout: contents(stdout)?, stderr: contents(stderr)? }))
@@ -59,6 +57,13 @@ pub fn poll_interval(began: Instant) -> Duration {
 
 pub fn memory_file() -> std::io::Result<File> {
     Ok(memfd_create(c"sstage", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// Ready to be read from its start.
+pub fn memory_file_with(bytes: &[u8]) -> std::io::Result<File> {
+    let mut file = memory_file()?;
+    file.write_all(bytes)?;
+    file.rewind().map(|()| file)
 }
 
 fn contents(mut file: File) -> std::io::Result<Vec<u8>> {

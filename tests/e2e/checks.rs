@@ -127,6 +127,27 @@ fn a_scripts_body_only_warns_and_is_never_run() {
 }
 
 #[test]
+fn a_scripts_warnings_follow_the_jobs_id_unless_that_would_hide_either() {
+    let cluster = with_pyxis().start();
+    let alice = cluster.alice();
+    alice.run("sbatch --hold --wrap 'cp a /common' 2>said").ok().never_says("sstage");
+    alice.run("cat said").ok().says("cp to /common");
+    alice.run(r#"script -qec "sbatch --hold --wrap 'cp a /common'" /dev/null >terminal"#).ok();
+    alice.run("head -1 terminal").ok().says("Submitted batch job");
+    alice.run("cat terminal").ok().says("cp to /common");
+
+    let last = alice.run("sbatch --hold --wrap 'cp a /common' 2>&1 | tee both | tail -1").ok();
+    last.says("Submitted batch job").never_says("sstage");
+    alice.run("cat both").ok().says("cp to /common");
+    let waiting = "sbatch --hold --wait --wrap 'cp a /common' 2>said";
+    alice
+        .run(&format!("({waiting} | {{ read -r id; cat said; scancel ${{id##* }}; }}) || true"))
+        .says("cp to /common");
+    let refused = alice.run("sbatch -o /common/log --wrap 'cp a /common'").exits(1);
+    refused.says("error: --output=/common/log").says("warning: --wrap:1: cp to /common");
+}
+
+#[test]
 fn a_source_that_is_sure_to_be_missing_or_closed_is_refused() {
     let cluster = with_pyxis().start();
     let alice = cluster.alice();

@@ -111,7 +111,9 @@ impl Lab {
         let mut messages = Vec::new();
         for submission in submission.read_options().unwrap() {
             let mounts = MountTable::parse(self.real(&self.mounts).as_bytes());
-            check(&submission, &config, mounts, &mut |finding| messages.push(finding.message()));
+            check(&submission, &config, mounts, &mut |said| {
+                messages.extend(said.finding().as_ref().map(Finding::message))
+            });
         }
         messages.join("\n").replace(&self.real("@"), "@")
     }
