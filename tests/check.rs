@@ -69,4 +69,6 @@ fn a_script_that_sbatch_would_not_take_gets_the_reason() {
 fn a_scripts_text_cannot_drive_the_terminal() {
     let (code, said) = check(b"#!/bin/sh\n# caf\xe9\ntouch '../data/\x1b[2J\nhint: x'", "job.sh");
     assert!(code == 0 && said.contains(r"\u{1b}[2J\nhint") && said.lines().count() == 2, "{said}");
+    let (_, said) = check("#!/bin/sh\ntouch ../data/\u{9b}2J".as_bytes(), "--json job.sh");
+    assert!(said.contains("2J") && !said.contains('\u{9b}'), "{said}");
 }

@@ -4,17 +4,16 @@ use std::path::Path;
 
 use nix::unistd::{User, getuid};
 
-use super::directives;
 use super::launch::{Launch, Setting};
 use super::options::{Client, Options, PYXIS_OPTIONS, components};
 use super::script::{self, ARGUMENTS, Command, Variables};
 use super::site::Site;
 use super::submission::{Script, Submission, add_pyxis_variables};
-use super::text::{JOB_ID, UNKNOWN, absolute, among, is_known, last_name};
+use super::text::{UNKNOWN, absolute, among, is_known, last_name};
 use super::uses::{self, CACHE_VARIABLES, Role, Use};
 use super::view::View;
+use super::{directives, environment};
 use crate::message::{Problem, Result, shown};
-use crate::request::TMP_DIR;
 
 /// How deep `bash -c` is followed.
 const MAX_DEPTH: usize = 4;
@@ -45,11 +44,11 @@ impl<'a> Job<'a> {
     pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
         // The client has read the script. If we cannot, it is not where we looked.
         let script = submission.script().ok().flatten();
-        let variables = first_variables(submission, site);
+        let variables = environment::of_job(submission, site.config);
         let mut job =
             Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
         let mut options = submission.options.clone();
-        add_pyxis_variables(&mut options, |name| submission.variable(name).map(Into::into));
+        add_pyxis_variables(&mut options, |name| job.variables.exported(name).map(Into::into));
         if submission.component > 0 && submission.client == Client::Sbatch {
             // Only the first component runs the script, with its log and its container.
             options.0.retain(|(name, _)| name != "error" && !PYXIS_OPTIONS.contains(&&**name));
@@ -260,9 +259,13 @@ impl<'a> Job<'a> {
             && uses::shell_text(words).is_none()
             && !launch.options.has("multi-prog")
         {
-            let matters =
-                |used: &Use| used.role != Role::Read || matches!(setting.view, View::Container(_));
-            for used in uses::of_command(words).into_iter().filter(matters) {
+            let is_inside = matches!(setting.view, View::Container(_));
+            let mut found = uses::of_command(words);
+            // Any program may start Apptainer, which gets the mounts that we offer.
+            found.retain(|used| {
+                is_inside || used.role != Role::Read && !(is_offered && holder.remaps(&used.path))
+            });
+            for used in found {
                 self.add_use(&mut launch, setting, used);
             }
         }
@@ -282,27 +285,4 @@ impl<'a> Job<'a> {
             launch.uses.push(setting.land(used, self.site));
         }
     }
-}
-
-fn first_variables(submission: &Submission, site: &Site) -> Variables {
-    let exports_all =
-        submission.options.get("export").is_none_or(|list| list.eq_ignore_ascii_case("all"));
-    let id = submission.variable("SLURM_JOB_ID").filter(|_| submission.is_step()).unwrap_or(JOB_ID);
-    let scratch = site.config.scratch.of_job(id).to_string_lossy().into_owned();
-    let is_kept =
-        |name: &str| !name.starts_with("SLURM") && (exports_all || among(name, "HOME USER"));
-    let kept = submission.environment.iter().filter(|(name, _)| is_kept(name));
-    let jobs_own = [
-        ("SLURM_JOB_ID", id),
-        ("SLURM_JOBID", id),
-        ("SLURM_SUBMIT_DIR", if submission.is_step() { UNKNOWN } else { &submission.dir }),
-        ("SLURM_TMPDIR", &scratch),
-        ("SSTAGE_DIR", &scratch),
-    ];
-    let tmp = format!("{scratch}/{TMP_DIR}");
-    let all = [("TMPDIR", &*tmp)]
-        .into_iter()
-        .chain(kept.map(|(name, value)| (&**name, &**value)))
-        .chain(jobs_own);
-    Variables::inherit(all, exports_all)
 }

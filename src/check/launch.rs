@@ -85,8 +85,23 @@ impl Launch {
         }
     }
 
+    /// Whether one of its mounts would put something else at `path`, in a container that gets them.
+    pub fn remaps(&self, path: &str) -> bool {
+        self.mounts.binds.iter().any(|bind| {
+            Path::new(path).starts_with(&bind.entry.target)
+                && bind.entry.path() != Some(&bind.entry.target)
+        })
+    }
+
     pub fn has_container(&self) -> bool {
         self.options.has("container-image") || self.options.has("container-name")
+    }
+
+    /// Slurm's own `--container`, and the environment files of some sites, bring an image and mounts.
+    pub fn has_other_container(&self) -> bool {
+        let directives = self.directives.iter().map(|directive| &directive.options);
+        let mut given = [&self.options, &self.typed].into_iter().chain(directives);
+        given.any(|options| options.has("container") || options.has("environment"))
     }
 
     /// Whether pyxis is sure to make a container from its image and mounts before any command runs.
@@ -96,10 +111,9 @@ impl Launch {
         self.options.has("container-image") && is_new && self.client != Some(Client::Salloc)
     }
 
-    pub fn runs_apptainer(&self) -> bool {
-        unwrapped(&self.command)
-            .first()
-            .is_some_and(|program| among(last_name(program), APPTAINERS))
+    pub fn starts_apptainer(&self) -> bool {
+        matches!(unwrapped(&self.command), [program, verb, ..]
+            if among(last_name(program), APPTAINERS) && among(verb, "exec run shell"))
     }
 
     /// The paths that it uses in one of these roles, and where on the host they are.
@@ -113,14 +127,12 @@ impl Launch {
     /// Where a client's command or script runs.
     pub fn setting(&self) -> Setting {
         let options = &self.options;
-        if !self.has_container() && !options.has("container") {
+        let has_other_mounts = self.has_other_container();
+        if !self.has_container() && !has_other_mounts {
             return Setting::host(&self.dir);
         }
         let is_described = options.has("container-image") || options.has("container-mounts");
         let attaches = options.get("container-name").is_some_and(|name| name.ends_with(":exec"));
-        // Slurm's own `--container`, and the environment files of some sites, bring their own mounts.
-        let has_other_mounts =
-            options.has("container") || options.has("environment") || self.typed.has("environment");
         let is_known = is_described && !attaches && !has_other_mounts;
         let dir = options.get("container-workdir").filter(|dir| dir.starts_with('/'));
         Setting {

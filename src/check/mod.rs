@@ -4,6 +4,7 @@
 //! The rules look at launches and return findings; acting on those is left to the caller.
 
 mod directives;
+mod environment;
 mod files;
 mod job;
 mod launch;

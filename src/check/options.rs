@@ -9,7 +9,7 @@ use crate::message::Result;
 use crate::request::{JobOption, Place, Request};
 
 /// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
-pub const SLURM_OPTIONS: [&str; 14] = [
+pub const SLURM_OPTIONS: [&str; 15] = [
     "begin",
     "chdir",
     "clusters",
@@ -17,6 +17,7 @@ pub const SLURM_OPTIONS: [&str; 14] = [
     "dependency",
     "error",
     "export",
+    "export-file",
     "hold",
     "job-name",
     "multi-prog",
@@ -64,6 +65,42 @@ impl Client {
             "salloc" => Some(Self::Salloc),
             "srun" => Some(Self::Srun),
             _ => None,
+        }
+    }
+
+    /// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
+    pub fn option_variables(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Sbatch => &[
+                ("SBATCH_CLUSTERS", "clusters"),
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SBATCH_CONTAINER", "container"),
+                ("SBATCH_ERROR", "error"),
+                ("SBATCH_EXPORT", "export"),
+                ("SBATCH_JOB_NAME", "job-name"),
+                ("SBATCH_OUTPUT", "output"),
+            ],
+            Self::Salloc => &[
+                ("SALLOC_CLUSTERS", "clusters"),
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SALLOC_CONTAINER", "container"),
+            ],
+            Self::Srun => &[
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SLURM_DEPENDENCY", "dependency"),
+                ("SLURM_EXPORT_ENV", "export"),
+                ("SRUN_EXPORT_ENV", "export"),
+                ("SLURM_JOB_NAME", "job-name"),
+                ("SLURM_PROLOG", "prolog"),
+                ("SLURM_REMOTE_CWD", "chdir"),
+                ("SLURM_WORKING_DIR", "chdir"),
+                ("SLURM_SRUN_MULTI", "multi-prog"),
+                ("SRUN_CONTAINER", "container"),
+                ("SLURM_STDERRMODE", "error"),
+                ("SRUN_ERROR", "error"),
+                ("SLURM_STDOUTMODE", "output"),
+                ("SRUN_OUTPUT", "output"),
+            ],
         }
     }
 }

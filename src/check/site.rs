@@ -42,6 +42,8 @@ pub struct Storage {
     pub class: Class,
     pub root: PathBuf,
     pub mount_point: PathBuf,
+    /// The config names it as a volume.
+    pub is_configured: bool,
     /// The mount is read-only here, and so most likely on the nodes.
     pub is_read_only: bool,
     writers: Vec<String>,
@@ -118,6 +120,7 @@ impl<'a> Site<'a> {
         Storage {
             class,
             root: root.into(),
+            is_configured: volume.is_some(),
             is_read_only: class != Class::NodeLocal
                 && mount.is_some_and(|mount| mount.read_only && mount.fs_type != "autofs"),
             writers: volume.map_or(Vec::new(), |(_, volume)| volume.writers.clone()),

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::options::{Client, Component, Options, PYXIS_OPTIONS, components};
-use super::text::{UNKNOWN, absolute};
+use super::text::{UNKNOWN, absolute, last_name};
 use super::{directives, script};
 use crate::container::pyxis_variable;
 use crate::message::{Context, Problem, Result, shown};
@@ -78,17 +78,21 @@ impl Submission {
             .iter()
             .filter(|_| !self.options.has("wrap"))
             .try_for_each(Script::refuse_as_sbatch_would)?;
-        let directives = script.map_or(Vec::new(), |script| directives::read(&script.text));
+        let default_name = match &script {
+            Some(script) => Some(last_name(&script.name).trim_start_matches("--")),
+            None => typed[0].command.first().map(|program| last_name(program)),
+        };
+        let directives =
+            script.as_ref().map_or(Vec::new(), |script| directives::read(&script.text));
         let count = typed.len().max(directives.last().map_or(0, |last| last.component + 1));
-        let prefix = format!("{:?}", self.client).to_uppercase();
         let read = |component: usize| {
             let mut options = Options::default();
             options.push("chdir", &self.dir);
+            default_name.inspect(|name| options.push("job-name", name));
             let own = directives.iter().filter(|directive| directive.component == component);
             options.0.extend(own.flat_map(|directive| directive.options.0.clone()));
-            for name in ["output", "error"] {
-                let variable = self.variable(&format!("{prefix}_{}", name.to_uppercase()));
-                variable.iter().for_each(|value| options.push(name, value));
+            for (variable, name) in self.client.option_variables() {
+                self.variable(variable).inspect(|value| options.push(name, value));
             }
             options
                 .0

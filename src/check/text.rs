@@ -5,8 +5,14 @@ use std::path::Path;
 /// Stands for text that cannot be known. Bytes that are not UTF-8 turn into it as well.
 pub const UNKNOWN: &str = "\u{fffd}";
 
-/// Stands for the id of a job that does not exist yet, as it does in Slurm's patterns.
-pub const JOB_ID: &str = "%j";
+/// Stands for the id of a job that does not exist yet, as it does in Slurm's patterns. The width
+/// changes nothing there, and tells it from a `%j` that the user wrote.
+pub const JOB_ID: &str = "%1j";
+
+/// `text` as the user reads it.
+pub fn readable(text: &str) -> String {
+    text.replace(UNKNOWN, "…").replace(JOB_ID, "${SLURM_JOB_ID}")
+}
 
 pub fn is_known(text: &str) -> bool {
     !text.contains(UNKNOWN)
@@ -42,6 +48,15 @@ pub fn may_overlap(one: &str, other: &str) -> bool {
 /// Whether `word` is in a list that is written with spaces.
 pub fn among(word: &str, list: &str) -> bool {
     list.contains(word) && list.split_ascii_whitespace().any(|listed| listed == word)
+}
+
+/// Splits what follows a `$`, if that is `NAME` or `{NAME}`.
+pub fn name_and_rest(text: &str) -> Option<(&str, &str)> {
+    let (text, close) = text.strip_prefix('{').map_or((text, ""), |inner| (inner, "}"));
+    let length = text.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
+    let (name, rest) = text.split_at(length.count());
+    name.bytes().next().filter(|first| !first.is_ascii_digit())?;
+    Some((name, rest.strip_prefix(close)?))
 }
 
 /// The candidate that `typed` is most likely a slip for.

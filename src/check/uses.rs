@@ -70,6 +70,11 @@ impl Use {
         Self { is_sure: false, ..Self::sure(role, flag, path) }
     }
 
+    /// Whether it takes away what is there.
+    pub fn is_removal(&self) -> bool {
+        matches!(&*self.flag, "rm " | "rmdir " | "mv " | "--prune-checkpoints=")
+    }
+
     pub fn redirect(path: &str) -> Self {
         let is_log = [".log", ".out", ".err"].iter().any(|end| path.ends_with(end));
         Self::likely(if is_log { Role::Result } else { Role::Write }, "> ", path)
@@ -101,12 +106,14 @@ pub fn shell_text(words: &[String]) -> Option<(&str, &[String])> {
 /// The paths of a command whose wrappers are gone.
 pub fn of_command(words: &[String]) -> Vec<Use> {
     let [program, arguments @ ..] = words else { return Vec::new() };
-    let changes_view = |word: &String| among(last_name(word), OTHER_VIEWS);
     let name = last_name(program);
-    if !is_known(name) || among(name, TEXT_ONLY) || words.iter().any(changes_view) {
+    if !is_known(name) || among(name, TEXT_ONLY) {
         return Vec::new();
     }
-    let mut uses = of_file_tool(name, arguments).unwrap_or_else(|| of_flags(arguments));
+    let of_tool = of_file_tool(name, arguments);
+    let changes_view = |word: &String| of_tool.is_none() && among(last_name(word), OTHER_VIEWS);
+    let words = words.split_inclusive(changes_view).next().unwrap_or_default();
+    let mut uses = of_tool.unwrap_or_else(|| of_flags(&words[1..]));
     uses.retain(|found| !found.path.is_empty());
     let values =
         words.iter().filter(|word| !word.contains(char::is_whitespace) && !word.contains("://"));
@@ -121,30 +128,46 @@ pub fn of_command(words: &[String]) -> Vec<Use> {
 }
 
 fn of_flags(arguments: &[String]) -> Vec<Use> {
-    let found = arguments.iter().enumerate().filter_map(|(index, word)| {
-        let (key, value, joint) = match word.split_once('=') {
-            Some((key, value)) => (key, value, '='),
-            None if word.starts_with("--") => (&**word, &**arguments.get(index + 1)?, ' '),
-            None => return None,
+    let mut uses: Vec<(String, Use)> = Vec::new();
+    for (index, word) in arguments.iter().enumerate() {
+        let (key, value, joint) = match (word.split_once('='), arguments.get(index + 1)) {
+            (Some((key, value)), _) => (key, value, '='),
+            (None, Some(next)) if word.starts_with("--") => (&**word, &**next, ' '),
+            _ => continue,
         };
         let (dashes, name) =
             key.strip_prefix("--").map_or(("", key.trim_start_matches('+')), |name| ("--", name));
         let name = name.replace('-', "_");
-        let last = name.rsplit('.').next()?;
-        let writes = if dashes.is_empty() { WRITE_KEYS } else { WRITE_FLAGS };
-        let (flag, path) = (format!("{key}{joint}"), as_path(value)?);
-        if among(&name, writes) || among(last, writes) {
-            // A program may start a relative path wherever it likes, and `data.dirpath` is read.
-            let is_sure =
-                path.starts_with('/') && !name.split('.').any(|part| among(part, "data dataset"));
-            Some(Use { is_sure, ..Use::sure(Role::Result, &flag, &path) })
-        } else if among(&format!("{dashes}{name}"), LIKELY_WRITES) && path.starts_with('/') {
-            Some(Use::likely(Role::Result, &flag, &path))
-        } else {
-            among(last, CACHE_FLAGS).then(|| Use::likely(Role::Cache, &flag, &path))
+        // Of a repeated flag, programs take the last.
+        uses.retain(|(earlier, _)| *earlier != name);
+        let Some((role, is_certain)) = meaning(dashes, &name) else { continue };
+        let Some(path) = as_path(value) else { continue };
+        // A program may start a relative path wherever it likes.
+        let is_absolute = path.starts_with('/');
+        if is_absolute || !among(&format!("{dashes}{name}"), LIKELY_WRITES) {
+            let flag = format!("{key}{joint}");
+            uses.push((name, Use { role, flag, path, is_sure: is_certain && is_absolute }));
         }
-    });
-    found.collect()
+    }
+    uses.into_iter().map(|(_, used)| used).collect()
+}
+
+/// What programs do with this flag's value, and whether all of them do.
+fn meaning(dashes: &str, name: &str) -> Option<(Role, bool)> {
+    let (group, last) = name.rsplit_once('.').unwrap_or(("", name));
+    let writes = if dashes.is_empty() { WRITE_KEYS } else { WRITE_FLAGS };
+    if among(name, writes) || among(last, writes) {
+        // A data module's `dirpath` or `save_dir` is where its data lies.
+        let is_of_data =
+            group.contains("data") || group.split('.').any(|part| part.ends_with("_ds"));
+        let is_of_saves =
+            ["checkpoint", "ckpt", "callback"].iter().any(|word| group.contains(word));
+        Some((Role::Result, !is_of_data && (last != "dirpath" || is_of_saves)))
+    } else if LIKELY_WRITES.split(' ').any(|flag| flag.strip_prefix(dashes) == Some(name)) {
+        Some((Role::Result, false))
+    } else {
+        among(last, CACHE_FLAGS).then_some((Role::Cache, false))
+    }
 }
 
 /// A flag's value, if it can be a path. Hydra's `${a.b}` and the like are the program's to fill in.
@@ -265,6 +288,9 @@ mod tests {
             "unzip -q /r -d /w",
             "touch -r /r /w",
             "tee -a /w",
+            "t.py --output_dir /r --save /r --output-dir=/w --save none",
+            "t.py --output_dir /w --launcher srun",
+            "cp /r /r/docker /r /w",
         ] {
             assert_eq!(written(line), "/w", "{line}");
         }

@@ -8,7 +8,7 @@ use super::Global;
 use crate::check::{self, Client, Finding, Submission};
 use crate::config::Config;
 use crate::doctor::Release;
-use crate::message::{Context, Result};
+use crate::message::{Context, Result, shown};
 use crate::stored::{self, Format};
 use crate::sys::command;
 
@@ -43,7 +43,9 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     check::within_deadline(global.config()?, gather, |said| findings.extend(said.finding()))?;
     if json {
         let listed = findings.iter().map(|Finding { level, problem }| {
-            serde_json::json!({"level": level, "rule": problem.rule, "cause": problem.cause, "hint": problem.hint})
+            let (cause, hint) =
+                (problem.to_string(), problem.hint.as_ref().map(|hint| shown(hint).to_string()));
+            serde_json::json!({"level": level, "rule": problem.rule, "cause": cause, "hint": hint})
         });
         println!("{}", stored::json(&listed.collect::<Vec<_>>()));
     } else {

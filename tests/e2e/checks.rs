@@ -95,8 +95,14 @@ fn pyxiss_options_are_read_from_the_command_line_directives_and_variables() {
     srun("--no-container-mount-home true /pfs/alice").ok().says("[path-not-mounted]");
     alice
         .run("PYXIS_CONTAINER_IMAGE=/pfs/image.sqsh PYXIS_CONTAINER_MOUNTS=/pfs, srun true")
-        .exits(1)
+        .ok()
         .says("[bad-mount-list]");
+    srun("--container-mounts=/pfs, true").exits(1).says("[bad-mount-list]");
+    alice.run("PYXIS_CONTAINER_IMAGE=/pfs/gone.sqsh srun true").exits(1).says("[missing-image]");
+    alice
+        .run("PYXIS_CONTAINER_IMAGE=/pfs/gone.sqsh sbatch --export=NONE --wrap true")
+        .ok()
+        .never_says("sstage");
     alice
         .try_sbatch("", "#SBATCH --container-image=/pfs/imag.sqsh")
         .exits(1)

@@ -4,15 +4,17 @@ use std::path::Path;
 
 use super::writes::{described, write_elsewhere};
 use super::{Found, Scope};
-use crate::check::launch::Launch;
+use crate::check::launch::{Landed, Launch};
 use crate::check::options::Client;
 use crate::check::site::Class;
-use crate::check::text::{absolute, among, is_known, last_name, may_overlap};
+use crate::check::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
 use crate::check::uses::{Role, Use, unwrapped};
-use crate::check::view::{Spot, is_settled};
+use crate::check::view::{Landing, Spot, is_settled};
 use crate::message::shown;
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
+/// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.
+const NOT_READERS: &str = ": [ chmod du echo ls mkdir printf rm srun tee test touch";
 
 pub fn output(scope: &Scope) -> Vec<Found> {
     let judge = |(used, spot): (&Use, &Spot)| {
@@ -20,7 +22,9 @@ pub fn output(scope: &Scope) -> Vec<Found> {
             return None;
         }
         let place = in_scratch(scope, &spot.path);
-        if place.is_some_and(|place| is_staged_out(scope, place)) || is_copied_later(scope, spot) {
+        if place.is_some_and(|place| is_staged_out(scope, place))
+            || is_used_later(scope, used, spot)
+        {
             return None;
         }
         let what = described(scope, used, spot);
@@ -41,12 +45,28 @@ pub fn output(scope: &Scope) -> Vec<Found> {
                     let cause = format!(
                         "{what} is in {root} on one node, which other nodes cannot see and a restart erases"
                     );
-                    Found::new(cause, write_elsewhere(scope, used, spot))
+                    Found::new(cause, write_elsewhere(scope, used, spot.is_mounted_in))
                 }
             },
         )
     };
-    scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge).collect()
+    let in_container = |Landed { used, landing }: &Landed| {
+        judge((used, &in_containers_tmp(scope, landing).filter(|_| used.role == Role::Result)?))
+    };
+    let on_host = scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge);
+    on_host.chain(scope.launch.uses.iter().filter_map(in_container)).collect()
+}
+
+/// Whether a container has a `/tmp` of its own or its node's, no other node sees it.
+fn in_containers_tmp(scope: &Scope, landing: &Landing) -> Option<Spot> {
+    let Landing::Unmounted(path, _) = landing else { return None };
+    scope.site.config.tmp.sweep.iter().any(|dir| path.starts_with(&**dir)).then(|| Spot {
+        path: path.clone(),
+        storage: scope.site.storage(path),
+        is_mounted_in: true,
+        read_only_bind: None,
+        is_sure: false,
+    })
 }
 
 pub fn image(scope: &Scope) -> Vec<Found> {
@@ -59,8 +79,11 @@ pub fn image(scope: &Scope) -> Vec<Found> {
             || in_scratch(scope, &path).is_some()
             || super::sources::may_be_made(scope, &path)
     };
-    let is_provided = scope.site.config.volumes.iter().any(|volume| volume.path() == storage.root);
-    if storage.class != Class::NodeLocal || is_provided || !is_settled(&path) || is_jobs_own() {
+    if storage.class != Class::NodeLocal
+        || storage.is_configured
+        || !is_settled(&path)
+        || is_jobs_own()
+    {
         return Vec::new();
     }
     let cause = format!(
@@ -78,7 +101,7 @@ pub fn image(scope: &Scope) -> Vec<Found> {
 pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
     let mut names = path.strip_prefix(&*scope.site.config.scratch.root).ok()?.iter();
     let job = names.next()?.to_str()?;
-    (job == "%j" || job.parse::<u32>().is_ok()).then_some(names.as_path())
+    (job == "%j" || job == JOB_ID || job.parse::<u32>().is_ok()).then_some(names.as_path())
 }
 
 fn is_staged_out(scope: &Scope, place: &Path) -> bool {
@@ -96,18 +119,31 @@ fn is_staged_out(scope: &Scope, place: &Path) -> bool {
         || requests.flat_map(|request| &request.out).any(|out| covers(out.source.as_path()))
 }
 
-fn is_copied_later(scope: &Scope, spot: &Spot) -> bool {
-    let path = spot.path.to_string_lossy();
-    let copies = |launch: &Launch| match unwrapped(&launch.command) {
-        [program, arguments @ ..] if among(last_name(program), COPIERS) => arguments
-            .iter()
-            .filter(|word| !word.starts_with('-'))
-            .any(|word| may_overlap(&absolute(&launch.dir, word), &path)),
-        _ => false,
+/// Whether a later command copies it, or takes it as its input.
+fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
+    // In a container it has another name than on the host.
+    let names = [spot.path.to_string_lossy(), used.path.as_str().into()];
+    let takes = |launch: &Launch| {
+        let [program, arguments @ ..] = unwrapped(&launch.command) else { return false };
+        let (program, mut words) = (last_name(program), arguments.iter());
+        if among(program, COPIERS) {
+            let mut paths =
+                words.filter(|word| !word.starts_with('-')).map(|word| absolute(&launch.dir, word));
+            return paths.any(|path| names.iter().any(|name| may_overlap(&path, name)));
+        }
+        let is_inside = |word: &String| {
+            let path = Path::new(word.rsplit('=').next().unwrap_or(word));
+            names.iter().any(|name| path.starts_with(&**name))
+        };
+        let writes_it_too = || launch.uses.iter().any(|later| later.used == *used);
+        used.role == Role::Result
+            && words.any(is_inside)
+            && !among(program, NOT_READERS)
+            && !writes_it_too()
     };
     // A trap runs last wherever it stands, and we have not read its code.
     let is_trap = |launch: &Launch| launch.command.first().is_some_and(|name| name == "trap");
-    scope.later.iter().any(copies) || scope.job.launches.iter().any(is_trap)
+    scope.later.iter().any(takes) || scope.job.launches.iter().any(is_trap)
 }
 
 /// srun writes a log that all tasks share on the machine where it runs, which here is the user's.

@@ -10,7 +10,7 @@ use super::Finding;
 use super::job::Job;
 use super::launch::Launch;
 use super::site::Site;
-use super::text::{UNKNOWN, nearest};
+use super::text::{nearest, readable};
 use crate::config::Level::{self, Deny, Warn};
 use crate::message::Problem;
 
@@ -98,8 +98,8 @@ pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
         {
             let level = if may_refuse && launch.line.is_none() { level } else { Warn };
-            let [cause, hint] = [problem.cause, problem.hint.unwrap_or_default()]
-                .map(|text| text.replace(UNKNOWN, "…"));
+            let [cause, hint] =
+                [problem.cause, problem.hint.unwrap_or_default()].map(|text| readable(&text));
             let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
             findings.push((Finding { level, problem }, place));

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::local::in_scratch;
+use super::writes::write_elsewhere;
 use super::{Found, Scope};
 use crate::check::launch::Landed;
 use crate::check::options::Client;
@@ -24,9 +25,10 @@ pub fn bad_list(scope: &Scope) -> Vec<Found> {
     let unbindable =
         for_apptainer.filter_map(|bind| apptainer::bind(&bind.entry, launch.dir.as_ref()).err());
     let faults = launch.mounts.faults.iter().cloned().chain(unbindable);
-    faults
-        .map(|fault| Found::from(fault).refusing_if(is_offered || launch.has_container()))
-        .collect()
+    // pyxis only complains of a bad list in its variable, and mounts the entries before the fault.
+    let is_option = scope.job.submission.options.has("container-mounts");
+    let is_fatal = is_option && (is_offered || launch.has_container());
+    faults.map(|fault| Found::from(fault).refusing_if(is_fatal)).collect()
 }
 
 pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
@@ -38,7 +40,9 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
         let top = path.iter().nth(1)?.to_str()?;
         let is_jobs = in_scratch(scope, path).is_some() && storage.class == Class::NodeLocal;
         let matters = storage.is_shared() || path.starts_with(&*site.config.scratch.root);
-        let may_be_images = among(top, IMAGE_DIRS) && storage.class != Class::Dataset;
+        let is_named_by_site = storage.is_configured && storage.root.iter().count() > 2;
+        let may_be_images =
+            among(top, IMAGE_DIRS) && storage.class != Class::Dataset && !is_named_by_site;
         if !matters || may_be_images || used.role == Role::Cache {
             return None;
         }
@@ -56,13 +60,18 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
                     .collect::<PathBuf>(),
             )
         };
+        let is_read_only = storage.is_closed_dataset() || storage.is_read_only;
         let hint = match container.binds.iter().rev().find_map(remap) {
+            _ if is_read_only && used.role == Role::Result => format!(
+                "{} is read-only as well, so {}",
+                shown(&storage.root),
+                write_elsewhere(scope, used, true)
+            ),
             Some(inside) => format!("the container has it at {}", shown(&inside)),
             None => {
                 let dir =
                     if is_jobs { "$SSTAGE_DIR".into() } else { shown(&to_mount(path)).to_string() };
-                let flag =
-                    if storage.is_closed_dataset() || storage.is_read_only { ":ro" } else { "" };
+                let flag = if is_read_only { ":ro" } else { "" };
                 let list = container.list.as_deref().map(|list| {
                     if is_settled(list.as_ref()) {
                         format!("{list},")
@@ -168,6 +177,7 @@ pub fn without_image(scope: &Scope) -> Vec<Found> {
             && scope.job.submission.options.has("container-mounts");
     if !is_own
         || launch.has_container()
+        || launch.has_other_container()
         || launch.image_may_follow
         || scope.site.config.containers.offer_mounts
     {

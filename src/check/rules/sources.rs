@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::AccessFlags as May;
 
+use super::local::in_scratch;
 use super::{Found, Scope};
 use crate::check::files::{denies, matches_nothing, nearest_path};
 use crate::check::launch::Launch;
@@ -34,9 +35,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
         })
     };
     let judge = |Bind { entry, source }: &Bind| {
-        let source = source
-            .as_deref()
-            .filter(|path| scope.site.storage(path).is_shared() && is_settled(path))?;
+        let source = source.as_deref().filter(|path| is_checkable(scope, path))?;
         let may_fail = entry.flags.iter().any(|flag| flag == "nofail");
         let is_early = launch.client == Some(Client::Sbatch) && !launch.has_container();
         if attaches
@@ -54,10 +53,10 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
         let is_closed =
             denies(source, May::X_OK, May::R_OK) && denies(source, May::X_OK, May::W_OK);
         let is_certain = launch.starts_fresh_container()
-            || is_offered && launch.client == Some(Client::Srun) && launch.runs_apptainer();
+            || is_offered && launch.client == Some(Client::Srun) && launch.starts_apptainer();
         Some(
             absent(scope, "the mount source", source, is_closed, mend)?
-                .refusing_if(is_certain && !may_fail),
+                .refusing_if(is_certain && !may_fail && launch.mounts.faults.is_empty()),
         )
     };
     let is_used = launch.has_container() || is_offered || launch.client != Some(Client::Srun);
@@ -77,7 +76,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
         return Vec::from_iter(found);
     };
     let path = scope.site.links.real_path(image.as_ref());
-    if !is_settled(&path) || !scope.site.storage(&path).is_shared() {
+    if !is_checkable(scope, &path) {
         return Vec::new();
     }
     let mend = |near: &Path| format!("--container-image={}", shown(near));
@@ -130,6 +129,12 @@ pub fn missing_stage(scope: &Scope) -> Vec<Found> {
     scope.launch.request.stage.iter().filter_map(judge).collect()
 }
 
+/// Whether the nodes will see at `path` what we see now.
+fn is_checkable(scope: &Scope, path: &Path) -> bool {
+    let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();
+    scope.site.storage(path).is_shared() && is_settled(path) && !may_be_staged
+}
+
 /// The squash file that `--container-image` names, if it names one.
 pub fn image_file(launch: &Launch) -> Option<String> {
     let image =
@@ -162,7 +167,7 @@ pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
                 },
             )
     };
-    scope.earlier.iter().any(names)
+    scope.earlier.iter().rev().any(names)
 }
 
 fn runs_one_of(launch: &Launch, programs: &str) -> bool {
@@ -179,6 +184,9 @@ fn absent(
 ) -> Option<Found> {
     let name = shown(path);
     let found = match scope.site.presence(path) {
+        Presence::There if !is_closed => return None,
+        // Asked first, as the search for a near name reads a directory.
+        _ if may_be_made(scope, path) => return None,
         Presence::Missing(first) => {
             let near = nearest_path(path, &first);
             let is_simple = |launch| {
@@ -201,7 +209,7 @@ fn absent(
         ),
         _ => return None,
     };
-    (!may_be_made(scope, path)).then(|| waiting(scope, found))
+    Some(waiting(scope, found))
 }
 
 /// A job that waits for something may be waiting for just this.

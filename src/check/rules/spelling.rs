@@ -1,7 +1,7 @@
 //! Options that do not mean what they seem to.
 
 use super::{Found, Scope};
-use crate::check::text::among;
+use crate::check::text::{among, name_and_rest};
 
 /// Options whose values are paths that nothing expands.
 const PATH_OPTIONS: &str =
@@ -54,18 +54,14 @@ pub fn unexpanded(scope: &Scope) -> Vec<Found> {
             if !has_tilde && !has_variable {
                 continue;
             }
-            let mut fixed = value.replace('~', "$HOME");
             let takes_patterns = among(name, "error output") || !is_slurms;
-            let patterns =
-                [("SLURM_JOB_ID", "%j"), ("SLURM_JOB_NAME", "%x"), ("SLURM_ARRAY_TASK_ID", "%a")];
-            let known = ["HOME", "USER", "PWD"]
-                .into_iter()
-                .filter_map(|name| Some((name, submission.variable(name)?)));
-            for (variable, text) in known.chain(patterns.into_iter().filter(|_| takes_patterns)) {
-                fixed = fixed
-                    .replace(&format!("${{{variable}}}"), text)
-                    .replace(&format!("${variable}"), text);
-            }
+            let fixed = expanded(value, |variable| match variable {
+                "HOME" | "USER" | "PWD" => submission.variable(variable),
+                "SLURM_JOB_ID" if takes_patterns => Some("%j"),
+                "SLURM_JOB_NAME" if takes_patterns => Some("%x"),
+                "SLURM_ARRAY_TASK_ID" if takes_patterns => Some("%a"),
+                _ => None,
+            });
             let hint = match fixed.contains('$') {
                 true => format!(
                     "write the path out, or give it on the command line: sbatch --{name}=\"{fixed}\""
@@ -79,6 +75,25 @@ pub fn unexpanded(scope: &Scope) -> Vec<Found> {
         }
     }
     found
+}
+
+/// A list of paths with each leading `~`, and each variable that `value_of` knows, filled in.
+fn expanded<'a>(paths: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> String {
+    let with_home = |path: &str| match path.strip_prefix('~') {
+        Some(rest) if rest.is_empty() || rest.starts_with(['/', ',', ':']) => {
+            format!("$HOME{rest}")
+        }
+        _ => path.into(),
+    };
+    let paths: String = paths.split_inclusive([',', ':']).map(with_home).collect();
+    let mut parts = paths.split('$');
+    let start = String::from(parts.next().unwrap_or_default());
+    parts.fold(start, |done, part| {
+        match name_and_rest(part).and_then(|(name, rest)| Some((value_of(name)?, rest))) {
+            Some((value, rest)) => done + value + rest,
+            None => done + "$" + part,
+        }
+    })
 }
 
 pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {

@@ -33,7 +33,7 @@ pub fn to_read_only(scope: &Scope) -> Vec<Found> {
             {
                 format!("drop `ro` from {}, or write under another mount", shown(&entry.written))
             }
-            _ => write_elsewhere(scope, used, spot),
+            _ => write_elsewhere(scope, used, spot.is_mounted_in),
         };
         let cause = format!("{} writes to {why}", described(scope, used, spot));
         Some(Found::new(cause, hint).refusing_if(used.is_sure && spot.is_sure))
@@ -46,7 +46,7 @@ pub fn cache_on_dataset(scope: &Scope) -> Vec<Found> {
         let cause = format!("{} points to {}", described(scope, used, spot), why_read_only(spot)?);
         Some(Found::new(
             cause,
-            format!("unless it is only read, {}", write_elsewhere(scope, used, spot)),
+            format!("unless it is only read, {}", write_elsewhere(scope, used, spot.is_mounted_in)),
         ))
     };
     scope.launch.spots(&[Role::Cache]).filter_map(judge).collect()
@@ -130,10 +130,17 @@ pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
     format!("{}{}{real}", used.flag, used.path)
 }
 
-pub fn write_elsewhere(scope: &Scope, used: &Use, spot: &Spot) -> String {
+pub fn write_elsewhere(scope: &Scope, used: &Use, is_in_container: bool) -> String {
     let dir = scope.site.writable_dir();
+    // A guessed path must never be offered for deleting.
+    if used.is_removal() {
+        return format!(
+            "nothing there can be moved or deleted; keep the job's own files on a writable volume, such as {}",
+            shown(&dir)
+        );
+    }
     let path = dir.join(last_name(&used.path));
-    let mount = spot.is_mounted_in.then(|| format!(", with {} among the mounts", shown(&dir)));
+    let mount = is_in_container.then(|| format!(", with {} among the mounts", shown(&dir)));
     format!(
         "use a shared, writable volume, such as {}{}{}",
         used.flag,

@@ -66,12 +66,23 @@ fn parse(text: &str) -> Option<Program> {
         return None;
     }
     let options = ParserOptions::default();
-    let tokens = uncached_tokenize_str(text, &options.tokenizer_options()).ok()?;
+    let mut tokens = uncached_tokenize_str(text, &options.tokenizer_options()).ok()?;
+    tokens.iter_mut().for_each(quote_if_long_number);
     let words = tokens.iter().map(Token::to_str);
     let blocks = words.map(|word| {
         (matches!(word, "if" | "elif" | "case" | "do"), matches!(word, "fi" | "esac" | "done"))
     });
     (depth(blocks) <= MAX_BLOCKS).then(|| parse_tokens(&tokens, &options).ok())?
+}
+
+/// The parser panics on `echo 20240101120000>stamp`, where it takes the number for a descriptor.
+fn quote_if_long_number(token: &mut Token) {
+    if let Token::Word(word, _) = token
+        && word.len() > 9
+        && word.bytes().all(|byte| byte.is_ascii_digit())
+    {
+        *word = format!("\"{word}\"");
+    }
 }
 
 /// The deepest level reached by steps that each may open or close one.

@@ -1,6 +1,8 @@
 //! Words of only text, double quotes, `$NAME` and `${NAME}`. Nearly all are such, and the parser's
 //! grammar for words takes longer over them than over the rest of a script.
 
+use crate::check::text::name_and_rest;
+
 /// Text, and the variable that follows it.
 pub struct Part<'a> {
     pub text: &'a str,
@@ -29,13 +31,4 @@ pub fn parts(mut word: &str) -> Option<Vec<Part<'_>>> {
         }
         parts.push(part);
     }
-}
-
-/// Splits what follows a `$`.
-fn name_and_rest(text: &str) -> Option<(&str, &str)> {
-    let (text, close) = text.strip_prefix('{').map_or((text, ""), |inner| (inner, "}"));
-    let length = text.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
-    let (name, rest) = text.split_at(length.count());
-    name.bytes().next().filter(|first| !first.is_ascii_digit())?;
-    Some((name, rest.strip_prefix(close)?))
 }

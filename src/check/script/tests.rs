@@ -41,6 +41,8 @@ fn plain_variables_are_followed() {
             "cd sub; run $(pwd):`pwd`\"/x\"'/y' ~/z --a=~/z",
             &["/w/sub:/w/sub/x/y|/home/a/z|--a=~/z"],
         ),
+        ("run 20240101120000>stamp", &["20240101120000"]),
+        ("E=; run \"${E:-}\" \"${NEVER:-}\"", &["|?"]),
         ("A=a\\\nb; run $A \\\n  \"c \\\nd\"", &["ab|c d"]),
         ("A=1 true; A=2 run $A; (B=1); B=2 | cat; run $B", &["?", "?"]),
     ]);

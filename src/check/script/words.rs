@@ -151,6 +151,10 @@ impl Shell<'_> {
                         self.assign(name, vec![value.clone()]);
                         Some(vec![value])
                     }
+                    // `${NAME:-}` only quiets `set -u`, and says no more than `$NAME` does.
+                    (Some(false), _, word::Parameter::Named(_)) if default.is_empty() => {
+                        self.lookup(parameter)
+                    }
                     (Some(false), ..) => return self.add_word(default, quoted, fields),
                     _ => self.lookup(parameter),
                 }

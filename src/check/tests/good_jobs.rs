@@ -56,6 +56,8 @@ fn the_path_is_in_the_image_the_home_a_site_mount_or_an_environment_file() {
         "srun IMAGE --container-workdir=/workspace /opt/conda/bin/python t.py --output_dir /workspace/out",
         "srun IMAGE python @/pfs/home/t.py --data @/datasets/mnist @/archive/a",
         "srun IMAGE --environment=site.toml python --data @/pfs/data",
+        "srun --environment=site.toml --container-mounts=@/pfs/out:@/datasets t --save @/datasets/x",
+        "#SBATCH --environment=site.toml --container-mounts=@/pfs/out:@/datasets\nt --save @/datasets/x",
     ]);
 }
 
@@ -127,6 +129,43 @@ fn results_on_one_node_are_brought_back() {
         "#SBATCH --stage-out=out:@/pfs/out\nsrun t --save $SSTAGE_DIR/out/a",
         "t --save @/tmp/out\ncp -r @/tmp/out/* @/pfs/out",
         "ln -s @/pfs/out @/tmp/out\nt --save @/tmp/out/a",
+        "\nsrun IMAGE --container-mounts=$SSTAGE_DIR:/s,@/pfs/out:/o bash -c 't --save /s/a; cp -r /s/a /o'",
+    ]);
+}
+
+#[test]
+fn what_is_written_on_one_node_is_a_later_commands_input() {
+    Lab::new().is_silent(&[
+        "prepare --output_dir $SSTAGE_DIR/tokens\nsrun t --data=$SSTAGE_DIR/tokens/a",
+    ]);
+}
+
+#[test]
+fn a_later_flag_overrides_a_default() {
+    Lab::new().is_silent(&["srun t --output_dir @/datasets/x --output-dir=@/pfs/out"]);
+}
+
+#[test]
+fn pyxiss_variables_count_as_the_node_gets_them() {
+    let stale = Lab::new().with("PYXIS_CONTAINER_IMAGE", "@/pfs/gone.sqsh");
+    stale.is_silent(&["sbatch --export=NONE job.sh", "srun --export=HOME,A=1 true"]);
+    stale.finds(
+        "error",
+        "missing-image",
+        &[("srun --export=ALL,A=1 true", ""), ("srun --export=PYXIS_CONTAINER_IMAGE true", "")],
+    );
+    Lab::new().is_silent(&[
+        "srun --export=ALL,PYXIS_CONTAINER_IMAGE=i,PYXIS_CONTAINER_MOUNTS=@/pfs/out:@/datasets t --save @/datasets/x",
+        "module load data\nsrun IMAGE --container-mounts=${DATA_DIR:-}:/data true",
+    ]);
+}
+
+#[test]
+fn the_step_stages_its_own_mount_source() {
+    let mut lab = Lab::new();
+    lab.mounts += "\n9 1 0:9 / @/scratch rw - beegfs b rw";
+    lab.is_silent(&[
+        "srun IMAGE --stage-to-scratch=@/pfs/data --container-mounts=@/scratch/7/data:/d true",
     ]);
 }
 

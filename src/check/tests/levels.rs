@@ -42,6 +42,15 @@ fn a_submission_from_inside_a_container_is_never_refused() {
 }
 
 #[test]
+fn a_variable_counts_as_its_option_does() {
+    Lab::new().with("SLURM_CLUSTERS", "other").finds(
+        "warning",
+        "write-to-read-only",
+        &[(REFUSED, "")],
+    );
+}
+
+#[test]
 fn a_flood_of_warnings_is_cut_short() {
     let script: String = (0..100).map(|number| format!("touch @/datasets/{number}\n")).collect();
     let said = Lab::new().says(&script);

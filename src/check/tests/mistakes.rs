@@ -22,8 +22,11 @@ fn a_write_that_is_sure_to_fail_is_refused() {
                 "--container-save=@/pfs/home/i.sqsh",
             ),
             ("salloc --stage-out=out:@/datasets/r", "--stage-out=out:@/pfs/home/r"),
-            ("srun --prune-checkpoints=@/datasets/mnist:2 true", "--prune-checkpoints="),
+            ("srun --prune-checkpoints=@/datasets/mnist:2 true", "own files on a writable volume"),
             ("srun python t.py --output-dir @/datasets/run", "--output-dir @/pfs/home/run"),
+            ("srun t --save @/datasets/run --launcher srun", "--save"),
+            ("srun t --trainer.callbacks.dirpath=@/datasets/run", "dirpath="),
+            ("#SBATCH -o @/datasets/logs/%x/%j.out\n", "@/datasets/logs/job.sh/"),
             ("srun -n1 true : -n1 t --save=@/datasets/run", "--save="),
             (
                 "srun IMAGE --container-mounts=@/datasets/mnist:/out t --save /out/x",
@@ -45,7 +48,7 @@ fn a_write_that_is_sure_to_fail_is_refused() {
 #[test]
 fn a_write_that_is_only_likely_is_a_warning() {
     Lab::new().finds("warning", "write-to-read-only", &[
-        ("OUT=@/datasets/run-$SLURM_JOB_ID\nsrun t \\\n --save $OUT", "job.sh:3: --save @/datasets/run-%j"),
+        ("OUT=@/datasets/run-$SLURM_JOB_ID\nsrun t \\\n --save $OUT", "job.sh:3: --save @/datasets/run-${SLURM_JOB_ID} writes"),
         ("cd @/datasets\ndate > stamp", "job.sh:3: > stamp"),
         ("\nmkdir -p @/datasets/new", "mkdir @/datasets/new"),
         ("\nsrun -o @/datasets/log-$(date +%s) t", "@/datasets/log-…"),
@@ -54,7 +57,9 @@ fn a_write_that_is_only_likely_is_a_warning() {
         ("srun bash -c t␣--save␣@/datasets/a", "--save @/datasets/a"),
         ("srun -D @/datasets t --save out", "really @/datasets/out"),
         ("srun touch @/datasets/a", "touch"),
-("srun t data.dirpath=@/datasets/mnist", "data.dirpath="),
+        ("srun t datamodule.save_dir=@/datasets/mnist", "datamodule.save_dir="),
+        ("srun t --corpus.dirpath @/datasets/mnist", "--corpus.dirpath"),
+        ("\nrm -r @/datasets/cache", "hint: nothing there can be moved or deleted"),
         ("srun -M other t --save @/datasets/a", "--save"),
     ]);
 }
@@ -73,7 +78,7 @@ fn a_mount_list_that_pyxis_fails_on_is_refused() {
         &[("E=\nsrun IMAGE --container-mounts=@/pfs,$E true", "empty entry")],
     );
     lab.with("PYXIS_CONTAINER_MOUNTS", "data:/data").finds(
-        "error",
+        "warning",
         "bad-mount-list",
         &[("srun IMAGE true", "./data:/data")],
     );
@@ -130,7 +135,7 @@ fn what_may_yet_appear_is_a_warning() {
             ("salloc IMAGE --container-mounts=@/pfs/later", "does not exist"),
             ("srun IMAGE --container-name=c --container-mounts=@/pfs/later true", "does not exist"),
             (
-                "python a.py\nA=(IMAGE --container-mounts @/pfs/dta:/d); srun \"${A[*]}\" t",
+                "python a.py\nA=( IMAGE --container-mounts @/pfs/dta:/d); srun \"${A[*]}\" t",
                 "job.sh:3",
             ),
         ],
@@ -160,6 +165,11 @@ fn a_path_that_no_mount_passes_in_gets_the_flag_to_add() {
                 "srun IMAGE --container-mounts=@/datasets:/d t @/common/mnist",
                 "the container has it at /d/mnist",
             ),
+            (
+                "srun IMAGE t --save @/datasets/x",
+                "such as --save @/pfs/home/x, with @/pfs/home among",
+            ),
+            ("srun IMAGE t @/pfs/data --config @/pfs/home/docker", "@/pfs/data:@/pfs/data"),
             ("srun IMAGE --container-workdir=@/pfs/out t", "--container-workdir=@/pfs/out is not"),
             ("srun IMAGE --no-container-mount-home @/pfs/home/t", "@/pfs/home:@/pfs/home"),
             ("#SBATCH IMAGE\nt --data $SSTAGE_DIR/d", "$SSTAGE_DIR:$SSTAGE_DIR"),
@@ -168,6 +178,18 @@ fn a_path_that_no_mount_passes_in_gets_the_flag_to_add() {
                 "=@/pfs/out,@/pfs/data:",
             ),
         ],
+    );
+}
+
+#[test]
+fn a_volume_below_a_directory_that_images_fill_must_be_passed_in_too() {
+    let mut lab = Lab::new();
+    lab.config =
+        lab.config.replace("volume = [", "volume = [{ path = '/opt/projects', kind = 'pfs' },");
+    lab.finds(
+        "warning",
+        "path-not-mounted",
+        &[("srun IMAGE /opt/bin/t /opt/projects/a", "/opt/projects/a")],
     );
 }
 
@@ -224,6 +246,7 @@ fn a_directive_that_loses_its_meaning_is_pointed_out() {
         "unexpanded-directive",
         &[
             ("#SBATCH -o ~/$USER-${SLURM_JOB_ID}.log\n", "write --output=@/pfs/home/alice-%j.log"),
+            ("#SBATCH -o ~/run~1/$USERNAME\n", "@/pfs/home/run~1/$USERNAME"),
             (
                 "#SBATCH IMAGE --container-mounts=@/pfs/$X:/x\n",
                 "sbatch --container-mounts=\"@/pfs/$X:/x\"",
@@ -245,6 +268,9 @@ fn what_only_one_node_has_is_pointed_out() {
         "node-local-output",
         &[
             ("sbatch -o @/tmp/log job.sh", "--output=@/pfs/home/log"),
+            ("srun IMAGE t --save @/tmp/a", "with @/pfs/home among the mounts"),
+            ("\nt --save @/tmp/$SLURM_JOB_ID", "such as --save @/pfs/home/${SLURM_JOB_ID}"),
+            ("A=@/tmp/a\nfor i in 1 2; do srun t --load $A --save $A; ls $A; done", "job.sh:3"),
             ("srun -o @/nvme/log-%t true", "other nodes cannot see"),
             ("\nt --save $SLURM_TMPDIR/ckpt/a", "add --stage-out=ckpt:@/pfs/home/results-%j"),
             (
@@ -289,6 +315,9 @@ fn mounts_offered_for_apptainer_are_checked_the_same_way() {
         format!("srun --container-mounts={list} apptainer exec --nv @/pfs/i.sif {command}")
     };
     lab.is_silent(&[&with("@/pfs/out:/out", "t --save /out/a")]);
+    lab.is_silent(&["srun --container-mounts=@/pfs/out:@/datasets ./tool.sif --save @/datasets/x"]);
+    let pull = "srun --container-mounts=@/pfs/new:/out apptainer pull i.sif docker://x";
+    lab.finds("warning", "missing-mount-source", &[(pull, "does not exist")]);
     lab.finds("error", "missing-mount-source", &[(&with("@/pfs/ou:/out", "t"), "@/pfs/out:/out")]);
     lab.finds("error", "bad-mount-list", &[(&with("tmpfs:/t", "t"), "Apptainer cannot bind")]);
     lab.finds(

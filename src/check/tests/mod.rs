@@ -88,7 +88,7 @@ impl Lab {
 
     /// What the user reads. A text with several lines is a script, and `IMAGE` stands for a good one.
     fn says(&self, text: &str) -> String {
-        let text = text.replace("IMAGE", "--container-image=@/pfs/image.sqsh");
+        let text = text.replace(" IMAGE", " --container-image=@/pfs/image.sqsh");
         let is_script = text.contains('\n');
         self.write(
             "@/pfs/home/job.sh",
