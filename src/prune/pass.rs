@@ -251,14 +251,14 @@ impl<'a> Pass<'a> {
         let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
         let restorable = !self.config.prune.grace.0.is_zero();
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
-        match self.through_trash(run, from.as_fd(), origin, plan, verdict) {
+        match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable) {
             // Even a trash that is emptied at once takes a directory.
             Err(problem) if !restorable && is_full(&problem) => {
                 for member in &verdict.members {
                     crate::remove::tree(from.as_fd(), member)?;
                 }
             }
-            outcome => outcome?,
+            moved => moved??,
         }
         let verb = if restorable { "trashed" } else { "deleted" };
         log_removal(
@@ -270,7 +270,8 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// `from` is open on `origin`, which holds the verdict's members.
+    /// `from` is open on `origin`, which holds the verdict's members. The inner error is that of
+    /// deleting them once they have moved; what stays is marked, for the next prune to finish.
     fn through_trash(
         &mut self,
         run: &File,
@@ -278,8 +279,8 @@ impl<'a> Pass<'a> {
         origin: &Path,
         plan: &Plan,
         verdict: &Verdict,
-    ) -> Result<()> {
-        let restorable = !self.config.prune.grace.0.is_zero();
+        restorable: bool,
+    ) -> Result<Result<()>> {
         // Another pass may remove the trash while it is still empty.
         let mut tries = 0..5;
         loop {
@@ -295,12 +296,8 @@ impl<'a> Pass<'a> {
                 reason: verdict.reason.to_string(),
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
-            let outcome = Item::put(&trash, from, record, restorable).map(|item| {
-                // What stays of it is marked as doomed, for the next prune to finish.
-                if !restorable && let Err(problem) = item.delete() {
-                    log::warn!("{problem}");
-                }
-            });
+            let outcome = Item::put(&trash, from, record, restorable)
+                .map(|item| if restorable { Ok(()) } else { item.delete() });
             trash.vanish_if_empty();
             if let Err(problem) = noted {
                 log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));

@@ -126,3 +126,16 @@ fn an_abandoned_item_goes_only_if_it_is_bare() {
         "2-0123456789abcdef 2-0123456789abcdef/text\n"
     );
 }
+
+#[test]
+fn a_save_that_cannot_be_deleted_is_an_error_and_a_later_prune_finishes_it() {
+    let site = Site::with("hf r 1 2");
+    site.configure("grace = '0'");
+    // A mount point cannot be unlinked, but the directory that holds it can be moved.
+    let busy = "r/checkpoint-1/optimizer.pt";
+    let prune = r#""$SSTAGE" --config "$SITE/sstage.toml" prune r --keep 1"#;
+    let said = site.exits(1, &format!("unshare -m sh -ec 'mount --bind {busy} {busy}; {prune}'"));
+    says(&said, "optimizer.pt");
+    site.sh("sstage prune r --keep 1");
+    assert_eq!(site.sh("find . -name optimizer.pt"), "./r/checkpoint-2/optimizer.pt\n");
+}
