@@ -138,7 +138,7 @@ impl<'a> Watch<'a> {
             if sent.replace(allowance) != Some(allowance) {
                 worker.channel.send(&allowance);
             }
-            match worker.channel.receive(POLL) {
+            let has_moved = match worker.channel.receive(POLL) {
                 Received::Message(Report::Done(result)) => {
                     self.claim.written = self.used;
                     return result;
@@ -149,19 +149,15 @@ impl<'a> Watch<'a> {
                     if was_short {
                         self.extend_reservation()?;
                     }
-                    if std::mem::replace(&mut activity, beat.activity) != beat.activity || was_short
-                    {
-                        stalled = Duration::ZERO;
-                        self.tick_if_due()?;
-                        continue;
-                    }
+                    std::mem::replace(&mut activity, beat.activity) != beat.activity || was_short
                 }
-                Received::Nothing => {}
+                Received::Nothing => false,
                 Received::Closed => return Err(interrupted("the copier was killed")),
-            }
+            };
             self.tick_if_due()?;
             let limit = self.node.config.scratch.stall_timeout;
-            stalled += turn.elapsed().min(LONGEST_TURN);
+            stalled =
+                if has_moved { Duration::ZERO } else { stalled + turn.elapsed().min(LONGEST_TURN) };
             if stalled > limit.0 {
                 return Err(Problem::new(format!("no progress for {limit} while {}", errand.doing))
                     .hint("the volume seems to hang: see `sstage volumes`, and submit the job again when it answers"));
