@@ -184,7 +184,8 @@ fn absent(
 ) -> Option<Found> {
     let name = shown(path);
     let found = match scope.site.presence(path) {
-        Presence::There if !is_closed => return None,
+        Presence::Unknown => return None,
+        Presence::There | Presence::Forbidden if !is_closed => return None,
         // Asked first, as the search for a near name reads a directory.
         _ if may_be_made(scope, path) => return None,
         Presence::Missing(first) => {
@@ -203,11 +204,10 @@ fn absent(
             let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
             Found::new(format!("{what} {name} does not exist{place}"), hint)
         }
-        Presence::There | Presence::Forbidden if is_closed => Found::new(
+        Presence::There | Presence::Forbidden => Found::new(
             format!("you may not read {what} {name}"),
             format!("ask its owner for access; `namei -l {name}` shows where it stops"),
         ),
-        _ => return None,
     };
     Some(waiting(scope, found))
 }
