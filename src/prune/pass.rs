@@ -148,7 +148,7 @@ impl<'a> Pass<'a> {
         for mut plan in self.plans(&survey) {
             if plan.removals().next().is_some() {
                 match self.spare_if_named(&mut plan) {
-                    Ok(()) if !dry_run => report.errors.extend(self.prune(&mut plan).err()),
+                    Ok(()) if !dry_run => report.errors.extend(self.prune(&mut plan)),
                     Ok(()) => {}
                     Err(problem) => lookup_failure = Some(problem),
                 }
@@ -206,17 +206,18 @@ impl<'a> Pass<'a> {
     }
 
     /// Leaves `plan` saying what happened.
-    fn prune(&mut self, plan: &mut Plan) -> Result<()> {
-        let mut removed = BTreeSet::new();
+    fn prune(&mut self, plan: &mut Plan) -> Vec<Problem> {
+        let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
             for verdict in plan.removals() {
-                self.remove(&dir, plan, verdict)?;
+                problems.extend(self.remove(&dir, plan, verdict)?.err());
                 removed.insert(verdict.name.clone());
             }
             Ok(())
         });
         plan.spare(&Reason::Stopped, |verdict| !removed.contains(&verdict.name));
-        outcome
+        problems.extend(outcome.err());
+        problems
     }
 
     /// Locks the run and reads it again, as much may have happened since the survey passed it.
@@ -244,34 +245,37 @@ impl<'a> Pass<'a> {
         self.spare_if_named(plan).map(|()| dir)
     }
 
-    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<()> {
+    /// The inner error is that of deleting a save that has left its run. What stays of it is marked,
+    /// for the next prune to finish.
+    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Result<()>> {
         let parent = plan.path.parent().filter(|_| plan.retire);
         let origin = parent.unwrap_or(&plan.path);
         let within = origin.strip_prefix(&self.path).unwrap_or(origin);
         let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
         let restorable = !self.config.prune.grace.0.is_zero();
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
-        match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable) {
+        let deleted = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
+        {
             // Even a trash that is emptied at once takes a directory.
             Err(problem) if !restorable && is_full(&problem) => {
                 for member in &verdict.members {
                     crate::remove::tree(from.as_fd(), member)?;
                 }
+                Ok(())
             }
-            moved => moved??,
-        }
-        let verb = if restorable { "trashed" } else { "deleted" };
+            moved => moved?,
+        };
+        let verb = if restorable || deleted.is_err() { "trashed" } else { "deleted" };
         log_removal(
             verb,
             &origin.join(&verdict.name),
             verdict.bytes.unwrap_or(0),
             &verdict.reason.to_string(),
         );
-        Ok(())
+        Ok(deleted)
     }
 
-    /// `from` is open on `origin`, which holds the verdict's members. The inner error is that of
-    /// deleting them once they have moved; what stays is marked, for the next prune to finish.
+    /// `from` is open on `origin`, which holds the verdict's members.
     fn through_trash(
         &mut self,
         run: &File,

@@ -129,13 +129,14 @@ fn an_abandoned_item_goes_only_if_it_is_bare() {
 
 #[test]
 fn a_save_that_cannot_be_deleted_is_an_error_and_a_later_prune_finishes_it() {
-    let site = Site::with("hf r 1 2");
+    let site = Site::with("hf r 1 2 3");
     site.configure("grace = '0'");
     // A mount point cannot be unlinked, but the directory that holds it can be moved.
     let busy = "r/checkpoint-1/optimizer.pt";
     let prune = r#""$SSTAGE" --config "$SITE/sstage.toml" prune r --keep 1"#;
     let said = site.exits(1, &format!("unshare -m sh -ec 'mount --bind {busy} {busy}; {prune}'"));
     says(&said, "optimizer.pt");
+    assert_eq!(site.sh("ls r"), "checkpoint-3\n");
     site.sh("sstage prune r --keep 1");
-    assert_eq!(site.sh("find . -name optimizer.pt"), "./r/checkpoint-2/optimizer.pt\n");
+    assert_eq!(site.sh("find . -name optimizer.pt"), "./r/checkpoint-3/optimizer.pt\n");
 }
