@@ -1,5 +1,6 @@
 //! The child process that makes the checks, so that no volume can hang the client.
 
+use std::os::fd::AsFd;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
@@ -24,7 +25,9 @@ pub struct Checker {
 impl Checker {
     pub fn start(submission: &Submission) -> Result<Self> {
         let program = slurm::installed().command();
-        let (reports, far) = Channel::pair()?;
+        let (near, far) = Channel::pair()?;
+        // A copy is never descriptor 1 or 2, where a client without those would print into it.
+        let reports = near.as_fd().try_clone_to_owned().on("run", &program)?.into();
         let input =
             command::memory_file_with(submission.encode().as_bytes()).on("run", &program)?;
         let mut command = command::clean(&program);

@@ -6,20 +6,23 @@ use super::text::{JOB_ID, UNKNOWN, among};
 use crate::config::Config;
 use crate::request::TMP_DIR;
 
+const QUOTES: [char; 2] = ['"', '\''];
+
 pub fn of_job(submission: &Submission, config: &Config) -> Variables {
     let options = &submission.options;
     let list = options.get("export").unwrap_or("ALL");
+    let items = || list.split(',').map(|item| item.trim_matches(QUOTES));
     let exports_all =
-        list.split(',').any(|item| item.eq_ignore_ascii_case("all")) && !options.has("export-file");
-    let is_passed = |name: &str| {
-        exports_all || among(name, "HOME USER") || list.split(',').any(|item| item == name)
-    };
+        items().any(|item| item.eq_ignore_ascii_case("all")) && !options.has("export-file");
+    let is_passed =
+        |name: &str| exports_all || among(name, "HOME USER") || items().any(|item| item == name);
     let passed = (submission.environment.iter().map(|(name, value)| (&**name, &**value)))
         .filter(|(name, _)| !name.starts_with("SLURM") && is_passed(name));
-    // Between quotes a comma is part of a value.
-    let has_quotes = list.contains(['"', '\'']);
-    let assigned = (list.split(',').filter_map(|item| item.split_once('=')))
-        .map(|(name, value)| (name, if has_quotes { UNKNOWN } else { value }));
+    let assigned = items().filter_map(|item| item.split_once('=')).map(|(name, value)| {
+        // srun and sbatch differ in which of two values wins, and between quotes a comma is text.
+        let is_disputed = exports_all && submission.variable(name).is_some_and(|own| own != value);
+        (name, if is_disputed || list.contains(QUOTES) { UNKNOWN } else { value })
+    });
 
     let id = submission.variable("SLURM_JOB_ID").filter(|_| submission.is_step()).unwrap_or(JOB_ID);
     let scratch = config.scratch.of_job(id).to_string_lossy().into_owned();

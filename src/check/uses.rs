@@ -112,9 +112,12 @@ pub fn of_command(words: &[String]) -> Vec<Use> {
     }
     let of_tool = of_file_tool(name, arguments);
     let changes_view = |word: &String| of_tool.is_none() && among(last_name(word), OTHER_VIEWS);
-    let words = words.split_inclusive(changes_view).next().unwrap_or_default();
+    let change = words.iter().position(changes_view);
+    let words = change.map_or(words, |at| &words[..=at]);
     let mut uses = of_tool.unwrap_or_else(|| of_flags(&words[1..]));
     uses.retain(|found| !found.path.is_empty());
+    // A launcher may hand its earlier flags to the container too.
+    uses.iter_mut().for_each(|found| found.is_sure &= change.is_none());
     let values =
         words.iter().filter(|word| !word.contains(char::is_whitespace) && !word.contains("://"));
     let paths = values

@@ -138,6 +138,7 @@ fn a_scripts_warnings_follow_the_jobs_id_unless_that_would_hide_either() {
     let alice = cluster.alice();
     alice.run("sbatch --hold --wrap 'cp a /common' 2>said").ok().never_says("sstage");
     alice.run("cat said").ok().says("cp to /common");
+    alice.run("sbatch --hold --wrap 'cp a /common' >&-").ok().says("cp to /common");
     alice.run(r#"script -qec "sbatch --hold --wrap 'cp a /common'" /dev/null >terminal"#).ok();
     alice.run("head -1 terminal").ok().says("Submitted batch job");
     alice.run("cat terminal").ok().says("cp to /common");

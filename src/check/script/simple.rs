@@ -120,6 +120,7 @@ impl Shell<'_> {
             ["source" | ".", file, ..] if !among(last_name(file), TOOL_SETUP) => {
                 self.edit().forget_all()
             }
+            ["source" | "." | "module" | "ml", ..] => self.edit().has_loaded_tools = true,
             ["eval", text @ ..] => self.eval(&text.join(" ")),
             [name, ..] if among(name, QUESTIONS) || !is_known(name) => return Status::Unknown,
             _ => {}

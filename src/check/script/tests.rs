@@ -42,7 +42,7 @@ fn plain_variables_are_followed() {
             &["/w/sub:/w/sub/x/y|/home/a/z|--a=~/z"],
         ),
         ("run 20240101120000>stamp", &["20240101120000"]),
-        ("E=; run \"${E:-}\" \"${NEVER:-}\"", &["|?"]),
+        ("E=; run a${NEW:-}; module load x; run a${E:-} a${NEW:-}", &["a", "a|a?"]),
         ("A=a\\\nb; run $A \\\n  \"c \\\nd\"", &["ab|c d"]),
         ("A=1 true; A=2 run $A; (B=1); B=2 | cat; run $B", &["?", "?"]),
     ]);

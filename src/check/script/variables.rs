@@ -29,6 +29,8 @@ pub struct Variables {
     complete: bool,
     /// Code that we have not read may have changed the environment.
     is_environment_stale: bool,
+    /// A module or a tool's setup has run. It leaves the job's settings alone, but may add names.
+    pub has_loaded_tools: bool,
 }
 
 impl Variable {
@@ -135,6 +137,7 @@ impl Variables {
             }
         }
         self.complete &= other.complete;
+        self.has_loaded_tools |= other.has_loaded_tools;
         self.is_environment_stale |= other.is_environment_stale;
     }
 

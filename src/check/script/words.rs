@@ -151,8 +151,10 @@ impl Shell<'_> {
                         self.assign(name, vec![value.clone()]);
                         Some(vec![value])
                     }
-                    // `${NAME:-}` only quiets `set -u`, and says no more than `$NAME` does.
-                    (Some(false), _, word::Parameter::Named(_)) if default.is_empty() => {
+                    // `${NAME:-}` may only be there to quiet `set -u`.
+                    (Some(false), _, word::Parameter::Named(_))
+                        if default.is_empty() && self.variables.has_loaded_tools =>
+                    {
                         self.lookup(parameter)
                     }
                     (Some(false), ..) => return self.add_word(default, quoted, fields),

@@ -154,6 +154,11 @@ fn pyxiss_variables_count_as_the_node_gets_them() {
         "missing-image",
         &[("srun --export=ALL,A=1 true", ""), ("srun --export=PYXIS_CONTAINER_IMAGE true", "")],
     );
+    let good = Lab::new().with("PYXIS_CONTAINER_IMAGE", "@/pfs/image.sqsh");
+    good.with("PYXIS_CONTAINER_MOUNTS", "@/pfs/out:@/datasets").is_silent(&[
+        "srun --export=ALL,PYXIS_CONTAINER_IMAGE=@/pfs/gone.sqsh true",
+        "srun --export=\"ALL\" t --save @/datasets/x",
+    ]);
     Lab::new().is_silent(&[
         "srun --export=ALL,PYXIS_CONTAINER_IMAGE=i,PYXIS_CONTAINER_MOUNTS=@/pfs/out:@/datasets t --save @/datasets/x",
         "module load data\nsrun IMAGE --container-mounts=${DATA_DIR:-}:/data true",
