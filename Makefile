@@ -4,7 +4,7 @@
 # make demo       run a job on a throwaway cluster (DATA=DIR stages your own data)
 # make demo-shell get a prompt in that cluster
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
-# make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1; PUBLISH=1 updates the docs)
+# make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1

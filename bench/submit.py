@@ -1,4 +1,4 @@
-"""Times submissions inside a throwaway cluster, and prints each case's medians as JSON."""
+"""Times submissions inside a throwaway cluster, and prints each script's medians as JSON."""
 
 import json
 import os
@@ -8,38 +8,47 @@ import sys
 import time
 from pathlib import Path
 
-HEAD = """#!/bin/bash
+DIRECTIVES = """#!/bin/bash
 #SBATCH --nodes=2 --output=/pfs/alice/%x-%j.out
-#SBATCH --stage-to-scratch=/common/set
 """
-STAGE = """: "${DATA:=/common/set}"
-OUT=/pfs/alice/runs/$SLURM_JOB_ID/stage-@
-MOUNTS=(--container-mounts "$DATA:/data:ro,/pfs/alice:/pfs/alice")
-export HF_HOME=/pfs/alice/hf
-mkdir -p "$OUT"
-if [ -d "$OUT/last" ]; then
-    RESUME="--load $OUT/last"
-fi
-srun --container-image=/pfs/image.sqsh "${MOUNTS[@]}" \\
-    bash -c "python train.py --data /data --save $OUT $RESUME" 2>&1 | tee "$OUT/train.log"
-"""
+STAGING = "#SBATCH --stage-to-scratch=/common/set\n"
 
 
-def milliseconds(arguments: list[str], environment: dict[str, str]) -> float:
+def milliseconds(arguments: list[str], variables: dict[str, str], errors: int) -> float:
+    environment = {**os.environ, **variables}
     began = time.monotonic()
-    done = subprocess.run(
-        ["sbatch", "--test-only", *arguments],
+    subprocess.run(
+        ["sbatch", "--hold", *arguments],
         env=environment,
         check=True,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=errors,
     )
-    taken = time.monotonic() - began
-    if b"sstage" in done.stderr:
-        sys.exit(done.stderr.decode())
-    return taken * 1000
+    return (time.monotonic() - began) * 1000
+
+
+def medians(body: bytes, turns: int) -> list[float]:
+    """With no plugin, the checks off, the checks on, and those with `2>&1`."""
+    Path("job.sh").write_bytes((DIRECTIVES + STAGING).encode() + body)
+    Path("bare.sh").write_bytes(DIRECTIVES.encode() + body)
+    entrants = [
+        (["bare.sh"], {"SLURM_CONF": "/pfs/alice/bare.conf"}, subprocess.PIPE),
+        (["--storage-checks=off", "job.sh"], {}, subprocess.PIPE),
+        (["job.sh"], {}, subprocess.PIPE),
+        (["job.sh"], {}, subprocess.STDOUT),
+    ]
+    said = subprocess.check_output(
+        ["sbatch", "--hold", "job.sh"], stderr=subprocess.STDOUT
+    )
+    if b"gave up" in said or b"was not checked" in said:
+        sys.exit(said.decode())
+    taken = [[milliseconds(*one) for one in entrants] for _ in range(turns)]
+    subprocess.run(["scancel", "--me"], check=True)
+    return list(map(statistics.median, zip(*taken)))
 
 
 def main() -> None:
+    """Standard input gives each script's body and number of turns."""
     os.chdir("/pfs/alice")
     Path("/common/set").mkdir()
     Path("/pfs/image.sqsh").touch()
@@ -50,24 +59,8 @@ def main() -> None:
         .read_text()
         .replace("/etc/slurm/plugstack.conf", "/dev/null")
     )
-    results = {}
-    for stages in (0, 10, 100):
-        body = "".join(STAGE.replace("stage-@", f"stage-{n}") for n in range(stages))
-        Path("job.sh").write_text(HEAD + body)
-        Path("bare.sh").write_text(HEAD.replace("#SBATCH --stage", "# --stage") + body)
-        entrants = [
-            (["bare.sh"], {**os.environ, "SLURM_CONF": "/pfs/alice/bare.conf"}),
-            (["--storage-checks=off", "job.sh"], dict(os.environ)),
-            (["job.sh"], dict(os.environ)),
-        ]
-        rounds = [
-            [milliseconds(*one) for one in entrants] for _ in range(int(sys.argv[1]))
-        ]
-        lines = (HEAD + body).count("\n")
-        results[f"{lines} lines, {stages} sruns"] = list(
-            map(statistics.median, zip(*rounds))
-        )
-    print(json.dumps(results))
+    cases = json.load(sys.stdin)
+    print(json.dumps([medians(body.encode(), turns) for body, turns in cases]))
 
 
 main()

@@ -128,7 +128,7 @@ pub fn option_of_any_plugin(name: &CStr) -> Option<std::ffi::OsString> {
 /// Sets or unsets a variable of sbatch, salloc or srun, from where it reaches the job.
 pub fn set_client_variable(name: impl AsRef<OsStr>, value: Option<&OsStr>) {
     // SAFETY: clients change their variables from this thread at this point too. The only other
-    // threads, those of a recent srun's or salloc's connection manager, have no work yet.
+    // threads, those that srun and salloc start from 26.05 on, have no work yet.
     unsafe {
         match value {
             Some(value) => std::env::set_var(name, value),
