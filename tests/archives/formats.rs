@@ -32,8 +32,14 @@ fn a_tar_unpacks_to_the_tree_it_was_made_from_whatever_its_name() {
 #[test]
 fn a_zip_unpacks_to_the_tree_it_was_made_from() {
     let here = Workspace::after(TREE);
-    for flags in ["-1", "-0", "-1 -fz", "-1 -fd"] {
-        here.run(&format!("rm -rf out a.zip; cd src; zip -qry {flags} ../a.zip ."));
+    for pack in [
+        "zip -qry -1 ../a.zip .",
+        "zip -qry -0 ../a.zip .",
+        "zip -qry -1 -fz ../a.zip .",
+        // Unless it is patched, Info-ZIP 3.0 cannot give a link a data descriptor.
+        "zip -qy ../a.zip link; zip -qry -1 -fd ../a.zip . -x link",
+    ] {
+        here.run(&format!("rm -rf out a.zip; cd src; {pack}"));
         here.run("sstage copy --extract a.zip out");
         here.assert_same("src", "out", "%m %Ts");
     }
