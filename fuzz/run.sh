@@ -12,7 +12,7 @@ command -v cargo-fuzz >/dev/null || cargo install --debug --locked --root "$buil
 # The product's own versions of its dependencies.
 [ Cargo.lock -nt ../Cargo.lock ] || cp ../Cargo.lock .
 # The parsers have no unsafe code for a sanitizer to watch, and without one stable Rust will do.
-options=(--dev --sanitizer none --target-dir "$build")
+options=(--release --debug-assertions --sanitizer none --target-dir "$build")
 cargo fuzz build "${options[@]}"
 # The stack that the checks have.
 ulimit -s 32768
