@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use nix::sys::statvfs::statvfs;
 use serde::Serialize;
 
 use super::Global;
 use super::copy::limited;
 use crate::config::Scratch;
 use crate::copy::{self, Excludes, Forecast, Options, Source};
-use crate::message::{Context, Result, bytes, counted, shown};
+use crate::message::{Result, bytes, counted, shown};
+use crate::node::{self, Dir};
 use crate::stored;
 use crate::volume::MountTable;
 
@@ -74,7 +74,7 @@ struct Room {
     root: PathBuf,
     /// Without the site's reserve.
     free_bytes: u64,
-    /// Within the site's limit for one job.
+    /// Without the reserve, and within the site's limit for one job.
     free_inodes: u64,
     fits: bool,
 }
@@ -127,12 +127,8 @@ impl Room {
         if !mounts.holding(&root).is_some_and(|mount| mount.is_local()) || !root.is_dir() {
             return Ok(None);
         }
-        let disk = statvfs(&root).on("measure", &root)?;
-        let reserve = scratch.reserve.of(disk.blocks() * disk.fragment_size());
-        let free_bytes = (disk.blocks_available() * disk.fragment_size()).saturating_sub(reserve);
-        // A file system that makes inodes as they are needed reports none.
-        let on_disk = if disk.files() == 0 { u64::MAX } else { disk.files_available() };
-        let free_inodes = on_disk.min(scratch.max_files);
+        let free = node::Scratch::free_in(&Dir::open(&root)?, scratch.reserve)?;
+        let (free_bytes, free_inodes) = (free.bytes, free.inodes.min(scratch.max_files));
         let fits = need.disk_bytes <= free_bytes && need.inodes <= free_inodes;
         Ok(Some(Self { root: scratch.root.to_path_buf(), free_bytes, free_inodes, fits }))
     }

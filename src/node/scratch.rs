@@ -232,7 +232,12 @@ impl Scratch {
 
     /// What users may still take, less `reserve` of the bytes and the same part of the inodes.
     pub fn free(&self, reserve: Share) -> Result<Room> {
-        let disk = fstatvfs(&self.root).on("measure", &self.root.path)?;
+        Self::free_in(&self.root, reserve)
+    }
+
+    /// As [`Scratch::free`], for a root that no job may have used yet.
+    pub fn free_in(root: &Dir, reserve: Share) -> Result<Room> {
+        let disk = fstatvfs(root).on("measure", &root.path)?;
         let capacity = disk.blocks() * disk.fragment_size();
         let part = reserve.of(capacity) as f64 / capacity.max(1) as f64;
         // A total of zero means that the file system sets no limit.

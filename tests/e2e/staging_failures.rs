@@ -299,3 +299,19 @@ fn a_required_plugin_refuses_and_fails_jobs_as_an_optional_one_does() {
     fails_with(&cluster, "--storage-checks=off --stage-to-scratch=/missing", "No such file");
     cluster.assert_clean();
 }
+
+#[test]
+fn plan_leaves_the_reserve_of_inodes_as_staging_does() {
+    let cluster = Cluster::builder()
+        .tmpfs_scratch("n1", "64M", 1000)
+        .config("scratch.reserve = '50%'")
+        .start();
+    let alice = cluster.alice();
+    alice.run("mkdir few many; touch few/{1..300} many/{1..700}").ok();
+    for (source, fits) in [("many", false), ("few", true)] {
+        let plan = alice.on("n1").run(&format!("sstage plan --json {source}"));
+        plan.ok().says(&format!(r#""fits":{fits}"#));
+        let job = alice.sbatch(&format!("-w n1 --stage-to-scratch={source}"), "true").wait();
+        job.is(if fits { "COMPLETED" } else { "FAILED" });
+    }
+}
