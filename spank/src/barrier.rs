@@ -116,13 +116,30 @@ impl Barrier {
 
     /// SPANK gives only their number, and the variables name all the job's.
     fn nodes_of(&self, step: u32) -> Result<String> {
-        let mut squeue = self.slurm_command("squeue");
-        squeue.args(["--noheader", "--format=%N"]).arg(format!("--steps={}.{step}", self.job));
-        let answer = command::run(&mut squeue, b"", Duration::from_secs(120))?;
-        let nodes = String::from_utf8_lossy(&answer.stdout).lines().next().map(str::to_owned);
-        nodes.ok_or_else(|| {
-            Problem::new("squeue did not name the step's nodes").hint("run the step again")
-        })
+        // Unlike squeue, scontrol asks the controller about this job alone.
+        let step = format!("{}.{step}", self.job);
+        let answer = self.ask("scontrol", &["--all", "--oneliner", "show", "step", &step])?;
+        let mut records: Vec<_> = answer.lines().filter(|l| l.starts_with("StepId=")).collect();
+        // One task of an array has the array's own id, which also selects the other tasks' steps.
+        if records.len() > 1 {
+            let job = format!("--jobs={}", self.job);
+            let tasks = self.ask("squeue", &["--noheader", "--array", "--format=%A %i", &job])?;
+            let own = tasks.lines().find_map(|line| line.strip_prefix(&format!("{} ", self.job)));
+            records.retain(|line| own.is_some_and(|id| line.starts_with(&format!("StepId={id}."))));
+        }
+        let mut fields = records.iter().flat_map(|record| record.split(' '));
+        fields.find_map(|field| field.strip_prefix("NodeList=")).map(str::to_owned).ok_or_else(
+            || {
+                Problem::new(format!("scontrol did not name the nodes of step {step}"))
+                    .hint("run the step again")
+            },
+        )
+    }
+
+    fn ask(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let limit = Duration::from_secs(120);
+        let answer = command::run(self.slurm_command(program).args(arguments), b"", limit)?;
+        Ok(String::from_utf8_lossy(&answer.stdout).into_owned())
     }
 
     /// With the job's environment, srun would start the job's container on every node.

@@ -228,3 +228,15 @@ fn a_forged_request_is_logged_and_removes_nothing() {
     }
     holds(&cluster, "run", "1 2");
 }
+
+#[test]
+fn a_live_job_in_a_hidden_partition_keeps_its_run() {
+    let hidden = "PartitionName=main Nodes=ALL Default=YES Hidden=YES";
+    let cluster = controller().setup(RULE).slurm_conf(hidden).start();
+    let alice = cluster.alice();
+    alice.run(&saving("hf all/named 1 2; hf all/free 1 2")).ok();
+    alice.sbatch("--hold", "echo all/named");
+    alice.sbatch("--prune-checkpoints=all:1", "true").wait().completed();
+    holds(&cluster, "all/named", "1 2");
+    holds(&cluster, "all/free", "2");
+}

@@ -301,6 +301,26 @@ fn a_required_plugin_refuses_and_fails_jobs_as_an_optional_one_does() {
 }
 
 #[test]
+fn a_step_in_a_hidden_partition_stages() {
+    let cluster = Cluster::builder()
+        .slurm_conf("PartitionName=main Nodes=ALL Default=YES Hidden=YES")
+        .start();
+    let alice = cluster.alice();
+    // Without the job's count of nodes, sstage must ask Slurm, as for a step on a part of them.
+    let script = "unset SLURM_JOB_NUM_NODES
+        srun -N2 --stage-to-scratch=/etc/hosts sh -c 'ls $SSTAGE_DIR'";
+    alice.sbatch("-N2", script).wait().completed().says("hosts\nhosts");
+
+    // An array's last task has the array's own id, which also selects the other tasks' steps.
+    let script = format!(
+        r#"if [ $SLURM_ARRAY_TASK_ID = 1 ]; then exec srun -N1 sh -c 'touch began; sleep 999'; fi
+        until test -e began; do sleep 0.1; done; {script}; scancel $SLURM_JOB_ID"#
+    );
+    alice.sbatch("-N2 --array=1-2 -o task-%a.log", &script);
+    alice.eventually("test $(grep -cx hosts task-2.log) = 2");
+}
+
+#[test]
 fn plan_leaves_the_reserve_of_inodes_as_staging_does() {
     let cluster = Cluster::builder()
         .tmpfs_scratch("n1", "64M", 1000)
