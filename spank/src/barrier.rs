@@ -6,18 +6,28 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use sstage::message::{Context, Problem, Result};
+use sstage::message::{Context, Problem, Result, shown};
 use sstage::request::{JobNames, Request};
 use sstage::stored::{self, Format};
 use sstage::sys::command;
 
-use crate::carry;
+use crate::{carry, slurm};
 
 const OPTIONS: &str = "--overlap --ntasks-per-node=1 --cpus-per-task=1 --mem=0 --gres=none --mpi=none \
-    --chdir=/ --kill-on-bad-exit=1 --wait=0 --quiet --disable-status --job-name=sstage /bin/true";
+    --chdir=/ --kill-on-bad-exit=1 --wait=0 --quiet --disable-status --job-name=sstage";
+
+/// The step's SSTAGE_DIR. The plugin of every release replaces it, or unsets it where sstage is
+/// switched off, so a task that still has it runs on a node without the plugin.
+const UNTOUCHED: &str = "untouched";
+/// A task that fails waits first, since srun drops the output that is on its way when it kills a step.
+const REPORT: &str = r#"case $SSTAGE_DIR in
+    "") echo "off $SLURMD_NODENAME" ;;
+    "$0") echo "absent $SLURMD_NODENAME"; sleep 1; exit 1 ;;
+esac"#;
+const MOST_NODES_NAMED: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Nodes {
@@ -96,9 +106,8 @@ impl Barrier {
         ]);
         srun.args(node_list.map(|list| format!("--nodelist={list}")))
             .args(OPTIONS.split_whitespace());
-        if !srun.stdin(Stdio::null()).stdout(Stdio::null()).status().doing("run srun")?.success() {
-            return Err(Problem::new("not every node got the job's data, so nothing was started"));
-        }
+        srun.args(["/bin/sh", "-c", REPORT, UNTOUCHED]).env("SSTAGE_DIR", UNTOUCHED);
+        judge(&srun.stdin(Stdio::null()).stderr(Stdio::inherit()).output().doing("run srun")?)?;
         // Without the line, the next step only passes the barrier again.
         if let Some(mut list) =
             list.and_then(|list| File::options().append(true).create(true).open(list).ok())
@@ -152,6 +161,30 @@ impl Barrier {
         command.envs(self.environment.clone());
         command
     }
+}
+
+fn judge(step: &Output) -> Result<()> {
+    let reports = String::from_utf8_lossy(&step.stdout);
+    let nodes = |report: &str| {
+        let mut names: Vec<_> = reports.lines().filter_map(|l| l.strip_prefix(report)).collect();
+        names.sort_unstable();
+        let more = if names.len() > MOST_NODES_NAMED { " and others" } else { "" };
+        names.truncate(MOST_NODES_NAMED);
+        (!names.is_empty()).then(|| format!("{}{more}", shown(&names.join(", "))))
+    };
+    if let Some(nodes) = nodes("absent ") {
+        let cause = format!("the sstage plugin is not loaded on {nodes}, so nothing was started");
+        return Err(Problem::new(cause)
+            .hint("an admin must run `sstage doctor` there; until then, avoid it with --exclude"));
+    }
+    if !step.status.success() {
+        return Err(Problem::new("not every node got the job's data, so nothing was started"));
+    }
+    if let Some(nodes) = nodes("off ") {
+        let cause = format!("sstage is switched off on {nodes}, and staged nothing there");
+        slurm::say(&Problem::new(cause).as_warning());
+    }
+    Ok(())
 }
 
 /// A list of barriers for salloc's shell, which has no scratch. It lives as long as salloc.

@@ -300,6 +300,34 @@ fn a_required_plugin_refuses_and_fails_jobs_as_an_optional_one_does() {
     cluster.assert_clean();
 }
 
+/// Hides `file` from n2 alone behind one that holds `text`.
+fn replace_on_n2(cluster: &Cluster, file: &str, text: &str) {
+    let script = format!("echo '{text}' >/run/own; mount --bind /run/own /etc/slurm/{file}");
+    cluster.node("n2").run(&script).ok();
+    cluster.restart_slurmd("n2");
+}
+
+#[test]
+fn a_node_without_the_plugin_fails_the_job_and_is_named() {
+    let cluster = Cluster::start();
+    replace_on_n2(&cluster, "plugstack.conf", "");
+    let alice = cluster.alice();
+    let (options, cause) = ("-N2 --stage-to-scratch=/etc/hosts", "not loaded on n2");
+    alice.run(&format!("srun {options} {SCRIPT}")).exits(1).says(cause).never_says("script ran");
+    let job = alice.sbatch(options, SCRIPT).wait().failed();
+    job.says(cause).says("sstage doctor").never_says("script ran");
+    alice.run(&format!("srun -N2 {SCRIPT}")).ok().never_says("sstage");
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_node_where_sstage_is_switched_off_only_warns() {
+    let cluster = Cluster::builder().config("enabled = true").start();
+    replace_on_n2(&cluster, "sstage.toml", "enabled = false");
+    let ran = cluster.alice().run(&format!("srun -N2 --stage-to-scratch=/etc/hosts {SCRIPT}"));
+    ran.ok().says("warning: sstage is switched off on n2").says("script ran");
+}
+
 #[test]
 fn a_step_in_a_hidden_partition_stages() {
     let cluster = Cluster::builder()
