@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 
 use crate::check::{self, Client, Submission};
 use crate::config::Config;
-use crate::container::{apptainer, mounts};
+use crate::container::{Calls, apptainer, mounts};
 use crate::message::Problem;
 use crate::prune::name;
 use crate::request::{Fields, JobNames, JobOption, Place, Request};
@@ -72,6 +72,7 @@ pub fn mount_table(input: &[u8]) {
 pub fn script(input: &[u8]) {
     const SITE: &str = r#"volume = [{ path = "/datasets", kind = "dataset" }]"#;
     const MOUNTS: &[u8] = b"1 0 0:1 / / rw - ext4 disk rw\n2 1 0:2 / /datasets ro - nfs4 host rw";
+    Calls::find(&[], &String::from_utf8_lossy(input));
     let text = [b"#!/bin/bash\n", input].concat();
     let file = crate::sys::command::memory_file_with(&text).expect("a file in memory");
     let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];

@@ -2,21 +2,25 @@
 
 use std::env;
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Mutex;
 
 use slurm_spank::{SpankHandle, spank_log_user};
 use sstage::config::Config;
-use sstage::container::{self, Environment, apptainer, mounts, pyxis_variable};
+use sstage::container::{self, Calls, Environment, apptainer, mounts, pyxis_variable};
 use sstage::message::{Problem, Result};
 use sstage::request::Request;
 use sstage::sys::slurm::client_option;
 
 use crate::carry;
 use crate::slurm::{self, set_client_variable};
-use crate::step::variable;
+use crate::step::{is_batch, variable};
 
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 const MOUNTS_OPTION: [&CStr; 3] = [
     c"container-mounts",
     c"SRC[:DST[:ro]],...",
@@ -67,7 +71,21 @@ pub fn carry_offered_mounts() {
 /// In a step's slurmstepd, once the job's own variables are set.
 pub fn set_environment(spank: &SpankHandle, scratch: Option<&Path>) {
     let binds = variable(spank, carry::MOUNTS).unwrap_or_default();
-    apptainer::set_binds(&mut Step(spank), scratch, &binds);
+    let command = spank.job_argv_os().unwrap_or_default();
+    let script = command.first().filter(|_| is_batch(spank)).and_then(|path| spooled_script(path));
+    let command: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let calls = Calls::find(&command, &String::from_utf8_lossy(&script.unwrap_or_default()));
+    let settings = sstage::hooks::usable_config().containers;
+    apptainer::prepare(&mut Step(spank), scratch, &binds, &calls, &settings);
+}
+
+/// The copy that this slurmstepd has just written in slurmd's spool. A step's own program is never
+/// read, since it may lie on a volume that hangs.
+fn spooled_script(path: &OsStr) -> Option<Vec<u8>> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().read(true).custom_flags(flags).open(path).ok()?;
+    let mut script = Vec::new();
+    file.take(MAX_SCRIPT_BYTES).read_to_end(&mut script).ok().map(|_| script)
 }
 
 /// In `user_init`, the first hook that may ask for pyxis's options.

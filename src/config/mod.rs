@@ -127,6 +127,8 @@ pub struct Containers {
     pub offer_mounts: bool,
     /// Where enroot's `hooks.d` and `mounts.d` may be.
     pub enroot_config: Vec<AbsolutePath>,
+    /// Where apptainer.conf and singularity.conf may be.
+    pub apptainer_config: Vec<AbsolutePath>,
     /// What the site mounts in every container, at the same path.
     pub site_mounts: Vec<AbsolutePath>,
 }
@@ -136,6 +138,14 @@ impl Default for Containers {
         Self {
             offer_mounts: false,
             enroot_config: ["/etc/enroot", "/usr/local/etc/enroot"].map(AbsolutePath::known).into(),
+            apptainer_config: [
+                "/etc/apptainer/apptainer.conf",
+                "/etc/singularity/singularity.conf",
+                "/usr/local/etc/apptainer/apptainer.conf",
+                "/usr/local/etc/singularity/singularity.conf",
+            ]
+            .map(AbsolutePath::known)
+            .into(),
             site_mounts: Vec::new(),
         }
     }

@@ -8,8 +8,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::Environment;
 use super::mounts::Entry;
+use super::{Calls, Environment, site_binds, writable};
+use crate::config::Containers;
 use crate::message::{Problem, Result, shown};
 
 const BIND: [&str; 2] = ["APPTAINER_BIND", "SINGULARITY_BIND"];
@@ -32,9 +33,37 @@ pub fn bind(entry: &Entry, dir: &Path) -> Result<OsString> {
     Ok(fields.join(OsStr::new(":")))
 }
 
+/// Sets a step's variables. They bind `scratch` unless the site does, or the bind would fail `calls`.
+pub fn prepare(
+    environment: &mut impl Environment,
+    scratch: Option<&Path>,
+    binds: &OsStr,
+    calls: &Calls,
+    settings: &Containers,
+) {
+    let is_on = |option: &&str| {
+        let values =
+            ["APPTAINER", "SINGULARITY"].map(|p| environment.get(&format!("{p}_{option}")));
+        values.iter().flatten().any(|value| !["", "0", "false"].iter().any(|off| value == off))
+    };
+    let writes = calls.writes || is_on(&"WRITABLE");
+    let skips_site_binds =
+        calls.skips_site_binds || ["CONTAIN", "CONTAINALL", "COMPAT", "NO_MOUNT"].iter().any(is_on);
+    let is_needed = |scratch: &&Path| {
+        skips_site_binds || !scratch.parent().is_some_and(|root| site_binds::cover(settings, root))
+    };
+    // Where the variable makes every container writable, no call can be given scratch.
+    let programs = if is_on(&"WRITABLE") { &[] } else { &calls.programs[..] };
+    set_binds(environment, scratch.filter(|_| !writes).filter(is_needed), binds);
+    if let Some(scratch) = scratch.filter(|_| writes) {
+        writable::prepare(environment, scratch, programs);
+    }
+}
+
 /// Takes out what an enclosing job or step added, and adds `scratch` and the list `binds`.
 pub fn set_binds(environment: &mut impl Environment, scratch: Option<&Path>, binds: &OsStr) {
     remove_added(environment);
+    writable::undo(environment);
     let mut added = entries(binds);
     let is_set = |name: &&str| environment.get(name).is_some_and(|value| !value.is_empty());
     let in_use: Vec<&str> = BIND.into_iter().filter(is_set).collect();

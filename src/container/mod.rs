@@ -1,13 +1,18 @@
 //! Gets a job's scratch into its containers, and keeps its variables true inside them.
 
 pub mod apptainer;
+mod calls;
 pub mod enroot;
 pub mod mounts;
+pub mod site_binds;
+mod words;
+mod writable;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use crate::config::Containers;
+pub use calls::{Calls, PROGRAMS};
 
 /// A job's variables.
 pub trait Environment {

@@ -85,3 +85,20 @@ fn pyxis_shows_scratch_through_the_hook_a_site_mount_or_the_users_own() {
         .unwrap();
     assert!(shows(""));
 }
+
+#[test]
+fn a_later_step_has_nothing_of_a_script_that_builds() {
+    let settings = Containers { apptainer_config: Vec::new(), ..Containers::default() };
+    let step = |mut variables: Variables, script: &str| {
+        let (scratch, calls) = (Some("/scratch/7".as_ref()), Calls::find(&[], script));
+        apptainer::prepare(&mut variables, scratch, "".as_ref(), &calls, &settings);
+        variables
+    };
+    for own in [&[][..], &[("APPTAINERENV_TMPDIR", "/tmp"), ("APPTAINER_BIND", "/a")]] {
+        let login = variables(&[own, &[("TMPDIR", "/scratch/7/.tmp")]].concat());
+        let building = step(login.clone(), "apptainer build a.sif a.def");
+        assert_eq!(building["APPTAINERENV_TMPDIR"], "/tmp");
+        assert_eq!(building.get("APPTAINER_BIND"), login.get("APPTAINER_BIND"));
+        assert_eq!(step(building, ""), step(login, ""));
+    }
+}

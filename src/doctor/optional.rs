@@ -1,4 +1,4 @@
-//! The parts that a site may leave out: the enroot hook, and pruning at a job's end.
+//! The parts that a site may leave out: the enroot hook, Apptainer's bind, and pruning at a job's end.
 
 use std::path::Path;
 
@@ -8,13 +8,15 @@ use super::plugin::is_program;
 use super::plugstack::{self, Entry};
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, scripts};
+use crate::container::{PROGRAMS, site_binds};
 use crate::message::shown;
 use crate::sys::command;
 
 pub fn check(site: &Site, slurm: &Slurm, stack: &[Entry]) -> Vec<Finding> {
     let hook = site.is(Role::Worker).then(|| enroot_hook(site, stack));
+    let bind = site.is(Role::Worker).then(|| apptainer_bind(site)).flatten();
     let pruning = site.is(Role::Controller).then(|| pruning(site, slurm));
-    hook.into_iter().chain(pruning).collect()
+    hook.into_iter().chain(bind).chain(pruning).collect()
 }
 
 fn enroot_hook(site: &Site, stack: &[Entry]) -> Finding {
@@ -47,6 +49,33 @@ fn enroot_hook(site: &Site, stack: &[Entry]) -> Finding {
             format!("remove it, then {link}"),
         ),
     }
+}
+
+/// `None` on a node without Apptainer or Singularity.
+fn apptainer_bind(site: &Site) -> Option<Finding> {
+    const CHECK: &str = "apptainer";
+    let root = &site.config.scratch.root;
+    let (files, root) = (site_binds::read(&site.config.containers, root), shown(root));
+    let suggest = |place: String| Finding {
+        hint: Some(format!("to let every job do so, add `bind path = {root}` to {place}")),
+        ..Finding::unused(
+            CHECK,
+            "sstage binds scratch, so a job can build or write to an image only if its script shows it",
+        )
+    };
+    if let Some(file) = files.iter().find(|file| !file.binds_scratch) {
+        return Some(suggest(shown(&file.path).to_string()));
+    }
+    if let Some(file) = files.first() {
+        return Some(Finding::ok(CHECK, format!("{} binds {root}", shown(&file.path))));
+    }
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut programs = std::env::split_paths(&path).flat_map(|dir| PROGRAMS.map(|n| dir.join(n)));
+    let program = programs.find(|program| is_program(program))?;
+    Some(suggest(format!(
+        "the config of {}, and name that file, or a copy on this node's own disk, in [containers] apptainer_config",
+        shown(&program)
+    )))
 }
 
 fn pruning(site: &Site, slurm: &Slurm) -> Finding {

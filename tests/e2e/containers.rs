@@ -11,7 +11,8 @@ fn with_apptainer() -> Builder {
     assert!(std::path::Path::new(APPTAINER).exists(), "run tools/apptainer.sh first");
     Cluster::builder().setting("LAB", APPTAINER).setup(&format!(
         r#"mkdir -p {APPTAINER}; mount --bind /lab {APPTAINER}
-        printf '#!/bin/sh\nverb=$1; shift; exec {APPTAINER}/bin/apptainer $verb --userns --no-home --no-mount cwd --pwd / "$@"' |
+        printf '#!/bin/sh\nverb=$1; shift; [ $verb = build ] || set -- --userns --no-home --no-mount cwd --pwd / "$@"
+            exec {APPTAINER}/bin/apptainer $verb "$@"' |
             install /dev/stdin /usr/local/bin/apptainer
         mkdir -p /pfs/image/{{etc,tmp,var/tmp}}; cp /etc/{{passwd,group}} /pfs/image/etc
         cp --parents -L /bin/{{sh,cat,mktemp}} $(ldd /bin/{{sh,cat,mktemp}} | grep -o '/.*\.so[.0-9]*' | sort -u) /pfs/image
@@ -135,4 +136,98 @@ fn a_dataset_is_read_only_in_a_container_too() {
     let ran = cluster.alice().run(&format!("srun {look}"));
     ran.fails().says("/a/new: Read-only file system").stdout_is("in-a");
     cluster.alice().run("ls /common/*/new").stdout_is("/common/b/new");
+}
+
+/// Alice has a sandbox of her own, and a recipe whose `%post` needs a TMPDIR that exists.
+fn with_sandbox_and_recipe(builder: Builder) -> Cluster {
+    let cluster = builder.start();
+    cluster.alice().run("cp -r /pfs/image box; mkdir box/{dev,proc,sys}").ok();
+    let recipe = "Bootstrap: localimage\nFrom: /pfs/alice/box\n%post\nmktemp\necho built >/mark\n";
+    cluster.alice().write("box.def", recipe);
+    cluster
+}
+
+#[test]
+fn a_job_can_write_to_a_sandbox() {
+    let cluster = with_sandbox_and_recipe(with_apptainer());
+    let alice = cluster.alice();
+    let write = "box sh -ec 'echo >/new; mktemp'";
+    for start in ["srun", "APPTAINER_BIND=/common/a:/var/tmp srun", "srun env A=b"] {
+        alice.run(&format!("{start} apptainer exec --writable {write}")).ok().says("/tmp/tmp.");
+    }
+    alice.run(&format!("APPTAINER_WRITABLE=1 srun apptainer exec {write}")).ok();
+    let script = format!(
+        "apptainer exec -B /common/a:/var/tmp \\\n -w {write}
+        srun bash -c \"apptainer exec -w {write}\"
+        echo the job keeps $TMPDIR"
+    );
+    alice.sbatch("", &script).wait().completed().says("the job keeps /scratch/");
+    let in_dash = format!("sbatch --wait --wrap \"apptainer exec --writable {write}\"");
+    alice.run(&in_dash).ok();
+}
+
+#[test]
+fn a_job_can_build_an_image_and_then_use_scratch_in_it() {
+    let cluster = with_sandbox_and_recipe(with_apptainer());
+    let alice = cluster.alice();
+    alice.run("srun apptainer build --sandbox first box.def; cat first/mark").ok().says("built");
+
+    let script = "apptainer build --sandbox $SLURM_TMPDIR/new box.def
+        look='cat /mark $SSTAGE_DIR/a/file; mktemp'
+        apptainer exec $SLURM_TMPDIR/new sh -ec \"$look\" build -w >direct
+        srun apptainer exec $SLURM_TMPDIR/new sh -ec \"$look\" >step";
+    alice.sbatch("--stage-to-scratch=/common/a", script).wait().completed();
+    for output in ["direct", "step"] {
+        alice.run(&format!("cat {output}")).says("built\nin-a\n/scratch/");
+    }
+}
+
+#[test]
+fn what_only_looks_like_writing_keeps_scratch() {
+    let cluster = with_apptainer().start();
+    let script = "# apptainer build image.sif image.def
+        echo 'first run apptainer build image.sif image.def'
+        true || apptainer exec --writable-tmpfs /pfs/image cat
+        true || apptainer build image.sif docker://debian
+        env apptainer exec /pfs/image sh -ec mktemp build -w";
+    cluster.alice().sbatch("", script).wait().completed().says("\n/scratch/");
+}
+
+#[test]
+fn the_documented_line_lets_a_hidden_command_write() {
+    let cluster = with_sandbox_and_recipe(with_apptainer());
+    let alice = cluster.alice();
+    let docs = include_str!("../../docs/containers.md");
+    let way_out = docs.lines().find(|line| line.starts_with("unset ")).unwrap_or_default();
+    alice.write("hidden.sh", "apptainer exec --writable box mktemp");
+    alice.run("srun sh hidden.sh").fails().says("doesn't exist in container");
+    for options in ["", "--export=ALL,APPTAINER_BIND=/common/a:/var/tmp"] {
+        let script = format!("{way_out}\nsh hidden.sh");
+        alice.sbatch(options, &script).wait().completed().says("/tmp/tmp.");
+    }
+}
+
+#[test]
+fn a_bind_path_of_the_site_takes_the_place_of_ours() {
+    let conf = "etc/apptainer/apptainer.conf";
+    let site = format!(
+        "install -D -m 644 {APPTAINER}/{conf} /{conf}; mount --bind {{,{APPTAINER}}}/{conf}"
+    );
+    let cluster = with_sandbox_and_recipe(with_apptainer().setup(&site));
+    let (alice, n1) = (cluster.alice(), cluster.node("n1"));
+    let line = "bind path = /scratch";
+    n1.run("sstage doctor").ok().says(&format!("add `{line}` to /{conf}"));
+    n1.run(&format!("echo '{line}' >>/{conf}; sstage doctor")).ok().never_says("add `bind path");
+
+    alice.write("hidden.sh", "apptainer exec --writable box sh -c 'echo >/new'");
+    let look = "box cat $SSTAGE_DIR/a/file";
+    let script = format!("sh hidden.sh; apptainer exec {look}");
+    let options = "--stage-to-scratch=/common/a::cache";
+    alice.sbatch(options, &script).wait().completed().says("in-a");
+    alice.run("srun apptainer exec --writable box mktemp").ok();
+    // Apptainer leaves out every `bind path` under these.
+    for option in ["--contain", "-C"] {
+        let script = format!("apptainer exec {option} {look}");
+        alice.sbatch(options, &script).wait().completed().says("in-a");
+    }
 }
