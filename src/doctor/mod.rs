@@ -1,6 +1,8 @@
 //! Examines one machine's installation. It changes nothing.
 
 mod finding;
+mod job_container;
+mod job_container_conf;
 mod optional;
 mod plugin;
 mod plugstack;
@@ -68,6 +70,9 @@ pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report>
             findings.extend(plugin::check(&site, &slurm, &stack));
             findings.extend(scripts::check(&site, &slurm));
             findings.extend(optional::check(&site, &slurm, &stack));
+            if site.is(Role::Worker) {
+                findings.extend(job_container::check(&site, &slurm));
+            }
         }
         Err(problem) => findings.push(Finding::of_problem("slurm", problem)),
     }

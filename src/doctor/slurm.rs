@@ -33,18 +33,15 @@ pub struct Slurm {
     /// As `scontrol show config` prints them.
     settings: String,
     has_node_here: bool,
+    /// This machine's short name.
+    pub host: String,
+    /// The names that Slurm has for it, or else `host`.
+    pub nodes: Vec<String>,
 }
 
 impl Slurm {
     pub fn ask(config: &Config, host: &str, patience: Duration) -> Result<Self> {
-        let scontrol = |args: &[&str]| {
-            let ran = command::run(config.slurm_command("scontrol").args(args), b"", patience)?;
-            let [answer, errors] = [&ran.stdout, &ran.stderr]
-                .map(|text| String::from_utf8_lossy(text).trim().to_owned());
-            let why = errors.lines().last().unwrap_or_default();
-            let failed = || Problem::new(format!("`scontrol {}` failed: {why}", args.join(" ")));
-            ran.status.success().then_some(answer).ok_or_else(failed)
-        };
+        let scontrol = |args: &[&str]| scontrol(config, args, patience);
         let release = scontrol(&["--version"])
             .and_then(|version| {
                 Release::parse(&version).ok_or(Problem::new("scontrol gave no version"))
@@ -56,9 +53,11 @@ impl Slurm {
             .map_err(|problem| problem.hint("check that slurmctld runs, with `scontrol ping`"))?;
         // Unless it is given the name, scontrol settles for any node that /etc/hosts ties to it.
         let host = host.split('.').next().unwrap_or(host);
-        let has_node_here =
-            scontrol(&["show", "aliases", host]).is_ok_and(|names| !names.is_empty());
-        Ok(Self { release, settings, has_node_here })
+        let aliases = scontrol(&["show", "aliases", host]).unwrap_or_default();
+        let has_node_here = !aliases.is_empty();
+        let nodes = if has_node_here { &aliases } else { host };
+        let nodes = nodes.split_whitespace().map(Into::into).collect();
+        Ok(Self { release, settings, has_node_here, host: host.into(), nodes })
     }
 
     /// The values of a key, which newer releases number when it is repeated, as in `Epilog[1]`.
@@ -75,16 +74,32 @@ impl Slurm {
     }
 
     pub fn plugstack_file(&self) -> PathBuf {
-        if let Some(named) = self.value("PlugStackConfig") {
-            return named.into();
-        }
-        // It lies beside slurm.conf. A machine without one keeps the controller's files under /run.
+        self.value("PlugStackConfig").map_or_else(|| self.conf_file("plugstack.conf"), Into::into)
+    }
+
+    /// A file beside slurm.conf. A machine without one keeps the controller's files under /run.
+    pub fn conf_file(&self, name: &str) -> PathBuf {
         let chosen = std::env::var("SLURM_CONF").ok();
         let usual = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"];
         let places = chosen.as_deref().into_iter().chain(self.value("SLURM_CONF")).chain(usual);
         let found = places.map(Path::new).find(|place| place.exists());
-        found.unwrap_or(usual[0].as_ref()).with_file_name("plugstack.conf")
+        found.unwrap_or(usual[0].as_ref()).with_file_name(name)
     }
+}
+
+/// The names in a list such as `n[1-4]`.
+pub fn expand_nodes(config: &Config, list: &str, patience: Duration) -> Result<Vec<String>> {
+    let names = scontrol(config, &["show", "hostnames", list], patience)?;
+    Ok(names.lines().map(Into::into).collect())
+}
+
+fn scontrol(config: &Config, args: &[&str], patience: Duration) -> Result<String> {
+    let ran = command::run(config.slurm_command("scontrol").args(args), b"", patience)?;
+    let [answer, errors] =
+        [&ran.stdout, &ran.stderr].map(|text| String::from_utf8_lossy(text).trim().to_owned());
+    let why = errors.lines().last().unwrap_or_default();
+    let failed = || Problem::new(format!("`scontrol {}` failed: {why}", args.join(" ")));
+    ran.status.success().then_some(answer).ok_or_else(failed)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -142,7 +157,8 @@ mod tests {
         let settings = "Epilog[0]   = /a\nEpilog[1]   = /b\nEpilogSlurmctld = (null)\n\
                         Prolog      = /c\nSlurmctldHost[0] = head(10.0.0.1)\n";
         let release = Release::parse("slurm-wlm 22.05.8").unwrap();
-        let slurm = Slurm { release, settings: settings.into(), has_node_here: true };
+        let (host, nodes) = ("head".into(), vec!["head".into()]);
+        let slurm = Slurm { release, settings: settings.into(), has_node_here: true, host, nodes };
         assert_eq!(release.to_string(), "22.05");
         assert_eq!(slurm.values("Epilog").collect::<Vec<_>>(), ["/a", "/b"]);
         assert_eq!((slurm.value("Prolog"), slurm.value("EpilogSlurmctld")), (Some("/c"), None));

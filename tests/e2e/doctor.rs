@@ -118,3 +118,42 @@ fn run_in_job_needs_the_helpers_as_scripts() {
         echo /usr/libexec/sstage/epilog >>/etc/slurm/epilog.sh";
     finds(&cluster.node("n1"), "true", "under RunInJob", add);
 }
+
+#[test]
+fn a_scratch_root_that_job_container_takes_or_hides_is_found() {
+    let conf = |lines: &str| format!("echo '{lines}' >/etc/slurm/job_container.conf");
+    let good = conf("AutoBasePath=true\nBasePath=/run/containers");
+    let cluster = Cluster::builder()
+        .slurm_conf("PrologFlags=Contain\nJobContainerType=job_container/tmpfs")
+        .setup(&good)
+        .start();
+    let (n1, n2) = (cluster.node("n1"), cluster.node("n2"));
+    let (taken, hidden) = ("is job_container's BasePath", "which job_container hides");
+    finds(&n1, &conf("BasePath=/scratch/"), taken, &conf("BasePath=/scratch/containers"));
+    finds(&n1, &conf("BasePath=/run/containers Dirs=/tmp,/scratch"), hidden, &good);
+
+    n1.run(&conf("BasePath=/run/containers\nNodeName=n[2-9] BasePath=/scratch")).ok();
+    n1.run("sstage doctor").ok();
+    finds(&n2, "true", taken, &conf("BasePath=/scratch\nNodeName=n[2-9] BasePath=none"));
+    let link = format!("ln -s /scratch /run/n1; {}", conf("BasePath=/run/%n"));
+    finds(&n1, &link, taken, &good);
+
+    let in_shm = r#"mkdir /dev/shm/jobs
+        echo 'scratch.root = "/dev/shm/jobs"' >/etc/slurm/sstage.toml"#;
+    finds(&n1, in_shm, hidden, &conf("BasePath=/run/containers Dirs=/tmp"));
+}
+
+#[test]
+fn jobs_run_with_the_base_path_that_doctor_suggests() {
+    let conf = "AutoBasePath=true\nBasePath=/scratch/containers";
+    let cluster = Cluster::builder()
+        .slurm_conf("PrologFlags=Contain\nJobContainerType=job_container/tmpfs")
+        .setup(&format!("echo '{conf}' >/etc/slurm/job_container.conf"))
+        .start();
+    for _ in 0..2 {
+        let job = cluster.alice().sbatch("-w n1 --stage-to-scratch=/etc/hosts", "ls $SSTAGE_DIR");
+        job.wait().completed().says("hosts");
+        cluster.node("n1").run("sstage clean; test -d /scratch/containers; sstage doctor").ok();
+    }
+    cluster.assert_no_drain();
+}
