@@ -155,7 +155,7 @@ impl Ended {
             );
         }
         for policy in &config.prune.policies {
-            if Notes::open(&config.prune)?.take_turn(&config.prune, policy)? {
+            if Notes::open(&config.prune)?.take_turn(policy)? {
                 log_report(&policy.root, &policy::apply(policy, config, Some(self.job), false));
             }
         }

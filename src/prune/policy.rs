@@ -17,8 +17,10 @@ pub fn apply_all(config: &Config, dry_run: bool) -> Report {
     let mut report = Report::default();
     let sweep = || {
         let mut report = Report::default();
-        match Notes::open(&config.prune) {
-            Ok(notes) => report.sweep(&notes.trashes(), config.prune.grace.0),
+        match Notes::open_all(&config.prune) {
+            Ok(all) => {
+                all.iter().for_each(|notes| report.sweep(&notes.trashes(), config.prune.grace.0))
+            }
             Err(problem) => report.warnings.push(problem),
         }
         report

@@ -230,6 +230,19 @@ fn a_forged_request_is_logged_and_removes_nothing() {
 }
 
 #[test]
+fn a_policy_runs_once_in_its_interval_though_another_user_took_the_name_of_the_notes() {
+    let policy = "[[prune.policy]]\nroot = '/pfs'\nkeep = 1\ninterval = '1d'";
+    let cluster = controller().setup(RULE).config(policy).start();
+    cluster.user("bob").run("mkdir /var/tmp/sstage-prune-2001").ok();
+    cluster.alice().run(&saving("hf run 1 2")).ok();
+    cluster.alice().sbatch("", "true").wait().completed();
+    holds(&cluster, "run", "2");
+    cluster.user("bob").run("rmdir /var/tmp/sstage-prune-2001").ok();
+    cluster.alice().sbatch("", &saving("hf run 3")).wait().completed();
+    holds(&cluster, "run", "2 3");
+}
+
+#[test]
 fn a_live_job_in_a_hidden_partition_keeps_its_run() {
     let hidden = "PartitionName=main Nodes=ALL Default=YES Hidden=YES";
     let cluster = controller().setup(RULE).slurm_conf(hidden).start();

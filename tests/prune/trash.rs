@@ -140,3 +140,30 @@ fn a_save_that_cannot_be_deleted_is_an_error_and_a_later_prune_finishes_it() {
     site.sh("sstage prune r --keep 1");
     assert_eq!(site.sh("find . -name optimizer.pt"), "./r/checkpoint-3/optimizer.pt\n");
 }
+
+#[test]
+fn the_timer_finds_a_trash_whatever_another_user_put_in_the_place_of_the_notes() {
+    for make in ["mkdir $notes", "mkdir -m 777 $notes", "touch $notes", "ln -s ../vol/hers $notes"]
+    {
+        let site = Site::with(&format!(
+            "hf hers/r 1 2; chown -R 2001 hers
+            notes=../state/sstage-prune-2001; {make}; chown -h 2002 $notes"
+        ));
+        site.prunes("hers/r --keep 1", "hers/r/checkpoint-1");
+        site.sh(r#"sed -i 's/"trashed":[0-9]*/"trashed":5/' hers/.sstage.trash-*/*/record.json"#);
+        site.sh("sstage prune --policy");
+        assert_eq!(site.sh("ls -A hers"), "r\n", "{make}");
+    }
+}
+
+#[test]
+fn the_timer_reads_all_of_an_owners_notes() {
+    let site = Site::with(
+        r#"hf a/r 1 2; hf b/r 1 2; sstage prune a/r --keep 1; mv ../state/sstage-prune-0 ../released
+        touch ../state/sstage-prune-0; sstage prune b/r --keep 1
+        rm ../state/sstage-prune-0; mv ../released ../state/sstage-prune-0
+        sed -i 's/"trashed":[0-9]*/"trashed":5/' */.sstage.trash-0/*/record.json"#,
+    );
+    site.sh("sstage prune --policy");
+    assert_eq!(site.sh("ls -A a b | xargs"), "a: r b: r\n");
+}
