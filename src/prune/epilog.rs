@@ -21,7 +21,7 @@ use super::pass::{Order, Report};
 use super::plan::Rules;
 use super::verdict::Reason;
 use super::{policy, user_name};
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_PATH, read_text};
 use crate::message::{Context, Problem, Result, bytes, counted, shown};
 use crate::request::{Fields, JobNames, Prune, Request};
 use crate::stored::{Bytes, Format};
@@ -140,12 +140,24 @@ fn from_sudo() -> Result<()> {
     if config.enabled { ended.prune(&config) } else { Ok(()) }
 }
 
+/// The file is empty or missing for a moment while an admin replaces it. So it is read before the
+/// wait for the job's end and again after it, and a reading that found something counts.
+fn config_unless_empty() -> Result<Option<Config>> {
+    let text = read_text(None)?;
+    (!text.trim().is_empty()).then(|| Config::parse(&text, DEFAULT_PATH.as_ref())).transpose()
+}
+
 impl Ended {
     fn prune(&self, config: &Config) -> Result<()> {
         if self.uid == 0 || self.uid != geteuid().as_raw() {
             return Err(Problem::new("the epilog acts only as the job's owner, and never as root"));
         }
         let standing = self.wait(config)?;
+        let newer = config_unless_empty()?;
+        let config = newer.as_ref().unwrap_or(config);
+        if !config.enabled {
+            return Ok(());
+        }
         limit_time_and_memory(config)?;
         if standing == Standing::Ended {
             log_failure(self.requested(config));

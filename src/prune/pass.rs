@@ -15,10 +15,11 @@ use super::notes::Notes;
 use super::plan::{Rules, plan};
 use super::run::Obstacle;
 use super::survey::{self, Survey};
-use super::trash::{self, Item, Record, Sites, Trash};
+use super::trash::{self, Grace, Item, Record, Sites, Trash};
 use super::verdict::{Plan, Reason, Verdict};
 use super::{log_removal, seconds};
 use crate::config::Config;
+use crate::config::prune::Prune;
 use crate::message::{Context, Problem, Result, shown};
 use crate::sys::command::poll_interval;
 use crate::volume::MountTable;
@@ -83,7 +84,8 @@ impl Report {
         sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
     }
 
-    pub(super) fn sweep(&mut self, trashes: &[PathBuf], grace: Duration) {
+    pub(super) fn sweep(&mut self, trashes: &[PathBuf], config: &Prune) {
+        let grace = Grace::of(config);
         for trash in trashes {
             match Trash::open(trash).and_then(|trash| trash.sweep(grace, &mut self.warnings)) {
                 Ok(()) => {}
@@ -139,7 +141,7 @@ impl<'a> Pass<'a> {
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
         if !dry_run {
-            report.sweep(&survey.trashes, self.config.prune.grace.0);
+            report.sweep(&survey.trashes, &self.config.prune);
         } else if *shared {
             let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
             report.trashed = sizes.fold(0, u64::saturating_add);
@@ -301,6 +303,7 @@ impl<'a> Pass<'a> {
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
             let outcome = Item::put(&trash, from, record, restorable)
+                .inspect(|item| item.note(Grace::of(&self.config.prune)))
                 .map(|item| if restorable { Ok(()) } else { item.delete() });
             trash.vanish_if_empty();
             if let Err(problem) = noted {

@@ -18,9 +18,7 @@ pub fn apply_all(config: &Config, dry_run: bool) -> Report {
     let sweep = || {
         let mut report = Report::default();
         match Notes::open_all(&config.prune) {
-            Ok(all) => {
-                all.iter().for_each(|notes| report.sweep(&notes.trashes(), config.prune.grace.0))
-            }
+            Ok(all) => all.iter().for_each(|notes| report.sweep(&notes.trashes(), &config.prune)),
             Err(problem) => report.warnings.push(problem),
         }
         report

@@ -243,6 +243,32 @@ fn a_policy_runs_once_in_its_interval_though_another_user_took_the_name_of_the_n
 }
 
 #[test]
+fn a_config_that_is_empty_for_a_moment_neither_expires_trash_nor_switches_pruning_on() {
+    let gate = r"printf '#!/bin/sh\nwhile test -e /pfs/wait; do /bin/sleep 0.1; done\n' >/etc/gate";
+    let cluster = (controller().setup(RULE).setup(gate).setup("chmod +x /etc/gate"))
+        .slurm_conf("Epilog=/etc/gate")
+        .config("prune.grace = '30d'")
+        .start();
+    let alice = cluster.alice();
+    alice.run(&saving("hf run 1 2; sstage prune run --keep 1")).ok();
+    let age = r#"sed -i "s/\"trashed\":[0-9]*/\"trashed\":$(date -d -2days +%s)/""#;
+    alice.run(&format!("{age} .sstage.trash-*/*/record.json")).ok();
+    for replacing in [": >/etc/slurm/sstage.toml", "rm /etc/slurm/sstage.toml"] {
+        cluster.root().run(&format!("{replacing}; sstage prune --policy")).ok();
+        alice.sbatch("--prune-checkpoints=run:1", "true").wait().completed();
+        settle(&cluster);
+        alice.run("sstage restore run").says("checkpoint-1");
+    }
+
+    let job = alice.sbatch("--prune-checkpoints=run:1", &saving("hf run 3; touch /pfs/wait"));
+    cluster.root().eventually("ps -u alice | grep epilog");
+    cluster.configure("enabled = false");
+    alice.run("rm /pfs/wait").ok();
+    job.wait().completed();
+    holds(&cluster, "run", "2 3");
+}
+
+#[test]
 fn a_live_job_in_a_hidden_partition_keeps_its_run() {
     let hidden = "PartitionName=main Nodes=ALL Default=YES Hidden=YES";
     let cluster = controller().setup(RULE).slurm_conf(hidden).start();

@@ -167,3 +167,17 @@ fn the_timer_reads_all_of_an_owners_notes() {
     site.sh("sstage prune --policy");
     assert_eq!(site.sh("ls -A a b | xargs"), "a: r b: r\n");
 }
+
+#[test]
+fn an_empty_config_does_not_shorten_the_grace_but_a_stated_one_does() {
+    let site = Site::with(
+        r#"hf r 1 2; sstage prune r --keep 1
+        sed -i "s/\"trashed\":[0-9]*/\"trashed\":$(date -d -2days +%s)/" .sstage.trash-0/*/record.json"#,
+    );
+    site.configure("grace = '30d'");
+    site.sh("sstage prune --policy; : >../sstage.toml; sstage prune r");
+    says(&site.sh("sstage restore r"), "checkpoint-1");
+    site.configure("grace = '1d'");
+    site.sh("sstage prune r");
+    assert_eq!(site.sh("ls -A"), "r\n");
+}

@@ -18,7 +18,7 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::Trash;
+use super::{Grace, Trash};
 use crate::message::{Context, Problem, Result, shown};
 use crate::prune::{log_removal, seconds};
 use crate::remove;
@@ -185,7 +185,16 @@ impl<'a> Item<'a> {
         Ok(present)
     }
 
-    pub fn sweep(self, expired_since: u64) -> Result<()> {
+    /// Without the note the save is still safe under the site's config, so a failure is only logged.
+    pub fn note(&self, grace: Grace) {
+        if let Err(problem) = grace.note_in(self.dir.as_fd()).on("write in", self.path()) {
+            log::warn!("{problem}");
+        }
+    }
+
+    pub fn sweep(self, grace: Grace) -> Result<()> {
+        let expired_since =
+            seconds(SystemTime::now()).saturating_sub(grace.for_item(self.dir.as_fd()));
         let holds_a_save = exists(&self.dir, "0".as_ref()).on("read", self.path())?;
         let changed = fstat(&self.dir).on("read", self.path())?.st_mtime as u64;
         let abandoned = changed.saturating_add(MAKING) < seconds(SystemTime::now());
@@ -195,7 +204,7 @@ impl<'a> Item<'a> {
             None => {}
             Some(_) if is_doomed(&self.id) => self.delete()?,
             Some(record) if self.present()?.len() < record.members.len() => self.restore()?,
-            Some(record) if record.trashed > expired_since => {}
+            Some(record) if record.trashed > expired_since => self.note(grace),
             Some(record) => {
                 let path = self.trash.site_path.join(&record.from).join(&record.name);
                 let job = record.job.unwrap_or(0);

@@ -1,6 +1,7 @@
 //! Where pruned saves wait. A trash is a private directory above the series, with one directory
 //! for each save: its record, and its members renamed `0`, `1` and so on.
 
+mod grace;
 mod item;
 
 use std::collections::HashMap;
@@ -9,7 +10,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
 use nix::dir::Dir;
 use nix::errno::Errno;
@@ -17,9 +17,10 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
-use super::{name, seconds};
+use super::name;
 use crate::message::{Context, Problem, Result, shown};
 use crate::walk::{Missing, open_beneath};
+pub use grace::Grace;
 pub use item::{Item, Record};
 
 const PREFIX: &str = ".sstage.trash-";
@@ -108,11 +109,10 @@ impl Trash {
     }
 
     /// Deletes what has waited `grace`, and mends what a killed sstage left.
-    pub fn sweep(&self, grace: Duration, problems: &mut Vec<Problem>) -> Result<()> {
-        let expired_since = seconds(SystemTime::now()).saturating_sub(grace.as_secs());
+    pub fn sweep(&self, grace: Grace, problems: &mut Vec<Problem>) -> Result<()> {
         for id in self.ids()? {
             let swept = Item::claim(self, &id)
-                .and_then(|item| item.map_or(Ok(()), |item| item.sweep(expired_since)));
+                .and_then(|item| item.map_or(Ok(()), |item| item.sweep(grace)));
             problems.extend(swept.err());
         }
         self.vanish_if_empty();
