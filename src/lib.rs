@@ -31,6 +31,7 @@ pub mod container;
 pub mod hooks;
 mod node;
 mod stage;
+mod stage_out;
 
 // On the controller, when the job has ended.
 #[doc(hidden)]
@@ -42,6 +43,8 @@ pub mod cli;
 mod doctor;
 
 // Plumbing.
+mod controller;
+mod host_list;
 #[doc(hidden)]
 pub mod installed;
 #[doc(hidden)]

@@ -41,6 +41,7 @@ pub struct Facts {
     /// `None` where the file system keeps no birth time.
     pub born: Option<SystemTime>,
     pub modified: SystemTime,
+    pub changed: SystemTime,
 }
 
 pub type Filter<'a> = &'a (dyn Fn(&OsStr, &Facts) -> bool + Sync);
@@ -244,7 +245,11 @@ fn with_owner_access(dir: BorrowedFd) -> nix::Result<Mode> {
 }
 
 fn facts(dir: BorrowedFd, name: &OsStr) -> nix::Result<Facts> {
-    let wanted = StatxFlags::TYPE | StatxFlags::UID | StatxFlags::BTIME | StatxFlags::MTIME;
+    let wanted = StatxFlags::TYPE
+        | StatxFlags::UID
+        | StatxFlags::BTIME
+        | StatxFlags::MTIME
+        | StatxFlags::CTIME;
     let found = statx(dir, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, wanted)
         .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
     let time = |at: StatxTimestamp| {
@@ -255,5 +260,6 @@ fn facts(dir: BorrowedFd, name: &OsStr) -> nix::Result<Facts> {
         kind: Kind::of_mode(found.stx_mode.into()),
         born: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
         modified: time(found.stx_mtime),
+        changed: time(found.stx_ctime),
     })
 }

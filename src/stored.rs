@@ -2,6 +2,7 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::message::{Problem, Result};
 
@@ -41,6 +42,11 @@ pub trait Format: Serialize + DeserializeOwned {
 /// One line of JSON. Paths in `value` must use [`path`], as JSON holds only Unicode.
 pub fn json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("sstage's types have string keys and encoded paths")
+}
+
+/// A file name that stands for `text`, however long that is.
+pub fn digest(text: impl AsRef<std::ffi::OsStr>) -> String {
+    format!("{:x}", Sha256::digest(text.as_ref().as_encoded_bytes()))
 }
 
 /// `#[serde(with = "stored::path")]`: any bytes as a JSON string, percent-encoded where needed.

@@ -3,7 +3,7 @@
  *
  *   fail=OPS      answer these requests with an error. OPS is "all", or names joined by "+":
  *                 lookup getattr readlink statfs open opendir readdir read
- *   error=NAME    EIO (the default), ESTALE, EINTR, EACCES or ENOENT
+ *   error=NAME    EIO (the default), ESTALE, EINTR, EACCES, ENOENT or ECANCELED
  *   every=N       fail only each Nth of them
  *   times=N       stop failing after N
  *   hang=OPS      do not answer these requests. A signal to the caller ends the wait with EINTR,
@@ -78,6 +78,7 @@ static int error_number(const char *name)
 {
     static const struct { const char *name; int number; } known[] = {
         {"ESTALE", ESTALE}, {"EINTR", EINTR}, {"EACCES", EACCES}, {"ENOENT", ENOENT},
+        {"ECANCELED", ECANCELED},
     };
     for (size_t i = 0; name && i < sizeof known / sizeof *known; i++)
         if (!strcmp(name, known[i].name))

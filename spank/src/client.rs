@@ -154,7 +154,11 @@ fn checked_request(is_step: bool) -> Result<Request> {
         std::process::exit(1);
     }
     if !request.out.is_empty() {
-        request.log = if is_sbatch() { Some(log_of_batch_job(&place)) } else { own_log() };
+        let log = if is_sbatch() { Some(log_of_batch_job(&place)) } else { own_log() };
+        // A terminal is gone when the epilog runs, and nobody reads /dev/null.
+        let log = log.filter(|log| !log.as_path().starts_with("/dev"));
+        request.log = Some(log.unwrap_or_else(|| in_work_dir(&place, "slurm-%j.out".into())));
+        request.umask = sstage::sys::umask();
     }
     Ok(request)
 }
@@ -164,6 +168,10 @@ fn log_of_batch_job(place: &Place) -> Pattern {
         if client_option(c"array").is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
     let name =
         client_option(c"error").or_else(|| client_option(c"output")).unwrap_or(default.into());
+    in_work_dir(place, name)
+}
+
+fn in_work_dir(place: &Place, name: OsString) -> Pattern {
     Pattern::new(Pattern::literal(&place.work_dir).as_path().join(name))
 }
 
@@ -176,7 +184,7 @@ fn own_log() -> Option<Pattern> {
 fn add_to_jobs_request(own: Request) -> Result<Request> {
     let inherited = env::var_os(carry::REQUEST).map(|text| Request::receive(text.as_bytes()));
     let mut request = inherited.transpose()?.unwrap_or_default();
-    request.merge(Request { of_step: own.needs_scratch(), ..own })?;
+    request.merge(own.of_a_step())?;
     if env::var_os("SLURM_JOB_ID").is_some() {
         request.names.get_or_insert_with(|| JobNames::from_env(|name| env::var_os(name)));
     }

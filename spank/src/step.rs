@@ -47,8 +47,9 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     sstage::logging::about(job, uid);
     let known = Known::of(job, uid);
     let request = settle_request(spank, job, known.request())?;
+    let has_room_for_tmp = known.has_room_for_tmp();
     let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));
-    point_at_scratch(spank, scratch.as_deref())?;
+    point_at_scratch(spank, scratch.as_deref(), has_room_for_tmp)?;
     scratch.iter().for_each(|path| _ = SCRATCH.set(path.clone()));
     container::set_environment(spank, scratch.as_deref());
     Ok(())
@@ -91,7 +92,11 @@ fn settle_request(
     Ok(merged.ok())
 }
 
-fn point_at_scratch(spank: &SpankHandle, scratch: Option<&Path>) -> Result<()> {
+fn point_at_scratch(
+    spank: &SpankHandle,
+    scratch: Option<&Path>,
+    has_room_for_tmp: bool,
+) -> Result<()> {
     // An enclosing job's TMPDIR is no choice of the user's.
     let inherited = variable(spank, SCRATCH_VARIABLES[0]).map(|dir| Path::new(&dir).join(TMP_DIR));
     let chosen = variable(spank, "TMPDIR")
@@ -99,7 +104,9 @@ fn point_at_scratch(spank: &SpankHandle, scratch: Option<&Path>) -> Result<()> {
     let tmp = scratch.map(|scratch| scratch.join(TMP_DIR));
     let mut values: Vec<(&str, Option<&Path>)> =
         SCRATCH_VARIABLES.map(|name| (name, scratch)).into();
-    values.extend(chosen.is_none().then_some(("TMPDIR", tmp.as_deref())));
+    values.extend(
+        chosen.is_none().then_some(("TMPDIR", tmp.as_deref().filter(|_| has_room_for_tmp))),
+    );
     let passed = tmp.as_ref().map(|tmp| tmp.join(".sstage-barriers"));
     if is_batch(spank) && variable(spank, carry::REQUEST).is_some() {
         values.push((carry::PASSED, passed.as_deref()));

@@ -89,6 +89,10 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
     channel.send(&Task {
         job,
         step: spank.job_stepid().map_err(failed)?,
+        step_nodes: variable(spank, "SLURM_STEP_NODELIST")
+            .and_then(|list| list.into_string().ok())
+            .unwrap_or_default(),
+        is_batch: is_batch(spank),
         pid: std::process::id(),
         memory: spank
             .job_alloc_mem()

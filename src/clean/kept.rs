@@ -1,20 +1,19 @@
 //! Results that could not be copied out. They stay on the node, for their owner to fetch.
 
 use std::fs;
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::results::Unfinished;
 use crate::message::{Context, Problem, Result, quoted, shown};
-use crate::node::{Dir, Node, Record, Scratch, absent_is_none};
+use crate::node::{Arrival, Dir, Node, Record, Scratch, absent_is_none, short_host_name};
 use crate::request::{Output, TMP_DIR};
+use crate::stage_out::Run;
 use crate::stored::{Bytes, Format};
 use crate::sys::{self, path_of};
-use crate::walk::{Missing, open_beneath};
 
 const NOTE: &str = "note.json";
 
@@ -24,7 +23,13 @@ pub struct Note {
     pub node: Bytes,
     pub until: SystemTime,
     pub reason: Problem,
+    /// The entries that did not get home. With none, they are not known.
     pub outputs: Vec<Output>,
+    /// One of them names nothing that is there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_source: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
 }
 
 impl Format for Note {
@@ -41,23 +46,30 @@ pub struct Kept {
 }
 
 impl Kept {
-    pub fn keep(node: &Node, scratch: &Scratch, record: &Record, reason: Problem) -> Result<Self> {
-        let (id, shelf) = (record.job.id, scratch.kept()?);
+    pub fn keep(node: &Node, scratch: &Scratch, run: &Run, unfinished: Unfinished) -> Result<Self> {
+        let (Unfinished { reason, outputs, lacks_source }, job) = (unfinished, &run.job);
+        let (id, shelf) = (job.id, scratch.kept()?);
         let name = (0..)
             .map(|run| format!("{id}.{run}"))
             .find(|name| !shelf.has(name))
             .unwrap_or_default();
         let until = SystemTime::now() + node.config.scratch.keep_failed.0;
-        let note =
-            Note { node: record.job.node.clone(), until, reason, outputs: record.outputs.clone() };
+        let note = Note {
+            node: job.node.clone(),
+            until,
+            reason,
+            outputs,
+            lacks_source,
+            run: Some(run.clone()),
+        };
         let noted = node.state.ensure("kept", 0o755).and_then(|notes| {
             let _ = fs::remove_dir_all(notes.entry(&name));
-            notes.make(&name, 0, record.job.gid, 0o750)?.write(NOTE, &note)
+            notes.make(&name, 0, job.gid, 0o750)?.write(NOTE, &note)
         });
         noted.unwrap_or_else(|problem| log::warn!("{problem}"));
         sys::rename_new(&scratch.root, id.to_string(), &shelf, &name)
-            .on("keep", record.scratch_path())?;
-        let kept = Self { path: shelf.path.join(&name), name, uid: record.job.uid, note };
+            .on("keep", scratch.root.path.join(id.to_string()))?;
+        let kept = Self { path: shelf.path.join(&name), name, uid: job.uid, note };
         log::error!("{}", kept.problem());
         Ok(kept)
     }
@@ -68,13 +80,15 @@ impl Kept {
             let about = shelf.about_entry(&name)?;
             let note = node.state.child("kept").and_then(|notes| notes.child(&name)?.read(NOTE));
             let note = note.ok().flatten().unwrap_or_else(|| Note {
-                node: Bytes(nix::unistd::gethostname().unwrap_or_default()),
+                node: Bytes(short_host_name()),
                 // The rename set this time.
                 until: SystemTime::UNIX_EPOCH
                     + Duration::from_secs(about.ctime().max(0) as u64)
                     + node.config.scratch.keep_failed.0,
                 reason: Problem::new("the results were not copied out"),
                 outputs: Vec::new(),
+                lacks_source: false,
+                run: None,
             });
             Some(Self { uid: about.uid(), path: shelf.path.join(&name), name, note })
         };
@@ -91,41 +105,71 @@ impl Kept {
         absent_is_none(fs::remove_dir_all(note).doing("remove the note on kept results")).map(drop)
     }
 
-    /// Root asks too, so no link is followed: what lies behind one counts as there.
-    fn may_hold(&self, source: &Path) -> bool {
-        let Ok(dir) = Dir::open(&self.path) else { return true };
-        open_beneath(dir.as_fd(), source, Missing::Fail).err() != Some(Errno::ENOENT)
+    /// Those that `uid` has yet to fetch. For root, everybody's.
+    pub fn waiting_for(uid: u32, node: &Node, scratch: &Scratch) -> Result<Vec<Self>> {
+        let mut all = Self::all(node, scratch)?;
+        all.retain(|kept| (uid == 0 || kept.uid == uid) && !kept.is_fetched());
+        Ok(all)
+    }
+
+    /// The name by which the owner says that the directory may go.
+    pub(super) fn fetched_mark(&self) -> String {
+        format!(".sstage-fetched-{}", self.name)
+    }
+
+    pub fn is_fetched(&self) -> bool {
+        self.path.join(self.fetched_mark()).symlink_metadata().is_ok()
+    }
+
+    /// A note that is lost, or that an earlier release wrote, leaves the directory to go by.
+    pub fn run(&self) -> Result<Run> {
+        if let Some(run) = &self.note.run {
+            return Ok(run.clone());
+        }
+        let about = self.path.symlink_metadata().on("read", &self.path)?;
+        let (id, node) = (self.job().unwrap_or(0), self.note.node.clone());
+        let job = Arrival { id, uid: self.uid, gid: about.gid(), node, ..Arrival::default() };
+        let began = about.created().unwrap_or(SystemTime::UNIX_EPOCH);
+        Ok(Run { job, began, umask: None, log: None, staged: Vec::new() })
     }
 
     /// What happened, where the results are, and how to fetch them.
     pub fn problem(&self) -> Problem {
-        let Note { node, until, reason, outputs } = &self.note;
+        let Note { node, until, reason, .. } = &self.note;
         let until = humantime::format_rfc3339_seconds(*until);
-        let on_node = format!("srun --nodes=1 --nodelist={}", quoted(&**node));
-        let fetches: Vec<String> = outputs
-            .iter()
-            .filter(|output| self.may_hold(&output.source))
-            .map(|Output { source, dest }| {
-                let source: PathBuf = self.path.join(&**source).components().collect();
-                format!("{on_node} sstage copy {} {}", quoted(&source), quoted(dest))
-            })
-            .collect();
-        let hint = match &fetches[..] {
-            [] => format!("to see what is there, run: {on_node} ls -A {}", quoted(&self.path)),
-            _ => format!("mend the cause or choose another DEST, then run: {}", fetches.join("; ")),
+        let (node, path) = (shown(&**node), shown(&self.path));
+        let cause = format!("{reason}; the results stay on {node} in {path} until {until}");
+        self.with_hint(Problem::new(cause), self.needs_dest())
+    }
+
+    pub(super) fn needs_dest(&self) -> bool {
+        self.note.lacks_source || self.note.outputs.is_empty()
+    }
+
+    pub(super) fn with_hint(&self, problem: Problem, needs_dest: bool) -> Problem {
+        let first = match needs_dest {
+            true => "to get all that is there, go to a directory on shared storage",
+            false => "mend the cause, or put another DEST after the job's number",
         };
-        Problem::new(format!(
-            "{reason}; the results stay on {} in {} until {until}",
-            shown(&**node),
-            shown(&self.path)
-        ))
-        .hint(hint)
+        let job = self.note.run.as_ref().map(|run| &run.job);
+        let others = job.filter(|job| job.several_nodes && !job.nodes.is_empty());
+        let others =
+            others.map(|job| format!(" (--nodes {} serves all its nodes)", quoted(&job.nodes)));
+        let command = self.fetch_command(needs_dest);
+        problem.hint(format!("{first}{}, then run: {command}", others.unwrap_or_default()))
+    }
+
+    /// It names the node, since Slurm soon forgets a job.
+    pub(super) fn fetch_command(&self, needs_dest: bool) -> String {
+        let job = self.job().unwrap_or(0);
+        let dest = if needs_dest { format!(" job-{job}") } else { String::new() };
+        format!("sstage fetch {job}{dest} --nodes {}", quoted(&*self.note.node))
     }
 }
 
 /// Whether there is more than temporary files. When that cannot be told, there is.
 pub fn holds_anything(job_dir: &Dir, record: &Record) -> bool {
-    let tmp_counts = record.outputs.iter().any(|output| output.source.starts_with(TMP_DIR));
+    let tmp_counts = record.outputs.iter().any(|output| output.reaches_tmp());
     let is_tmp = |entry: std::io::Result<fs::DirEntry>| {
         entry.is_ok_and(|entry| entry.file_name() == TMP_DIR)
     };

@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 use super::{ENDING, End, Kept, end_job};
 use crate::cache::Cache;
 use crate::config::Config;
+use crate::controller;
 use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Record, Scratch, boot_id, processes};
-use crate::sys::command;
 
 const ASKED: &str = "asked";
 /// States in which a job holds no node.
@@ -52,6 +52,7 @@ impl Leftover {
     pub fn why(&self) -> &'static str {
         match self {
             Self::Job { why, .. } => why,
+            Self::Expired(kept) if kept.is_fetched() => "its owner has fetched it",
             Self::Expired(_) => "it was kept for longer than keep_failed",
         }
     }
@@ -81,7 +82,7 @@ pub fn find(
     let kept = scratch.map(|scratch| Kept::all(node, scratch)).transpose()?.unwrap_or_default();
     found.extend(
         kept.into_iter()
-            .filter(|kept| kept.note.until < SystemTime::now())
+            .filter(|kept| kept.note.until < SystemTime::now() || kept.is_fetched())
             .map(|kept| Leftover::Expired(kept.into())),
     );
     Ok((found, doubts))
@@ -140,23 +141,6 @@ fn has_ended(
 }
 
 fn controller_says_gone(config: &Config, id: u32) -> Result<bool> {
-    let mut squeue = config.slurm_command("squeue");
-    squeue
-        .args(["--noheader", "--all", "--states=all", "--format=%A %T"])
-        .arg(format!("--jobs={id}"));
-    let answer = command::run(&mut squeue, b"", Duration::from_secs(30))?;
-    let (listing, complaint) =
-        (String::from_utf8_lossy(&answer.stdout), String::from_utf8_lossy(&answer.stderr));
-    if complaint.contains("Invalid job id specified") {
-        return Ok(true);
-    }
-    if !answer.status.success() {
-        return Err(Problem::new(format!("squeue failed: {}", complaint.trim()))
-            .hint("try again when the controller answers"));
-    }
-    let prefix = format!("{id} ");
-    Ok(listing
-        .lines()
-        .find_map(|line| line.strip_prefix(&prefix))
-        .is_some_and(|state| GONE.contains(&state.trim())))
+    let job = controller::look_up(config, id, Duration::from_secs(30))?;
+    Ok(job.is_none_or(|job| GONE.contains(&job.state.as_str())))
 }

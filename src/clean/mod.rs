@@ -1,6 +1,9 @@
 //! The end of a job on a node: results go home, scratch is freed, and `/tmp` is swept.
 
 mod deadline;
+mod eviction;
+mod fetch;
+mod fullness;
 mod inputs;
 mod kept;
 mod leftovers;
@@ -13,13 +16,17 @@ use crate::cache::{self, View};
 use crate::message::{Problem, Result, shown};
 use crate::node::{Job, Node, Record, Scratch, absent_is_none};
 use crate::stage::{CopyDir, State};
+use crate::stage_out::Run;
 use crate::sys::command::poll_interval;
 pub use deadline::epilog_limit;
-use inputs::Input;
+pub use eviction::evict_while_jobs_write;
+pub use fetch::Fetched;
+pub use fullness::{is_too_full_for_tmp, require_within_max_kept, say_what_fills, what_fills};
 pub use kept::Kept;
 #[cfg(test)]
 pub use kept::Note;
 pub use leftovers::{Asking, collect, find};
+use results::Unfinished;
 pub use tmp::Sweep;
 
 /// Held by whoever ends the job.
@@ -72,6 +79,7 @@ fn free_scratch(
     end: End,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
+    let run = Run::of(record, copies);
     let Some(dir) = scratch.job_dir(record) else {
         if record.scratch_inode.is_some() && end == End::OnTime {
             let gone = Problem::new(format!(
@@ -79,38 +87,63 @@ fn free_scratch(
                 shown(&record.scratch_path())
             ));
             log::warn!("{gone}");
-            results::tell_user(record, &gone.hint("leave $SSTAGE_DIR itself in place").as_error());
+            if record.log.is_some() {
+                run.log().tell(&gone.hint("leave $SSTAGE_DIR itself in place").as_error());
+            }
+        }
+        if end == End::OnTime && record.job.several_nodes {
+            report_no_results(node, record, true);
         }
         return Ok(());
     };
     let views = cached_views(copies);
     // Links among the results may lead into cached data, so it stays unless it would be copied too.
-    let is_copied = |view: &View| record.outputs.iter().any(|out| out.source.overlaps(&view.dest));
+    let is_copied = |view: &View| record.outputs.iter().any(|out| out.may_overlap(&view.dest));
     if views.iter().any(is_copied) {
         cache::hide(&dir, &views)?;
     }
-    let doubt = match end {
-        End::OnTime => results::copy_out(node, record).err(),
-        End::Late => (!record.outputs.is_empty())
-            .then(|| Problem::new("the job's epilog did not copy its results out")),
+    let unfinished = match end {
+        End::OnTime => {
+            let is_whole = record.outputs.iter().any(|output| output.source.is_top());
+            let path = (is_whole || kept::holds_anything(&dir, record)).then_some(&*dir.path);
+            results::copy_out(node, &run, &record.outputs, path, true)
+        }
+        End::Late => (!record.outputs.is_empty()).then(|| {
+            let reason = Problem::new("the job's epilog did not copy its results out");
+            Unfinished::all(&record.outputs, reason)
+        }),
     };
     cache::hide(&dir, &views)?;
-    let doubt = doubt.or_else(|| {
-        record.rebuilt.then(|| Problem::new("the job's record on this node was damaged"))
-    });
-    if let Some(reason) = doubt {
-        if kept::holds_anything(&dir, record) {
-            let kept = Kept::keep(node, scratch, record, reason.clone())?;
-            inputs::free_later(scratch, &kept.path, &Input::all(copies, record))
+    let unfinished = match unfinished {
+        // Its steps may have named results that are now forgotten, so none counts as known.
+        unfinished if record.rebuilt => {
+            let damaged = Problem::new("the job's record on this node was damaged");
+            Some(Unfinished::all(&[], unfinished.map_or(damaged, |known| known.reason)))
+        }
+        unfinished => unfinished,
+    };
+    match unfinished {
+        Some(unfinished) if kept::holds_anything(&dir, record) => {
+            let kept = Kept::keep(node, scratch, &run, unfinished)?;
+            inputs::free_later(scratch, &kept.path, record, &run.staged)
                 .unwrap_or_else(|problem| log::warn!("{problem}"));
-            results::tell_user(record, &kept.problem().as_error());
+            run.log().tell_later_runs_too(&kept.problem().as_error());
             return Ok(());
         }
-        if !record.outputs.is_empty() {
-            results::tell_user(record, &reason.as_warning());
+        Some(Unfinished { reason, .. }) if !record.outputs.is_empty() => {
+            run.log().tell(&reason.as_warning())
         }
+        _ => {}
     }
     scratch.discard(&scratch.root, record.job.id.to_string())
+}
+
+/// Lets the job's other nodes know that this one has no directory, and so no SRC.
+pub fn report_no_results(node: &Node, record: &Record, had_prolog: bool) {
+    let run = Run::of(record, &[]);
+    if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, None, had_prolog) {
+        run.log().tell(&unfinished.reason.as_warning());
+    }
 }
 
 fn cached_views(copies: &[CopyDir]) -> Vec<View> {

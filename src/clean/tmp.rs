@@ -14,6 +14,7 @@ use globset::GlobSet;
 
 use crate::message::{Context, Problem, Result};
 use crate::node::{Dir, Node, Record, processes};
+use crate::stage_out::unswept;
 use crate::sys::{self, Owner, Unprivileged, path_of, process};
 use crate::volume::{Mount, MountTable};
 use crate::{remove, walk};
@@ -110,6 +111,10 @@ impl<'a> Sweep<'a> {
         // The name carries the time, so that any later sweep can finish this one.
         let since = self.since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let heap_name = format!("{HEAP}{}-{}", std::process::id(), since.as_nanos());
+        let Ok(results) = unswept::spared(&path_of(dir), self.owner.uid.as_raw(), self.since)
+        else {
+            return true;
+        };
         let mut heap = None;
         for entry in fs::read_dir(path_of(dir)).into_iter().flatten().flatten() {
             let name = entry.file_name();
@@ -122,7 +127,10 @@ impl<'a> Sweep<'a> {
                     self.since,
                 )
             };
-            if heap_time(&name).is_some() || !entry.metadata().is_ok_and(goes) {
+            if heap_time(&name).is_some()
+                || results.contains(&name)
+                || !entry.metadata().is_ok_and(goes)
+            {
                 continue;
             }
             let made = || {

@@ -15,6 +15,7 @@ use super::progress::Progress;
 use crate::config::Config;
 use crate::copy::{self, Control, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, shown};
+use crate::request::names_a_directory;
 use crate::volume::{MountTable, Volume};
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
@@ -23,7 +24,7 @@ pub struct Args {
     /// The file or directory to copy, or a quoted glob whose matches land inside DEST
     #[arg(value_name = "SRC")]
     source: PathBuf,
-    /// The copy's path; a directory that is already there is merged into
+    /// The copy's path; a directory that is there is merged into, and a file lands inside DEST/
     #[arg(value_name = "DEST")]
     destination: PathBuf,
     /// Unpack SRC, an archive, into DEST
@@ -37,7 +38,7 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let source = Source::named(args.source, args.extract);
     let control = limited(&global.config()?, &source.path)?;
-    let (parent, name, merge) = locate(&args.destination)?;
+    let (parent, name, merge) = locate(&path_of_copy(&source, args.destination)?)?;
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
     let parent_fd = open(&Path::new(".").join(&parent), flags, Mode::empty())
         .on("write into", &parent)
@@ -66,6 +67,20 @@ pub(super) fn limited(config: &Config, source: &Path) -> Result<Control> {
     let resolved = absolute.ancestors().find_map(|path| path.canonicalize().ok());
     let volume = config.volume_of(&resolved.unwrap_or(absolute), &MountTable::read()?);
     Ok(volume.map(Volume::control).unwrap_or_default())
+}
+
+/// A file lands inside a DEST that is a directory, or whose final slash says that it should be.
+fn path_of_copy(source: &Source, destination: PathBuf) -> Result<PathBuf> {
+    let is_one_file = !source.glob && !source.extract && source.path.is_file();
+    let Some(name) = source.path.file_name().filter(|_| is_one_file) else {
+        return Ok(destination);
+    };
+    if names_a_directory(destination.as_os_str()) && !destination.is_dir() {
+        let made = std::fs::create_dir(destination.components().as_path());
+        made.on("make the directory", &destination)
+            .map_err(|problem| problem.hint("make that directory first, or choose another DEST"))?;
+    }
+    Ok(if destination.is_dir() { destination.join(name) } else { destination })
 }
 
 /// The destination's directory, its name there, and whether it exists.

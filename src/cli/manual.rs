@@ -105,13 +105,16 @@ fn options_page() -> Roff {
         "DEST defaults to the last name of SRC. The matches of a glob, and the members of an \
          extracted archive, land inside DEST, by default at the top of scratch. A path inside \
          scratch may not be absolute, hold .. or collide with another.",
+        "Results that cannot get home stay on the node, and the job's log gives the sstage fetch \
+         command for them. Of different files with one name, the lowest-ranked node's keeps it, \
+         and the others go to DEST.conflicts.",
         "No task starts until every node has its data. If a copy fails, the job fails, and its \
          output says why. Steps use the job's data and may ask for more. A nested sbatch inherits \
          nothing.",
     ];
     section(&mut page, "RULES", &rules);
     let variables = "SSTAGE_DIR and SLURM_TMPDIR name the job's own directory on each node, which \
-                     is deleted when the job ends. TMPDIR lies inside it, unless you chose one.";
+                     is deleted when the job ends. TMPDIR lies inside it, unless you chose one or the disk is nearly full.";
     section(&mut page, "ENVIRONMENT", &[variables]);
     section(&mut page, "EXAMPLE", &[]);
     verbatim(&mut page, include_str!("../../examples/demo/job.sbatch"));

@@ -5,7 +5,9 @@ mod check;
 mod clean;
 mod copy;
 mod doctor;
+mod fetch;
 mod manual;
+mod on_nodes;
 mod plan;
 mod progress;
 mod prune;
@@ -51,6 +53,7 @@ enum Command {
     Copy(copy::Args),
     Plan(plan::Args),
     Status(status::Args),
+    Fetch(fetch::Args),
     Clean(clean::Args),
     Cache(cache::Args),
     Check(check::Args),
@@ -73,6 +76,7 @@ pub fn main() -> ExitCode {
         Command::Copy(args) => copy::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Status(args) => status::run(args, &global),
+        Command::Fetch(args) => fetch::run(args, &global),
         Command::Clean(args) => clean::run(args, &global),
         Command::Cache(args) => cache::run(args, &global),
         Command::Check(args) => check::run(args, &global),

@@ -75,10 +75,9 @@ fn gather(node: &Node) -> Result<Listing> {
         })
         .collect();
     let scratch = Scratch::existing(&node.config.scratch.root, &node.config).ok().flatten();
-    let mut kept =
-        scratch.map(|scratch| Kept::all(node, &scratch)).transpose()?.unwrap_or_default();
-    let caller = nix::unistd::geteuid();
-    kept.retain(|kept| caller.is_root() || kept.uid == caller.as_raw());
+    let caller = nix::unistd::geteuid().as_raw();
+    let kept = scratch.map(|scratch| Kept::waiting_for(caller, node, &scratch));
+    let kept = kept.transpose()?.unwrap_or_default();
     Ok(Listing { jobs, kept: kept.iter().map(kept_row).collect() })
 }
 

@@ -72,8 +72,20 @@ fn fix_for(line: &str, why: &str) -> &'static str {
 
 /// The text of `path`, or else of the site's file, which is empty if there is none.
 pub fn read_text(path: Option<&Path>) -> Result<String> {
-    let named = path.is_some();
-    let path = path.unwrap_or(DEFAULT_PATH.as_ref());
+    let text = read_file(path.unwrap_or(DEFAULT_PATH.as_ref()), path.is_some())?;
+    if path.is_none()
+        && text.trim().is_empty()
+        && let Some(last_good) = super::last_good::stand_in()
+    {
+        log::warn!(
+            "{DEFAULT_PATH} is empty or missing, so the last one holds; for the defaults, put a comment in it"
+        );
+        return Ok(last_good);
+    }
+    Ok(text)
+}
+
+fn read_file(path: &Path, named: bool) -> Result<String> {
     let file = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && !named => return Ok(String::new()),
         opened => opened.on("read", path)?,

@@ -1,5 +1,6 @@
 //! The site's settings. Every key has a default, so the file is optional.
 
+mod last_good;
 mod load;
 pub mod prune;
 pub mod units;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use crate::volume::Volume;
+pub use last_good::{LAST_GOOD_CONFIG, state_path};
 pub use load::{DEFAULT_PATH, read_text};
 use units::{AbsolutePath, Share, Span};
 
@@ -65,6 +67,8 @@ pub struct Scratch {
     #[serde(deserialize_with = "units::longer_than_zero")]
     pub stage_out_timeout: Span,
     pub keep_failed: Span,
+    /// Of one user's results whose copy-out failed.
+    pub max_kept: Share,
 }
 
 impl Default for Scratch {
@@ -76,6 +80,7 @@ impl Default for Scratch {
             stall_timeout: Span::minutes(10),
             stage_out_timeout: Span::minutes(30),
             keep_failed: Span::days(3),
+            max_kept: Share::Percent(25.0),
         }
     }
 }

@@ -213,10 +213,10 @@ impl Copier<'_> {
         };
         let Some(fault) = fault else {
             let first = awaited.then(|| self.original(entry, &output)).transpose()?;
-            self.writer.finish_file(output)?;
+            let is_named = self.writer.finish_file(output, self.origin(entry, &input.stat))?;
             self.count_whole(entry, &input.stat);
             if awaited {
-                self.release_waiters(entry, &input.stat, first);
+                self.release_waiters(entry, &input.stat, first.filter(|_| is_named));
             }
             return Ok(());
         };

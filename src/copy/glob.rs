@@ -28,10 +28,32 @@ fn has_wildcards(text: &OsStr) -> bool {
     text.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
 }
 
+/// The names of `pattern` that come before its first wildcard. A plain path is whole.
+pub fn top(pattern: &Path) -> PathBuf {
+    let is_pattern = is_pattern(pattern);
+    pattern.iter().take_while(|name| !is_pattern || !has_wildcards(name)).collect()
+}
+
 /// What `pattern` matches, sorted.
 pub fn expand(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
+    let paths = matches(pattern, control)?;
+    if paths.is_empty() {
+        return Err(Problem::new(format!("the pattern {}: nothing matches it", shown(pattern)))
+            .hint("try the pattern with `ls -d`; a name's leading dot must be written out"));
+    }
+    Ok(paths)
+}
+
+/// As [`expand`], but it is no error if nothing matches.
+pub fn matches(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
     expand_up_to(pattern, control, MAX_MATCHES)
         .map_err(|problem| problem.within(format_args!("the pattern {}", shown(pattern))))
+}
+
+/// Whether one component of a path, with or without wildcards, can stand for `name`.
+pub fn name_may_match(component: &OsStr, name: &OsStr) -> bool {
+    component == name
+        || (has_wildcards(component) && matcher(component).is_ok_and(|glob| glob.is_match(name)))
 }
 
 fn expand_up_to(pattern: &Path, control: &Control, limit: usize) -> Result<Vec<PathBuf>> {
@@ -52,10 +74,6 @@ fn expand_up_to(pattern: &Path, control: &Control, limit: usize) -> Result<Vec<P
             let wanted = exists(path)? && (!only_directories || path.is_dir());
             Ok(Vec::from_iter(wanted.then(|| path.to_owned())))
         })?;
-    }
-    if paths.is_empty() {
-        return Err(Problem::new("nothing matches it")
-            .hint("try the pattern with `ls -d`; a name's leading dot must be written out"));
     }
     paths.sort_unstable();
     Ok(paths)
@@ -198,14 +216,17 @@ mod tests {
     fn a_pattern_that_cannot_be_served_says_why() {
         let files = ["a", "b", "c", "d"];
         for (pattern, cause) in [
-            ("*.tar", "nothing matches"),
-            ("gone/*", "nothing matches"),
             ("*", "more than 3 names"),
             ("**/a", "does not search subdirectories"),
             ("[a", "unclosed"),
         ] {
             let problem = matches(&files, pattern).unwrap_err();
             assert!(problem.cause.contains(cause) && problem.hint.is_some(), "{problem}");
+        }
+        let empty = tempfile::tempdir().unwrap();
+        for pattern in ["*.tar", "gone/*"] {
+            let problem = expand(&empty.path().join(pattern), &Control::default()).unwrap_err();
+            assert!(problem.cause.contains("nothing matches") && problem.hint.is_some());
         }
     }
 

@@ -12,6 +12,7 @@ mod file;
 mod glob;
 mod hard_links;
 mod links;
+mod placer;
 mod problems;
 mod read;
 mod sample;
@@ -28,8 +29,13 @@ use std::path::{Path, PathBuf};
 
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
+pub(crate) use glob::{matches as glob_matches, name_may_match, top as glob_top};
 pub use nix::sys::stat::FileStat;
+#[doc(hidden)]
+pub use placer::{At, Origin, Placer};
 pub(crate) use sample::{Forecast, forecast};
+pub(crate) use side_by_side::side_by_side;
+pub(crate) use source::run_matches;
 pub use source::{run, survey};
 
 use crate::message::{Problem, Result};
@@ -67,6 +73,9 @@ pub struct Options {
     /// must not dangle then: they are made relative, or their content is copied.
     #[doc(hidden)]
     pub doomed: Option<PathBuf>,
+    /// In a directory with a default ACL, let that decide who may use what is made there.
+    #[doc(hidden)]
+    pub obeys_default_acl: bool,
     /// What messages call the destination's parent directory. It is never opened.
     pub parent_label: PathBuf,
 }
@@ -126,6 +135,11 @@ pub trait Hooks: Sync {
 
     /// A regular file is whole, or linked. `stat` is the source's.
     fn copied(&self, _path: &Path, _stat: &FileStat) {}
+
+    #[doc(hidden)]
+    fn placer(&self) -> Option<&dyn Placer> {
+        None
+    }
 }
 
 impl Hooks for () {}

@@ -36,6 +36,22 @@ pub fn run(
     Ok(Report { files, bytes, ..report })
 }
 
+/// As [`run`] for a glob whose `matches` are known. Their last names must differ.
+pub fn run_matches(
+    matches: Vec<PathBuf>,
+    parent: BorrowedFd,
+    name: &OsStr,
+    options: &Options,
+    control: &Control,
+    hooks: &dyn Hooks,
+) -> Result<Report> {
+    let meter = Meter::new(control, hooks);
+    let writer = Writer::new(parent, name, options, &meter)?;
+    tree::copy(&named_roots(matches)?, &writer)?;
+    writer.finish()?;
+    Ok(meter.into_report())
+}
+
 /// Visits what [`run`] would read, without opening a file.
 pub fn survey(
     source: &Source,
@@ -61,13 +77,14 @@ impl Source {
 }
 
 fn roots(source: &Source, control: &Control) -> Result<Vec<Root>> {
-    let paths = source.paths(control)?;
     if source.glob {
-        glob::require_distinct_names(&paths)?;
+        return named_roots(source.paths(control)?);
     }
-    let root = |path: PathBuf| {
-        let name = path.file_name().filter(|_| source.glob).unwrap_or_default().into();
-        Root { path, name }
-    };
-    Ok(paths.into_iter().map(root).collect())
+    Ok(vec![Root { path: source.path.clone(), name: Default::default() }])
+}
+
+fn named_roots(matches: Vec<PathBuf>) -> Result<Vec<Root>> {
+    glob::require_distinct_names(&matches)?;
+    let root = |path: PathBuf| Root { name: path.file_name().unwrap_or_default().into(), path };
+    Ok(matches.into_iter().map(root).collect())
 }

@@ -16,7 +16,7 @@ use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
 use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
 use super::write::{Folder, Writer};
-use super::{identity, size};
+use super::{At, Origin, identity, size};
 use crate::message::{Problem, Result, shown};
 use crate::walk::{Hold, Missing, Place, open_beneath};
 
@@ -78,6 +78,20 @@ impl Copier<'_> {
         (&entry.dir.note.made, name.unwrap_or(self.writer.name))
     }
 
+    /// What the placer is told of an entry, if there is one.
+    pub fn origin(&self, entry: &Entry<Self>, stat: &FileStat) -> Option<Origin> {
+        self.writer.meter.hooks.placer().map(|_| Origin { path: entry.path(), stat: *stat })
+    }
+
+    fn is_wanted(&self, entry: &Entry<Self>) -> Result<bool> {
+        let Some(placer) = self.writer.meter.hooks.placer() else { return Ok(true) };
+        let (origin, (folder, name)) =
+            (Origin { path: entry.path(), stat: entry.stat()? }, self.target(entry));
+        let dir = folder.place.open().map_err(folder.failure(name))?;
+        let target = At { dir: dir.as_fd(), name };
+        entry.read(|dir, name| Ok(placer.wants(&origin, At { dir, name }, target)))
+    }
+
     /// Notes what holds for the copy as a whole.
     fn notice(&self, entry: &Entry<Self>) {
         if entry.dir.parent().is_none()
@@ -106,8 +120,9 @@ impl Copier<'_> {
         let old = Path::new(self.writer.name).join(&path);
         let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
         let (folder, name) = self.target(entry);
-        let linked = open_beneath(earlier, old_dir, Missing::Fail)
-            .and_then(|dir| self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None));
+        let linked = open_beneath(earlier, old_dir, Missing::Fail).and_then(|dir| {
+            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None)
+        });
         if linked.is_ok() {
             meter.count_reused(size(stat));
             self.count_linked(entry, stat);
@@ -119,7 +134,13 @@ impl Copier<'_> {
     pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
         let (folder, name) = self.target(&entry);
         let linked = first.place.open().and_then(|dir| {
-            self.writer.hard_link(folder, name, (dir.as_fd(), &first.name), first.inode)
+            self.writer.hard_link(
+                folder,
+                name,
+                (dir.as_fd(), &first.name),
+                first.inode,
+                self.origin(&entry, stat),
+            )
         });
         if linked.is_ok() {
             self.count_linked(&entry, stat);
@@ -185,6 +206,9 @@ impl Action for Copier<'_> {
         {
             self.require_distinct(&entry, stat)?;
         }
+        if !self.is_wanted(&entry)? {
+            return Ok(());
+        }
         if self.writer.meter.hooks.reuses()
             && self.reuse(&entry, &stat.map_or_else(|| entry.stat(), Ok)?)
         {
@@ -212,7 +236,11 @@ impl Action for Copier<'_> {
         {
             return Ok(());
         }
-        self.writer.link(folder, name, target, (&entry.stat()?).into())
+        if !self.is_wanted(entry)? {
+            return Ok(());
+        }
+        let stat = entry.stat()?;
+        self.writer.link(folder, name, target, (&stat).into(), self.origin(entry, &stat))
     }
 
     fn job(&self, entry: Entry<Self>, job: Job) -> Result<()> {

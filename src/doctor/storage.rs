@@ -8,9 +8,10 @@ use nix::unistd::{Group, User, geteuid};
 
 use super::slurm::Role;
 use super::{Finding, Site, Status};
+use crate::clean::what_fills;
 use crate::config::Config;
 use crate::message::{Problem, Result, bytes, shown};
-use crate::node::Scratch;
+use crate::node::{Node, Scratch};
 use crate::volume::survey::{self, Sight};
 use crate::volume::{Kind, MountTable, Volume, isolate_mounts};
 
@@ -60,8 +61,11 @@ fn scratch(site: &Site, sight: &Sight, mounts: &MountTable) -> Finding {
     if mounts.holding(&seen.real_path).is_some_and(|mount| mount.read_only) {
         Finding::fault(CHECK, format!("{root} is read-only"), SEE_DMESG)
     } else if free <= reserve {
-        let cause =
-            format!("{root} has {} free, within the reserve of {}", bytes(free), bytes(reserve));
+        let node =
+            Node::existing(site.config.clone()).ok().flatten().filter(|_| geteuid().is_root());
+        let holders = node.and_then(|node| what_fills(&node)).map(|holders| format!("; {holders}"));
+        let (free, reserve, holders) = (bytes(free), bytes(reserve), holders.unwrap_or_default());
+        let cause = format!("{root} has {free} free, within the reserve of {reserve}{holders}");
         Finding::fault(
             CHECK,
             cause,

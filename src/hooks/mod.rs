@@ -5,7 +5,6 @@ mod epilog;
 mod prolog;
 pub mod task;
 
-use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -15,7 +14,6 @@ use crate::message::{Problem, Result};
 pub use crate::node::{Arrival, usable_config};
 use crate::node::{Node, Scratch};
 use crate::request::Request;
-use crate::stored::Bytes;
 use crate::{logging, sys};
 
 pub use epilog::MARGIN as EPILOG_MARGIN;
@@ -44,35 +42,6 @@ fn never_fail(hook: fn() -> Result<()>) {
     if let Ok(Err(problem)) = std::panic::catch_unwind(hook) {
         log::error!("{problem}");
     }
-}
-
-impl Arrival {
-    /// From the variables that Slurm sets for prologs, epilogs and tasks.
-    pub fn from_env(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let number = |name: &str| get(name)?.to_str()?.parse::<u32>().ok();
-        let required = |name| {
-            number(name).ok_or_else(|| {
-                Problem::new(format!("{name} is not set: this program is for Slurm to run"))
-            })
-        };
-        let nodes = get("SLURM_JOB_NODELIST").or_else(|| get("SLURM_NODELIST")).unwrap_or_default();
-        Ok(Self {
-            id: required("SLURM_JOB_ID")?,
-            restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
-            uid: required("SLURM_JOB_UID")?,
-            gid: required("SLURM_JOB_GID")?,
-            user: Bytes(get("SLURM_JOB_USER").unwrap_or_default()),
-            node: Bytes(get("SLURMD_NODENAME").unwrap_or_else(short_host_name)),
-            several_nodes: number("SLURM_JOB_NUM_NODES").is_some_and(|count| count > 1)
-                || nodes.as_bytes().iter().any(|byte| b",[".contains(byte))
-                || number("SLURM_HET_JOB_ID").is_some(),
-        })
-    }
-}
-
-fn short_host_name() -> OsString {
-    let name = nix::unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().split('.').next().unwrap_or_default().into()
 }
 
 fn arrival() -> Result<Arrival> {
@@ -104,6 +73,9 @@ fn tidy_later(node: &Node, root: &Path, first: impl FnOnce() -> Result<()>) -> R
             collect_in_turn(node, scratch.as_ref()).unwrap_or_else(|problem| vec![problem]),
         );
         problems.iter().for_each(|problem| log::warn!("{problem}"));
+        let watched =
+            scratch.map_or(Ok(()), |scratch| clean::evict_while_jobs_write(node, &scratch));
+        watched.unwrap_or_else(|problem| log::warn!("{problem}"));
     })
 }
 

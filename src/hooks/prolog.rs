@@ -1,11 +1,11 @@
 //! The worker prolog: makes the job's scratch, starts its copy, and returns.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::clean::{self, End};
 use crate::message::Result;
-use crate::node::{Arrival, Node, Scratch, boot_id};
-use crate::request::Request;
+use crate::node::{Arrival, Node, Scratch};
+use crate::request::{Output, Request};
 use crate::{stage, sys};
 
 /// What a prolog leaves undone, the job's first task does.
@@ -31,13 +31,17 @@ fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
     if let Ok(Some(scratch)) = Scratch::existing(&node.config.scratch.root, &node.config) {
         node.restore_records(&scratch).unwrap_or_else(|problem| log::warn!("{problem}"));
     }
-    let Some(job) = node.job(arrival.id)? else { return Ok(()) };
-    let record = node.record_or_rebuild(&job, None)?;
-    let is_this_run = record.boot == boot_id()?
-        && record.job.uid == arrival.uid
-        && record.job.restarts >= arrival.restarts;
-    if !is_this_run || job.is_ending() {
-        clean::end_job(node, &job, &record, End::Late)?;
+    let began = Instant::now();
+    while let Some(job) = node.job(arrival.id)? {
+        let record = node.record_or_rebuild(&job, None)?;
+        let is_this_run = record.is_current(arrival)? && record.job.restarts >= arrival.restarts;
+        if is_this_run && !job.is_ending() {
+            break;
+        }
+        // A collector may be ending it. This run must not adopt what that is about to free.
+        if !clean::end_job(node, &job, &record, End::Late)? {
+            std::thread::sleep(sys::command::poll_interval(began));
+        }
     }
     Ok(())
 }
@@ -45,9 +49,16 @@ fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
 fn prepare(node: &Node, arrival: &Arrival, request: &Request) -> Result<()> {
     let (job, mut record) = node.enrol(arrival)?;
     let _lock = job.lock()?;
-    let noted = job.note(&mut record, request);
+    let noted = job.note(&mut record, arrival, request, "");
+    let is_first = record.scratch_inode.is_none();
     let scratch = node.provide_scratch(&job, &mut record)?;
     noted?;
+    let needs_tmp = record.outputs.iter().any(Output::reaches_tmp);
+    if is_first && !needs_tmp && clean::is_too_full_for_tmp(node, &scratch).unwrap_or(false) {
+        log::warn!("scratch is nearly full, so the job's TMPDIR is left alone");
+        record.no_tmp = true;
+        job.save(&record)?;
+    }
     // On RAM the copy starts with the first task, which knows the job's memory.
     if !scratch.is_ram {
         stage::begin(node, &job, &request.items(&record.fields(request))?, None)?;

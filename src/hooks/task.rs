@@ -15,17 +15,24 @@ use crate::message::{Context, Problem, Result, shown};
 use crate::node::{self, Arrival, Job, Node, Record};
 use crate::request::Request;
 use crate::stage::{self, CopyDir, State, Step, Summary};
+use crate::stage_out::job_log::JobLog;
 use crate::stored::Bytes;
 use crate::sys::channel::Channel;
-use crate::{cache, logging};
+use crate::{cache, clean, logging};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+const WITHIN_MAX_KEPT: &str = "within-max-kept";
 
 /// What the plugin tells the attendant.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub job: Arrival,
     pub step: u32,
+    /// A host list. A plugin that was loaded before an upgrade sends none.
+    #[serde(default)]
+    pub step_nodes: String,
+    #[serde(default)]
+    pub is_batch: bool,
     pub pid: u32,
     pub memory: Option<u64>,
     /// As it came with the job.
@@ -72,6 +79,10 @@ impl Known {
         self.record.as_ref()?.request.clone()
     }
 
+    pub fn has_room_for_tmp(&self) -> bool {
+        !self.record.as_ref().is_some_and(|record| record.no_tmp)
+    }
+
     /// Where the job's scratch is, or if it `is_needed`, where the attendant will make it.
     pub fn scratch(self, is_needed: bool) -> Option<PathBuf> {
         match self.record {
@@ -115,7 +126,9 @@ fn attend(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
     if request.needs_scratch() {
         let node = Node::for_hook()?;
         if node.config.enabled || task.scratch.is_some() || node.job(task.job.id)?.is_some() {
-            staged = Some((stage_for(task, &request, &node, plugin)?, node));
+            let outcome = stage_for(task, &request, &node, plugin);
+            staged =
+                Some((outcome.map_err(|problem| clean::say_what_fills(&node, problem))?, node));
         } else if let Some(fault) = node.config_fault {
             return Err(fault);
         } else {
@@ -145,6 +158,17 @@ fn stage_for(
 ) -> Result<(Record, Summary)> {
     let step = Step { id: task.step, memory: task.memory };
     let (job, record, copies) = begin(task, request, node, step)?;
+    if task.is_batch {
+        let earlier = JobLog::new(&record.job, record.log.as_ref()).of_earlier_runs();
+        for line in earlier.iter().flat_map(|note| note.lines()) {
+            plugin.send(&Event::Line(shown(line).to_string()));
+        }
+    }
+    // Only once, so that what another job leaves cannot fail a later step of this one.
+    if !request.out.is_empty() && !job.dir.has(WITHIN_MAX_KEPT) {
+        clean::require_within_max_kept(node, &record)?;
+        job.dir.mark(WITHIN_MAX_KEPT)?;
+    }
     let (mut whole, mut news) = (Summary::default(), None::<Summary>);
     let mut last_report = Instant::now();
     for copy in &copies {
@@ -187,7 +211,7 @@ fn begin(
     let (job, _) = node.enrol(&task.job)?;
     let _lock = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
-    if record.job.uid != task.job.uid || job.is_ending() {
+    if !record.is_current(&task.job)? || job.is_ending() {
         return Err(Problem::new("an earlier run of this job still holds its scratch")
             .hint("submit the job again"));
     }
@@ -201,7 +225,7 @@ fn begin(
         return Err(Problem::new("sstage's config changed while the job was starting")
             .hint("submit the job again"));
     }
-    job.note(&mut record, request)?;
+    job.note(&mut record, &task.job, request, &task.step_nodes)?;
     node.provide_scratch(&job, &mut record)?.back_up(&record);
     let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
     Ok((job, record, copies))

@@ -1,80 +1,16 @@
 //! One job's directory of state, and the making of its scratch.
 
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::PathBuf;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Dir, Node, Scratch, boot_id};
+use super::{Arrival, Dir, Node, Record, Scratch, boot_id};
 use crate::message::{Context, Problem, Result};
-use crate::request::{Fields, Output, Request, add_once};
-use crate::stored::{self, Bytes, Format};
+use crate::request::Request;
+use crate::stored::Bytes;
 
 const RECORD: &str = "job.json";
 /// A link to the job's scratch root, for when the record is damaged and the config names another.
 const ROOT_LINK: &str = "scratch-root";
-
-/// What Slurm says of a job that reaches this node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Arrival {
-    pub id: u32,
-    pub restarts: u32,
-    pub uid: u32,
-    pub gid: u32,
-    pub user: Bytes,
-    pub node: Bytes,
-    pub several_nodes: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
-    pub job: Arrival,
-    pub boot: String,
-    pub began: SystemTime,
-    /// When the first of the user's jobs that overlap on this node began.
-    pub user_busy_since: SystemTime,
-    #[serde(with = "stored::path")]
-    pub scratch_root: PathBuf,
-    /// Of the directory that was made for the job. No other is ever deleted.
-    pub scratch_inode: Option<u64>,
-    /// The job's own, for steps that do not bring it.
-    pub request: Option<Request>,
-    pub outputs: Vec<Output>,
-    pub log: Option<Bytes>,
-    /// The record was damaged and made again, so `outputs` may lack some.
-    pub rebuilt: bool,
-}
-
-impl Format for Record {
-    const NAME: &str = "job record";
-    const VERSION: u32 = 1;
-}
-
-impl Record {
-    pub fn scratch_path(&self) -> PathBuf {
-        self.scratch_root.join(self.job.id.to_string())
-    }
-
-    pub fn fields(&self, request: &Request) -> Fields {
-        let Arrival { id, user, node, .. } = self.job.clone();
-        Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
-    }
-
-    fn add(&mut self, request: &Request) -> Result<()> {
-        if self.request.is_none() && !request.of_step && request.needs_scratch() {
-            self.request = Some(request.clone());
-        }
-        let fields = self.fields(request);
-        for output in request.outputs(&fields, self.job.several_nodes)? {
-            add_once(&mut self.outputs, output);
-        }
-        if let Some(log) = request.log.as_ref().filter(|log| fields.fill(log)) {
-            self.log = Some(Bytes(log.absolute(&fields)?.into()));
-        }
-        Ok(())
-    }
-}
 
 pub struct Job {
     pub id: u32,
@@ -93,9 +29,15 @@ impl Job {
     }
 
     /// Notes what later steps and the epilog must know of `request`.
-    pub fn note(&self, record: &mut Record, request: &Request) -> Result<()> {
+    pub fn note(
+        &self,
+        record: &mut Record,
+        arrival: &Arrival,
+        request: &Request,
+        step_nodes: &str,
+    ) -> Result<()> {
         let before = record.clone();
-        record.add(request)?;
+        record.add(arrival, request, step_nodes)?;
         if *record == before { Ok(()) } else { self.save(record) }
     }
 
@@ -181,12 +123,11 @@ impl Node {
                 .filter(|found| found.is_dir() && arrival.is_none_or(|job| job.uid == found.uid()));
             let guessed = Arrival {
                 id: job.id,
-                restarts: 0,
                 uid: scratch.as_ref().map_or(0, MetadataExt::uid),
                 gid: job.dir.about()?.gid(),
-                user: Bytes::default(),
                 node: Bytes(nix::unistd::gethostname().unwrap_or_default()),
                 several_nodes: true,
+                ..Arrival::default()
             };
             let record = self.new_record(arrival.cloned().unwrap_or(guessed))?;
             let scratch_inode = scratch.map(|found| found.ino());
@@ -194,7 +135,7 @@ impl Node {
         })
     }
 
-    fn new_record(&self, job: Arrival) -> Result<Record> {
+    pub fn new_record(&self, job: Arrival) -> Result<Record> {
         let now = SystemTime::now();
         Ok(Record {
             job,
@@ -207,6 +148,9 @@ impl Node {
             outputs: Vec::new(),
             log: None,
             rebuilt: false,
+            umask: None,
+            names: None,
+            no_tmp: false,
         })
     }
 

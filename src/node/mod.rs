@@ -1,22 +1,23 @@
 //! What one worker node knows of its jobs: small files in a directory of root's. There is no daemon.
 
+mod arrival;
 mod dir;
 mod job;
 pub mod processes;
+mod record;
 mod room;
 mod scratch;
+mod usage;
 
-use std::path::{Path, PathBuf};
-
-use crate::config::{self, Config};
+use crate::config::{self, Config, LAST_GOOD_CONFIG, state_path};
 use crate::message::{Context, Problem, Result};
+pub use arrival::{Arrival, short_host_name};
 pub use dir::{Dir, Lock};
-pub use job::{Arrival, Job, Record};
+pub use job::Job;
+pub use record::Record;
 pub use room::Room;
 pub use scratch::Scratch;
-
-const STATE_ROOT: &str = "/var/lib/sstage";
-const LAST_GOOD_CONFIG: &str = "last-good.toml";
+pub use usage::disk_usage;
 
 pub struct Node {
     pub state: Dir,
@@ -70,11 +71,6 @@ impl Node {
 /// The site's config, or the last good one if it is broken. It writes nothing.
 pub fn usable_config() -> Config {
     Config::load(None).unwrap_or_else(|_| last_good_config())
-}
-
-/// By host name, since diskless nodes may share one `/var`.
-fn state_path() -> Result<PathBuf> {
-    Ok(Path::new(STATE_ROOT).join(nix::unistd::gethostname().doing("read the host name")?))
 }
 
 fn make_state() -> Result<Dir> {

@@ -1,18 +1,20 @@
 //! What a job asks of sstage. It is made at submission, and anyone can forge one.
 
 mod options;
+mod output;
 mod pattern;
 mod scratch_path;
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::Level;
 use crate::message::{Problem, Result, shown};
-use crate::stored::{self, Bytes, Format};
-pub use options::{JobOption, Place};
+use crate::stored::{Bytes, Format};
+pub use options::{JobOption, Place, names_a_directory};
+pub use output::{Output, StageOut};
 pub use pattern::{Fields, JobNames, Pattern};
 pub use scratch_path::{ScratchPath, TMP_DIR};
 
@@ -31,8 +33,11 @@ pub struct Request {
     pub of_step: bool,
     /// Set by the job's first step, so that `%x`, `%A` and `%a` mean the same in all the others.
     pub names: Option<JobNames>,
-    /// The batch job's log, where the epilog tells of results that it could not copy out.
+    /// The job's log, where the epilog tells of results that it could not copy out.
     pub log: Option<Pattern>,
+    /// The submitter's, for the directories that are made for results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub umask: Option<u32>,
 }
 
 impl Format for Request {
@@ -49,6 +54,9 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     pub glob: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub extract: bool,
+    /// DEST ends in a slash, so a SRC that turns out to be a file lands inside it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inside: bool,
     /// `None` leaves it to the source's volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cache: Option<bool>,
@@ -58,23 +66,6 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
 
 /// A [`Stage`] with its patterns filled in for one job on one node.
 pub type Item = Stage<Bytes, ScratchPath>;
-
-/// One entry of `--stage-out`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StageOut {
-    pub source: Pattern,
-    pub dest: Pattern,
-    #[serde(default)]
-    pub merge: bool,
-}
-
-/// A [`StageOut`] with its patterns filled in for one job on one node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Output {
-    pub source: ScratchPath,
-    #[serde(with = "stored::path")]
-    pub dest: PathBuf,
-}
 
 /// One entry of `--prune-checkpoints`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,13 +93,43 @@ impl Request {
 
     /// Adds what a step asks for to what its job did.
     pub fn merge(&mut self, later: Self) -> Result<()> {
-        later.stage.into_iter().for_each(|entry| add_once(&mut self.stage, entry));
+        later.stage.into_iter().for_each(|entry| self.add_stage(entry));
         later.out.into_iter().for_each(|entry| add_once(&mut self.out, entry));
         later.prune.into_iter().for_each(|entry| add_once(&mut self.prune, entry));
         self.checks = later.checks.or(self.checks);
         self.log = self.log.take().or(later.log);
+        self.umask = self.umask.or(later.umask);
         self.of_step |= later.of_step;
         self.validate()
+    }
+
+    /// The same request, as a step makes it.
+    pub fn of_a_step(mut self) -> Self {
+        self.out.iter_mut().for_each(|entry| entry.of_step = true);
+        Self { of_step: self.needs_scratch(), ..self }
+    }
+
+    /// A repeat counts as one with or without the slash after DEST.
+    fn add_stage(&mut self, entry: Stage) {
+        if !self.stage.contains(&Stage { inside: !entry.inside, ..entry.clone() }) {
+            add_once(&mut self.stage, entry);
+        }
+    }
+
+    /// Refuses what collides once it is known which sources are directories. `is_dir` gives `None`
+    /// where that cannot be told.
+    pub fn refuse_collisions_given(&self, is_dir: impl Fn(&Path) -> Option<bool>) -> Result<()> {
+        let mut items = self.items(&Fields::placeholders())?;
+        for item in items.iter_mut().filter(|item| item.inside) {
+            is_dir(Path::new(&*item.source)).map_or(Ok(()), |is_dir| item.settle_dest(is_dir))?;
+        }
+        refuse_collisions(&items)
+    }
+
+    /// Whether some result's place, or the log that tells of it, depends on `%x`, `%A` or `%a`.
+    pub fn results_need_names(&self) -> bool {
+        let places = self.out.iter().flat_map(|entry| [&entry.source, &entry.dest]);
+        places.chain(&self.log).any(Pattern::needs_names)
     }
 
     /// Without the entries that use `%x`, `%A` or `%a`.
@@ -142,12 +163,13 @@ impl Request {
             .iter()
             .filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
         known
-            .map(|Stage { source, dest, glob, extract, cache, exclude }| {
+            .map(|Stage { source, dest, glob, extract, inside, cache, exclude }| {
                 Ok(Item {
                     source: Bytes(source.absolute(fields)?.into()),
                     dest: ScratchPath::for_staging(&dest.expand(fields))?,
                     glob: *glob,
                     extract: *extract,
+                    inside: *inside,
                     cache: *cache,
                     exclude: exclude.clone(),
                 })
@@ -159,22 +181,25 @@ impl Request {
     pub fn outputs(&self, fields: &Fields, several_nodes: bool) -> Result<Vec<Output>> {
         let known =
             self.out.iter().filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
-        known
-            .map(|entry| {
-                let mut dest = entry.dest.absolute(fields)?;
-                if several_nodes && !entry.merge && !entry.dest.uses(b"N") {
-                    dest.push(&fields.node);
-                }
-                Ok(Output { source: ScratchPath::new(&entry.source.expand(fields))?, dest })
-            })
-            .collect()
+        known.map(|entry| entry.on_node(fields, several_nodes)).collect()
     }
 }
 
 impl Item {
     /// Whether DEST holds what is staged, and may be shared, instead of being its copy.
     pub fn lands_inside(&self) -> bool {
-        self.glob || self.extract || self.dest.is_top()
+        self.glob || self.extract || self.inside || self.dest.is_top()
+    }
+
+    /// Makes DEST the copy's own path, once it is known whether the source is a directory.
+    pub fn settle_dest(&mut self, source_is_dir: bool) -> Result<()> {
+        let is_one_file = !(self.glob || self.extract || source_is_dir);
+        let name = Path::new(&*self.source).file_name();
+        if let Some(name) = name.filter(|_| is_one_file && self.lands_inside()) {
+            self.dest = ScratchPath::for_staging(&self.dest.join(name))?;
+        }
+        self.inside = false;
+        Ok(())
     }
 
     fn owns(&self, other: &Self) -> bool {

@@ -40,7 +40,7 @@ impl JobOption {
             Self::StageOut => [
                 c"stage-out",
                 c"SRC:DEST[:merge],...",
-                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. Several nodes each write to DEST/NODE, unless DEST has %N or merge is given.",
+                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N or merge is given.",
             ],
             Self::PruneCheckpoints => [
                 c"prune-checkpoints",
@@ -122,7 +122,7 @@ impl Request {
             (_, [first, ..]) if first.is_empty() => return Err(option.misused("the path is empty")),
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
-                add_once(&mut self.stage, stage(source, dest, flags, place)?);
+                self.add_stage(stage(source, dest, flags, place)?);
             }
             (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
                 let merge = match flag {
@@ -130,10 +130,9 @@ impl Request {
                     [flag] if flag.eq_ignore_ascii_case("merge") => true,
                     _ => return Err(option.misused("the only flag is `merge`")),
                 };
-                add_once(
-                    &mut self.out,
-                    StageOut { source: tidy(source), dest: place.absolute(dest), merge },
-                );
+                let (inside, source, dest) =
+                    (names_a_directory(dest), tidy(source), place.absolute(dest));
+                add_once(&mut self.out, StageOut { source, dest, merge, inside, of_step: false });
             }
             (JobOption::PruneCheckpoints, [dir, keep @ ..]) if keep.len() <= 1 => {
                 let keep =
@@ -180,13 +179,14 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         return Err(Problem::new("`extract` stands where DEST belongs")
             .hint("write SRC::extract to unpack it, or SRC:./extract for a DEST of that name"));
     }
+    let inside = names_a_directory(dest) && !glob && !extract;
     let dest = match source.as_path().file_name() {
         _ if !dest.is_empty() => tidy(dest),
         _ if glob || extract => Pattern::new("."),
         Some(name) => Pattern::new(name),
         None => return Err(misused("SRC has no last name to use as DEST")),
     };
-    Ok(Stage { source, dest, glob, extract, cache, exclude: Vec::new() })
+    Ok(Stage { source, dest, glob, extract, inside, cache, exclude: Vec::new() })
 }
 
 impl Place {
@@ -198,6 +198,11 @@ impl Place {
         };
         tidy(Pattern::literal(base).as_path().join(rest).as_os_str())
     }
+}
+
+/// Whether the path is written as only a directory's can be.
+pub fn names_a_directory(path: &OsStr) -> bool {
+    path.as_bytes().ends_with(b"/") || path.as_bytes().ends_with(b"/.")
 }
 
 /// Drops `//`, `/./` and a trailing `/`, so that repeats compare equal.

@@ -89,6 +89,12 @@ impl Pattern {
         self.uses(b"xAa")
     }
 
+    /// The directories before the first name that has `%N`.
+    pub(super) fn above_node(&self) -> Self {
+        let names = self.as_path().iter().take_while(|name| !Self::new(name).uses(b"N"));
+        Self::new(names.collect::<PathBuf>())
+    }
+
     /// The path, if it is the same for every job.
     pub fn fixed(&self) -> Option<PathBuf> {
         (!self.uses(b"juNxAa")).then(|| self.expand(&Fields::placeholders()))

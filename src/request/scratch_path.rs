@@ -59,11 +59,6 @@ impl ScratchPath {
     pub fn is_top(&self) -> bool {
         self.0.as_os_str().is_empty()
     }
-
-    /// Whether one lies inside the other, or they are the same.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.starts_with(&other.0) || other.starts_with(&self.0)
-    }
 }
 
 impl Deref for ScratchPath {

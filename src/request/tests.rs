@@ -1,5 +1,6 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use super::JobOption::{PruneCheckpoints, StageExclude, StageOut as Out, StageToScratch};
 use super::*;

@@ -37,6 +37,9 @@ pub struct Claim {
     pub volume: Option<Bytes>,
     pub requests: u64,
     pub bandwidth: u64,
+    /// Its worker says nothing, as when the user has sent it SIGSTOP.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
 }
 
 impl Claim {
@@ -46,7 +49,7 @@ impl Claim {
 
     /// A supervisor that a task started stops when its job is suspended. Nobody waits for it then.
     pub fn is_frozen(&self) -> bool {
-        now_ms() > self.ticked_ms.saturating_add(FROZEN_AFTER_MS)
+        self.stopped || now_ms() > self.ticked_ms.saturating_add(FROZEN_AFTER_MS)
     }
 
     /// Promised, but still counted as free by the disk.

@@ -21,8 +21,7 @@ use crate::node::{Job, Node};
 use crate::request::{Item, refuse_collisions};
 #[cfg(test)]
 pub use ledger::Claims;
-pub use status::{Amount, CopyDir, Period, State, Status, Summary};
-pub use supervisor::Copied;
+pub use status::{Amount, CopyDir, State, Status, Summary};
 pub use wait::wait;
 
 /// What only a step can tell of its job.

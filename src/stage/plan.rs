@@ -12,7 +12,7 @@ use crate::cache::{Fingerprint, Inspection};
 use crate::copy::{self, Excludes, Options, Source};
 use crate::message::{Context, Result, shown};
 use crate::node::Room;
-use crate::request::{Item, ScratchPath};
+use crate::request::Item;
 use crate::stored;
 use crate::sys::{Owner, Unprivileged};
 use crate::volume::{MountTable, Volume};
@@ -60,12 +60,7 @@ impl<'a> Plan<'a> {
             watch.reading(named, |watch| watch.run(&errand, |desk| locate(&item, desk.as_user)))?;
         // With a DEST of its own, a directory such as `run[1]` is no glob.
         item.glob &= location.is_pattern || item.dest.is_top();
-        if let Some(name) = source
-            .file_name()
-            .filter(|_| item.dest.is_top() && !(item.glob || item.extract || location.is_dir))
-        {
-            item.dest = ScratchPath::new(name.as_ref())?;
-        }
+        item.settle_dest(location.is_dir)?;
         // A link may lead off the volume, to what is not immutable.
         let volume =
             config.volume_of(&location.real, mounts).or(named.filter(|named| !named.immutable));

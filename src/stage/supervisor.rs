@@ -1,9 +1,10 @@
 //! One copy from start to end: size, reserve, copy where no task can see, and publish.
 
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 use super::cached::{self, Wanted};
@@ -17,7 +18,7 @@ use crate::cache;
 use crate::copy;
 use crate::message::{Problem, Result, shown};
 use crate::node::{Dir, Job, Node, Record, Room, Scratch};
-use crate::request::Item;
+use crate::request::{Item, refuse_collisions};
 use crate::sys::Owner;
 use crate::volume::MountTable;
 
@@ -92,7 +93,22 @@ impl Charge<'_> {
         let released =
             Ledger::open(self.node, &supervisor.watch.claim).and_then(|ledger| ledger.post(None));
         shown.and(released).unwrap_or_else(|problem| log::warn!("{problem}"));
-        Ok(Summary { seconds: began.elapsed().as_secs_f64(), ..supervisor.summary })
+        let seconds = began.elapsed().as_secs_f64();
+        await_next_file_time();
+        Ok(Summary { seconds, ..supervisor.summary })
+    }
+}
+
+/// Files are stamped by a clock that moves in ticks. The last status must bear a later time than
+/// all that was staged, as that time tells staged files from what the job changed.
+fn await_next_file_time() {
+    let Ok(published) = ClockId::CLOCK_REALTIME.now() else { return };
+    // It has an end, as the clock may be set back meanwhile.
+    for _ in 0..20 {
+        if !ClockId::CLOCK_REALTIME_COARSE.now().is_ok_and(|now| now <= published) {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -133,6 +149,7 @@ impl<'a> Supervisor<'a> {
             let plan = Plan::locate(&mut self.watch, &self.owner, item, &mounts)?;
             routes.push((self.route(&plan, &neighbours)?, plan));
         }
+        refuse_collisions(&routes.iter().map(|(_, plan)| plan.item.clone()).collect::<Vec<_>>())?;
         let (mut total, mut room, mut private_room) =
             (Amount::default(), Room::default(), Room::default());
         for (route, _) in &routes {

@@ -24,6 +24,8 @@ const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(20);
 /// Time beyond this in one turn was spent suspended with the job, which says nothing of the source.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// A worker reports many times in this time, even while its volume hangs.
+const STOPPED_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Watch<'a> {
     pub node: &'a Node,
@@ -132,6 +134,7 @@ impl<'a> Watch<'a> {
         self.workers_requests = self.allowance.requests.unwrap_or(0);
         let before = (self.status.state.clone(), self.used);
         let (mut sent, mut activity, mut stalled) = (None, 0, Duration::ZERO);
+        let mut silent = Duration::ZERO;
         loop {
             let turn = Instant::now();
             let allowance = Allowance { room: self.claim.promised - before.1, ..self.allowance };
@@ -140,20 +143,25 @@ impl<'a> Watch<'a> {
             }
             let has_moved = match worker.channel.receive(POLL) {
                 Received::Message(Report::Done(result)) => {
-                    self.claim.written = self.used;
-                    return result;
+                    (self.claim.written, self.claim.stopped) = (self.used, false);
+                    return result.map_err(not_interrupted);
                 }
                 Received::Message(Report::Beat(beat)) => {
                     self.take_in(&beat, &before.0, before.1);
+                    silent = Duration::ZERO;
                     let was_short = !self.used.fits_in(self.claim.promised);
                     if was_short {
                         self.extend_reservation()?;
                     }
                     std::mem::replace(&mut activity, beat.activity) != beat.activity || was_short
                 }
-                Received::Nothing => false,
+                Received::Nothing => {
+                    silent += POLL;
+                    false
+                }
                 Received::Closed => return Err(interrupted("the copier was killed")),
             };
+            self.claim.stopped = silent > STOPPED_AFTER;
             self.tick_if_due()?;
             let limit = self.node.config.scratch.stall_timeout;
             stalled =
@@ -233,4 +241,10 @@ impl<'a> Watch<'a> {
 /// Not a failure of the copy: a waiting task may start it again.
 fn interrupted(cause: &str) -> Problem {
     Problem::new(cause).errno(Errno::ECANCELED)
+}
+
+/// A volume may fail a read with the very errno that marks an interruption.
+fn not_interrupted(mut problem: Problem) -> Problem {
+    problem.errno.take_if(|errno| *errno == Errno::ECANCELED as i32);
+    problem
 }

@@ -66,7 +66,7 @@ pub fn memory_file_with(bytes: &[u8]) -> std::io::Result<File> {
     file.rewind().map(|()| file)
 }
 
-fn contents(mut file: File) -> std::io::Result<Vec<u8>> {
+pub fn contents(mut file: File) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes).map(|_| bytes)

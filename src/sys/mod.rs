@@ -26,6 +26,12 @@ pub fn path_of(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
+/// This process's umask. The system call tells it only by changing it, under other threads' feet.
+pub fn umask() -> Option<u32> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    u32::from_str_radix(status.lines().find_map(|line| line.strip_prefix("Umask:"))?.trim(), 8).ok()
+}
+
 /// Only advice. `memory` starts at a page.
 pub fn prefer_huge_pages(memory: &mut [u8]) {
     // SAFETY: the memory is ours, and this advice changes none of its content.

@@ -18,6 +18,13 @@ pub struct Owner {
 #[derive(Clone, Copy)]
 pub struct Unprivileged(());
 
+impl Unprivileged {
+    /// For a command that a user runs. `None` if this process is root's.
+    pub fn already() -> Option<Self> {
+        (!unistd::getuid().is_root() && !unistd::geteuid().is_root()).then_some(Self(()))
+    }
+}
+
 impl Owner {
     /// `uid` and `gid` come from Slurm. A user unknown on this machine has no further groups.
     /// This may wait for a directory server.

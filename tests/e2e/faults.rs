@@ -1,7 +1,9 @@
 //! Faults that meet: what the soak found by chance, here brought about on purpose.
 
 use crate::cluster::{Cluster, Ended};
+use crate::slow::Slow;
 
+const DEFAULTS: &str = "# The defaults.";
 const OFF: &str = "enabled = false";
 const SECOND_ROOT: &str = "scratch.root = '/scratch/second'";
 
@@ -10,7 +12,7 @@ const SECOND_ROOT: &str = "scratch.root = '/scratch/second'";
 fn start_between(cluster: &Cluster, before: &str, after: &str) -> Ended {
     let alice = cluster.alice();
     alice.run("rm -f in out log; mkfifo in out; echo whole >data").ok();
-    cluster.configure("");
+    cluster.configure(DEFAULTS);
     let job = alice.sbatch(
         "--hold -w n1 -i in -o out -e log --stage-to-scratch=data",
         "echo started >&2; cat $SSTAGE_DIR/data >&2",
@@ -26,15 +28,18 @@ fn start_between(cluster: &Cluster, before: &str, after: &str) -> Ended {
 #[test]
 fn a_task_that_starts_while_the_config_changes_finds_its_data_or_does_not_start() {
     let cluster = Cluster::start();
-    start_between(&cluster, OFF, "").failed().says("config changed").never_says("started");
+    start_between(&cluster, OFF, DEFAULTS).failed().says("config changed").never_says("started");
     // A prolog that failed leaves the job's first task to make its scratch.
     let helper = "/usr/libexec/sstage/prolog";
     let only_for_tasks = format!("#!/bin/sh\n[ $# = 0 ] || exec {helper}.real task\n");
     cluster.root().run(&format!("cp {helper} {helper}.real; rm {helper}")).ok();
     cluster.root().write(helper, &only_for_tasks);
     cluster.root().run(&format!("chmod +x {helper}")).ok();
-    start_between(&cluster, "", OFF).completed().says("whole");
-    start_between(&cluster, "", SECOND_ROOT).failed().says("config changed").never_says("started");
+    start_between(&cluster, DEFAULTS, OFF).completed().says("whole");
+    start_between(&cluster, DEFAULTS, SECOND_ROOT)
+        .failed()
+        .says("config changed")
+        .never_says("started");
     cluster.assert_clean();
 }
 
@@ -47,9 +52,18 @@ fn a_damaged_record_still_leads_to_a_scratch_root_that_the_config_has_left() {
     let script = "echo result >$SSTAGE_DIR/out; echo up; sleep 999";
     let job = cluster.alice().sbatch("-w n1 --stage-out=out:saved", script);
     job.wait_for("up");
-    cluster.configure("");
+    cluster.configure(DEFAULTS);
     n1.run("truncate -s 20 /var/lib/sstage/n1/jobs/1/job.json").ok();
     job.cancel().wait();
     n1.run("cat /pfs/alice/saved; ls /scratch/second").ok().stdout_is("result");
     cluster.assert_no_drain();
+}
+
+#[test]
+fn a_read_that_the_volume_cancels_is_reported_as_that() {
+    let cluster = Cluster::start();
+    let slow = Slow::mount(&cluster, "echo data >set", "");
+    slow.fault("fail=open,error=ECANCELED");
+    let job = cluster.alice().sbatch("--storage-checks=off --stage-to-scratch=/slow/set", "true");
+    job.wait().failed().says("/slow/set: Operation canceled").never_says("killed");
 }

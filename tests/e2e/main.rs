@@ -2,17 +2,21 @@
 
 pub mod cluster;
 
+mod bystanders;
 mod cache;
 mod checks;
+mod clashes;
 mod clean_up;
 mod containers;
 mod datasets;
 mod docs;
 mod doctor;
 mod faults;
+mod fetch;
 mod harness;
 mod helpers;
 mod limits;
+mod no_loss;
 mod prune;
 mod sharing;
 mod slow;

@@ -90,7 +90,7 @@ fn results_stay_on_the_node_when_dest_is_full_and_the_hint_fetches_them() {
         .run("sstage status")
         .ok()
         .says("kept results: /scratch/.sstage/kept/1.0")
-        .says("sstage copy");
+        .says("sstage fetch 1 --nodes n2");
     cluster
         .user("bob")
         .on("n2")

@@ -10,6 +10,7 @@ use crate::check::site::Class;
 use crate::check::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
 use crate::check::uses::{Role, Use, unwrapped};
 use crate::check::view::{Landing, Spot, is_settled};
+use crate::copy::name_may_match;
 use crate::message::shown;
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
@@ -109,7 +110,8 @@ fn is_staged_out(scope: &Scope, place: &Path) -> bool {
     let requests =
         launches().map(|launch| &launch.request).chain([&scope.job.submission.job_request]);
     let covers = |source: &Path| {
-        source == Path::new(".")
+        let names = source.iter().filter(|name| *name != ".");
+        names.zip(place).all(|(ours, theirs)| name_may_match(ours, theirs))
             || may_overlap(
                 source.to_string_lossy().trim_start_matches("./"),
                 &place.to_string_lossy(),

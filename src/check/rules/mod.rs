@@ -34,6 +34,7 @@ pub const RULES: &[Rule] = &[
     rule("missing-mount-source", Deny, sources::missing_mount),
     rule("missing-image", Deny, sources::missing_image),
     rule("missing-stage-source", Deny, sources::missing_stage),
+    rule("stage-collision", Deny, sources::stage_collision),
     rule("path-not-mounted", Warn, mounts::path_not_mounted),
     rule("unknown-mount-flag", Warn, mounts::unknown_flag),
     rule("repeated-mounts", Warn, spelling::repeated_mounts),

@@ -129,6 +129,15 @@ pub fn missing_stage(scope: &Scope) -> Vec<Found> {
     scope.launch.request.stage.iter().filter_map(judge).collect()
 }
 
+/// A DEST that ends in a slash may be shared by files, but not by directories.
+pub fn stage_collision(scope: &Scope) -> Vec<Found> {
+    let is_dir = |source: &Path| {
+        let path = scope.site.links.real_path(source);
+        is_checkable(scope, &path).then(|| Some(path.metadata().ok()?.is_dir()))?
+    };
+    Vec::from_iter(scope.launch.request.refuse_collisions_given(is_dir).err().map(Found::from))
+}
+
 /// Whether the nodes will see at `path` what we see now.
 fn is_checkable(scope: &Scope, path: &Path) -> bool {
     let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();

@@ -119,6 +119,12 @@ fn what_is_missing_on_shared_storage_is_refused_with_the_nearest_name() {
 }
 
 #[test]
+fn directories_cannot_share_a_dest() {
+    let job = "srun --stage-to-scratch=@/pfs/data:in/,@/pfs/image.sqsh:in/ true";
+    Lab::new().finds("error", "stage-collision", &[(job, "a DEST of its own")]);
+}
+
+#[test]
 fn what_may_yet_appear_is_a_warning() {
     let lab = Lab::new();
     lab.finds(

@@ -124,14 +124,14 @@ impl<'a> Cursor<'a> {
         })?;
         let mut filling = Filling { file, length: 0, destination };
         fill(&mut filling)?;
-        destination.creator.finish_file(filling.file)?;
+        destination.creator.finish_file(filling.file, None)?;
         self.count_file(filling.length);
         Ok(())
     }
 
     pub fn symlink(&mut self, member: &Member, target: &OsStr) -> Result<()> {
         self.create(&member.path, |writer, folder, name| {
-            writer.link(folder, name, target, attributes(member))
+            writer.link(folder, name, target, attributes(member), None)
         })
     }
 
@@ -160,7 +160,7 @@ impl<'a> Cursor<'a> {
                     folder.place.with(|dir| unlinkat(dir, name, UnlinkatFlags::NoRemoveDir));
                 unlinked.map_err(folder.failure(name))?;
             }
-            let linked = creator.hard_link(folder, name, (old_dir.as_fd(), old_name), None);
+            let linked = creator.hard_link(folder, name, (old_dir.as_fd(), old_name), None, None);
             linked.map_err(folder.failure(name))
         })?;
         self.count_file(size(&stat));

@@ -8,8 +8,9 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, fchmod, fstat, futimens, mkdirat};
 
 use super::{Attributes, Writer, if_allowed};
-use crate::copy::{BLOCK, identity, problems};
+use crate::copy::{BLOCK, Options, identity, problems};
 use crate::message::{Problem, Result};
+use crate::sys::path_of;
 use crate::walk::{Place, Way};
 
 /// A directory at the destination.
@@ -18,6 +19,8 @@ pub struct Folder {
     pub place: Arc<Place>,
     /// What it gets when it is finished; `None` leaves it as it is.
     attributes: Option<Attributes>,
+    /// It has one, and the copy obeys it: what is made here keeps the mode that the kernel gives.
+    pub(super) has_default_acl: bool,
 }
 
 impl Writer<'_> {
@@ -48,7 +51,7 @@ impl Writer<'_> {
         self.meter.hooks.admit(BLOCK, 1)?;
         let mode = match attributes {
             // A later merge leaves its mode alone, so this one must do even if it is cut short.
-            Some(kept) => kept.mode & 0o777 | 0o700,
+            Some(kept) => parent.mode_to_create(kept.mode & 0o777 | 0o700),
             None => 0o777,
         };
         let is_new = match parent.change(|dir| mkdirat(dir, name, Mode::from_bits_truncate(mode))) {
@@ -58,7 +61,7 @@ impl Writer<'_> {
         let place = parent.place.child(name, way).map_err(parent.failure(name))?;
         // One that was there keeps its mode, unless it must be opened up and so sealed again.
         let attributes = attributes.filter(|new| is_new || new.is_sealed());
-        Ok((Folder { place, attributes }, is_new))
+        Ok((Folder::opened(place, attributes, self.options), is_new))
     }
 
     /// Gives a directory its mode and times, once everything in it is written.
@@ -68,6 +71,10 @@ impl Writer<'_> {
                 if self.options.merge {
                     // A project directory passes its group on, and must keep doing so.
                     kept.mode |= fstat(dir)?.st_mode & libc::S_ISGID;
+                }
+                if folder.has_default_acl {
+                    let write_bits = if kept.is_sealed() { 0o222 } else { 0 };
+                    kept.mode = fstat(dir)?.st_mode & 0o7777 & !write_bits;
                 }
                 if_allowed(fchmod(dir, Mode::from_bits_truncate(kept.mode)))?;
                 if_allowed(futimens(dir, &kept.accessed, &kept.modified))?;
@@ -105,7 +112,27 @@ impl Attributes {
 
 impl Folder {
     pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
-        Self { place, attributes }
+        Self { place, attributes, has_default_acl: false }
+    }
+
+    pub(super) fn opened(
+        place: Arc<Place>,
+        attributes: Option<Attributes>,
+        options: &Options,
+    ) -> Self {
+        // By path, as a descriptor made with O_PATH has no attributes.
+        let size = |dir: BorrowedFd| {
+            Ok(rustix::fs::getxattr(path_of(dir), "system.posix_acl_default", &mut [0u8; 0]))
+        };
+        let has_default_acl = options.obeys_default_acl && matches!(place.with(size), Ok(Ok(1..)));
+        Self { place, attributes, has_default_acl }
+    }
+
+    /// A default ACL takes the place of the umask, so what the umask took from the group in the
+    /// source is asked for again. What the group may not even read was meant to be private.
+    pub(super) fn mode_to_create(&self, mode: u32) -> u32 {
+        let is_shared = self.has_default_acl && mode & 0o040 != 0;
+        if is_shared { mode | (mode & 0o700) >> 3 } else { mode }
     }
 
     /// Adds or renames a name. An earlier copy, or another node's, may have sealed the directory.

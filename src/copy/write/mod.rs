@@ -16,7 +16,7 @@ use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlin
 
 pub use self::folder::Folder;
 use super::control::Meter;
-use super::{BLOCK, Identity, Options};
+use super::{At, BLOCK, Identity, Options, Origin};
 use crate::message::{Context, Problem, Result};
 use crate::walk::{Kind, Place, retry};
 
@@ -83,7 +83,8 @@ impl<'a> Writer<'a> {
         meter: &'a Meter,
     ) -> Result<Self> {
         let place = Place::top(parent, &options.parent_label).on("write", name)?;
-        let (parent, top, unmasked) = (Folder::new(place, None), OnceLock::new(), 0.into());
+        let parent = Folder::opened(place, None, options);
+        let (top, unmasked) = (OnceLock::new(), 0.into());
         Ok(Self { options, meter, parent, name, top, unmasked })
     }
 
@@ -92,37 +93,47 @@ impl<'a> Writer<'a> {
         // The copy has another owner, whose rights these bits would hand out.
         kept.mode &= !(libc::S_ISUID | libc::S_ISGID);
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mode = Mode::from_bits_truncate(kept.mode);
+        let mode = Mode::from_bits_truncate(folder.mode_to_create(kept.mode));
         let made = self.make(folder, name, |dir, name| openat(dir, name, flags, mode));
         let (fd, name) = made.map_err(folder.failure(name))?;
         Ok(NewFile { fd, name, attributes: kept })
     }
 
-    pub fn finish_file(&self, file: NewFile) -> Result<()> {
+    /// Says whether the file got its name, which only a placer can deny it.
+    pub fn finish_file(&self, file: NewFile, origin: Option<Origin>) -> Result<bool> {
         let NewFile { fd, mut name, attributes } = file;
         let finish = || {
-            self.set_mode(fd.as_fd(), attributes.mode)?;
+            if !name.folder.has_default_acl {
+                self.set_mode(fd.as_fd(), attributes.mode)?;
+            }
             if_allowed(retry(|| futimens(&fd, &attributes.accessed, &attributes.modified)))?;
             self.flush(fd.as_fd())?;
             // A network file system may report a failed write only now.
-            close(fd)?;
-            name.settle()
+            close(fd)
         };
-        finish().map_err(name.folder.failure(&name.wanted))
+        finish().map_err(name.folder.failure(&name.wanted))?;
+        self.settle(&mut name, origin)
     }
 
     /// Admits and makes a symbolic link.
-    pub fn link(&self, folder: &Folder, name: &OsStr, to: &OsStr, kept: Attributes) -> Result<()> {
+    pub fn link(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        to: &OsStr,
+        kept: Attributes,
+        origin: Option<Origin>,
+    ) -> Result<()> {
         self.meter.hooks.admit(link_disk_bytes(to), 1)?;
         let link = || {
-            let ((), mut made) = self.make(folder, name, |dir, name| symlinkat(to, dir, name))?;
+            let ((), made) = self.make(folder, name, |dir, name| symlinkat(to, dir, name))?;
             let itself = UtimensatFlags::NoFollowSymlink;
             if_allowed(folder.place.with(|dir| {
                 utimensat(dir, made.current(), &kept.accessed, &kept.modified, itself)
             }))?;
-            made.settle()
+            Ok(made)
         };
-        link().map_err(folder.failure(name))
+        self.settle(&mut link().map_err(folder.failure(name))?, origin).map(drop)
     }
 
     /// Gives an existing file another name. With `inode`, only if it is still that file: another
@@ -133,6 +144,7 @@ impl<'a> Writer<'a> {
         name: &OsStr,
         (old_dir, old_name): (BorrowedFd, &OsStr),
         inode: Option<u64>,
+        origin: Option<Origin>,
     ) -> nix::Result<()> {
         let link =
             |dir: BorrowedFd, name: &OsStr| linkat(old_dir, old_name, dir, name, AtFlags::empty());
@@ -143,7 +155,31 @@ impl<'a> Writer<'a> {
                 return Err(Errno::ESTALE);
             }
         }
-        made.settle()
+        let errno = |problem: Problem| problem.errno.map_or(Errno::EIO, Errno::from_raw);
+        self.settle(&mut made, origin).map(drop).map_err(errno)
+    }
+
+    /// Gives what was made its name, if the placer agrees, and says whether it did.
+    fn settle(&self, made: &mut NewName, origin: Option<Origin>) -> Result<bool> {
+        let NewName { folder, wanted, temporary, settled } = made;
+        let Some(temporary) = temporary.as_deref() else {
+            *settled = true;
+            return Ok(true);
+        };
+        let mut rename = || {
+            let renamed = folder.change(|dir| renameat(dir, temporary, dir, wanted.as_os_str()));
+            *settled = renamed.is_ok();
+            renamed.map_err(folder.failure(&wanted))
+        };
+        match self.meter.hooks.placer().zip(origin) {
+            None => rename()?,
+            Some((placer, origin)) => {
+                let dir = retry(|| folder.place.open()).map_err(folder.failure(&wanted))?;
+                let [new, target] = [temporary, wanted].map(|name| At { dir: dir.as_fd(), name });
+                placer.place(&origin, new, target, &mut rename)?;
+            }
+        }
+        Ok(*settled)
     }
 
     fn make<T>(
@@ -222,14 +258,6 @@ impl NewFile {
 impl NewName {
     fn current(&self) -> &OsStr {
         self.temporary.as_ref().unwrap_or(&self.wanted)
-    }
-
-    fn settle(&mut self) -> nix::Result<()> {
-        if let Some(temporary) = self.temporary.as_deref() {
-            self.folder.change(|dir| renameat(dir, temporary, dir, self.wanted.as_os_str()))?;
-        }
-        self.settled = true;
-        Ok(())
     }
 }
 
