@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::cache::Cache;
 use crate::message::Result;
-use crate::node::{Node, Room, Scratch};
+use crate::node::{Node, Room, Scratch, processes};
 use crate::stage::CopyDir;
 
 const WATCHER: &str = "cache-watcher";
@@ -24,9 +24,12 @@ pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
     let (cache, reserve) = (Cache::open(node, scratch)?, node.config.scratch.reserve);
     let most = scratch.capacity()? / 2;
     let (mut before, mut looked) = (scratch.free(reserve)?, Instant::now());
+    let slurmds = processes::slurmds()?;
     loop {
         let lock = node.lock()?;
-        if node.jobs()?.is_empty() || cache.idle(&lock)?.is_empty() {
+        // This process is in slurmd's cgroup, which must empty before slurmd can start again.
+        let has_slurmd = slurmds.iter().any(|process| process.exists());
+        if !has_slurmd || node.jobs()?.is_empty() || cache.idle(&lock)?.is_empty() {
             // Under the node's lock, so that the hook which changes either finds the turn free.
             drop(turn);
             return Ok(());

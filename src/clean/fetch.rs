@@ -12,9 +12,9 @@ use super::results::judge;
 use crate::config::Config;
 use crate::message::{Context, Problem, Result, shown};
 use crate::node::Dir;
-use crate::request::{Output, ScratchPath, names_a_directory};
+use crate::request::{Output, ScratchPath, TMP_DIR, names_a_directory};
 use crate::stage::Amount;
-use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, real_path, unswept};
+use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, mend_links, real_path, unswept};
 use crate::stored::Bytes;
 use crate::sys::{Owner, Unprivileged, process};
 use crate::{copy, remove};
@@ -53,6 +53,8 @@ impl Kept {
             return Err(Problem::new(format!("{} is being fetched already", shown(&self.path)))
                 .hint("wait for that to finish"));
         }
+        let former = config.scratch.root.join(run.job.id.to_string());
+        mend_links(run, &former, &self.path, as_user)?;
         let outputs = &match dest {
             Some(dest) => self.redirected(run, dest)?,
             None if self.note.outputs.is_empty() => {
@@ -104,13 +106,15 @@ impl Kept {
         let dest = dest.components().as_path();
         let has_source = |output| crate::stage_out::has_source(output, &self.path);
         if outputs.is_empty() || !outputs.iter().all(has_source) {
-            let whole = Output::new(ScratchPath::new("".as_ref())?, dest.into());
             let per_node = run.job.several_nodes;
-            return Ok(vec![Output {
-                dest: if per_node { dest.join(&node.0) } else { dest.into() },
-                per_node,
-                ..whole
-            }]);
+            let dest = if per_node { dest.join(&node.0) } else { dest.into() };
+            let whole = Output::new(ScratchPath::new("".as_ref())?, dest.clone());
+            let tmp = Output::new(ScratchPath::new(TMP_DIR.as_ref())?, dest.join(TMP_DIR));
+            let tmp_counts = (outputs.is_empty() || outputs.iter().any(Output::reaches_tmp))
+                && self.path.join(TMP_DIR).read_dir().is_ok_and(|mut names| names.next().is_some());
+            let mut all = vec![Output { per_node, ..whole }];
+            all.extend(tmp_counts.then_some(tmp));
+            return Ok(all);
         }
         let redirect = |output: &Output| {
             let output = output.redirected(dest, has_slash || output.inside, node);

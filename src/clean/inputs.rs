@@ -1,7 +1,6 @@
 //! Frees staged data beside kept results. It is safe at its source, and may fill the disk.
 
 use std::os::fd::AsFd;
-use std::path::Path;
 
 use crate::message::Result;
 use crate::node::{Dir, Record, Scratch};
@@ -9,10 +8,10 @@ use crate::remove::{self, Facts, Kind};
 use crate::stage_out::Staged;
 use crate::walk::{Missing, open_beneath};
 
-/// Returns at once. `kept` is the job's directory, under a parent that only root can change.
+/// Returns at once.
 pub fn free_later(
     scratch: &Scratch,
-    kept: &Path,
+    job_dir: &Dir,
     record: &Record,
     staged: &[Staged],
 ) -> Result<()> {
@@ -24,10 +23,7 @@ pub fn free_later(
     if inputs.is_empty() {
         return Ok(());
     }
-    scratch.delete_later(|| {
-        let job_dir = Dir::open(kept)?;
-        inputs.iter().try_for_each(|input| free(input, &job_dir))
-    })
+    scratch.delete_later(job_dir, || inputs.iter().try_for_each(|input| free(input, job_dir)))
 }
 
 /// Jobs write into what they staged, so only what the copy made and nobody changed goes.

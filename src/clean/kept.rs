@@ -1,6 +1,6 @@
 //! Results that could not be copied out. They stay on the node, for their owner to fetch.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -16,6 +16,7 @@ use crate::stored::{Bytes, Format};
 use crate::sys::{self, path_of};
 
 const NOTE: &str = "note.json";
+const LONGEST_FETCH: Duration = Duration::from_secs(24 * 3600);
 
 /// Why results were kept. It lies with the node's state, as scratch may be full.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,7 +119,19 @@ impl Kept {
     }
 
     pub fn is_fetched(&self) -> bool {
-        self.path.join(self.fetched_mark()).symlink_metadata().is_ok()
+        self.is_dir() && self.path.join(self.fetched_mark()).symlink_metadata().is_ok()
+    }
+
+    /// A fetch that is under way may finish, unless it takes so long that it only holds the disk.
+    pub fn has_expired(&self) -> bool {
+        let is_being_fetched =
+            || self.is_dir() && File::open(&self.path).is_ok_and(|dir| dir.try_lock_shared().is_err());
+        self.note.until.elapsed().is_ok_and(|past| past > LONGEST_FETCH || !is_being_fetched())
+    }
+
+    /// Its owner may have put a link in its place just before it was moved.
+    fn is_dir(&self) -> bool {
+        self.path.symlink_metadata().is_ok_and(|about| about.is_dir())
     }
 
     /// A note that is lost, or that an earlier release wrote, leaves the directory to go by.

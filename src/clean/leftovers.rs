@@ -82,7 +82,7 @@ pub fn find(
     let kept = scratch.map(|scratch| Kept::all(node, scratch)).transpose()?.unwrap_or_default();
     found.extend(
         kept.into_iter()
-            .filter(|kept| kept.note.until < SystemTime::now() || kept.is_fetched())
+            .filter(|kept| kept.has_expired() || kept.is_fetched())
             .map(|kept| Leftover::Expired(kept.into())),
     );
     Ok((found, doubts))

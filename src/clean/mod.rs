@@ -125,7 +125,7 @@ fn free_scratch(
     match unfinished {
         Some(unfinished) if kept::holds_anything(&dir, record) => {
             let kept = Kept::keep(node, scratch, &run, unfinished)?;
-            inputs::free_later(scratch, &kept.path, record, &run.staged)
+            inputs::free_later(scratch, &dir, record, &run.staged)
                 .unwrap_or_else(|problem| log::warn!("{problem}"));
             run.log().tell_later_runs_too(&kept.problem().as_error());
             return Ok(());

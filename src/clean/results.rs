@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use crate::message::{Problem, shown};
 use crate::node::Node;
 use crate::request::Output;
-use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run};
+use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, conflicts};
 use crate::sys::{Owner, process};
 
 /// How long a node that lacks a SRC waits to hear from the others. Their epilogs start only when
@@ -60,10 +60,10 @@ pub fn copy_out(
         }
         Err(problem) if problem.is(Errno::ETIMEDOUT) => {
             let cause = format!("copying results out took longer than stage_out_timeout, {limit}");
-            return Some(Unfinished::all(outputs, Problem::new(cause)));
+            return Some(cut_short(run, outputs, Problem::new(cause)));
         }
         Err(problem) => {
-            return Some(Unfinished::all(outputs, problem.within("copying results out")));
+            return Some(cut_short(run, outputs, problem.within("copying results out")));
         }
     };
     if !warnings.is_empty() {
@@ -75,6 +75,17 @@ pub fn copy_out(
     let matters =
         |(_, outcome): &(_, Outcome)| scratch.is_some() || !matches!(outcome, Outcome::Unheard);
     judge(run, outputs.iter().zip(outcomes).filter(matters))
+}
+
+/// The copy's warnings are lost with it, and it may have moved other nodes' files.
+fn cut_short(run: &Run, outputs: &[Output], mut reason: Problem) -> Unfinished {
+    let merged = outputs.iter().filter(|output| output.is_merged());
+    let places = merged.map(|output| conflicts::of_job(output, &output.dest, run.job.id));
+    let places: Vec<String> = places.map(|place| shown(&place).to_string()).collect();
+    if !places.is_empty() {
+        reason.cause += &format!(" (any file that lost its name is in {})", places.join(" or "));
+    }
+    Unfinished::all(outputs, reason)
 }
 
 pub fn judge<'a>(

@@ -163,7 +163,9 @@ impl fmt::Display for Plan {
         write!(f, "room: {} on disk; ", bytes(self.total.disk_bytes))?;
         match &self.scratch {
             None => writeln!(f, "this machine has no scratch to compare it with")?,
-            Some(Room { root, free_inodes, .. }) if self.total.inodes > *free_inodes => {
+            Some(Room { root, free_bytes, free_inodes, fits: false })
+                if self.total.disk_bytes <= *free_bytes =>
+            {
                 let files = counted(*free_inodes, "file");
                 writeln!(
                     f,

@@ -159,7 +159,8 @@ fn stage_for(
     let step = Step { id: task.step, memory: task.memory };
     let (job, record, copies) = begin(task, request, node, step)?;
     if task.is_batch {
-        let earlier = JobLog::new(&record.job, record.log.as_ref()).of_earlier_runs();
+        let log = JobLog::new(&record.job, record.log.as_ref());
+        let earlier = [log.of_earlier_runs(), log.conflicts_of_earlier_runs(&record.outputs)].concat();
         for line in earlier.iter().flat_map(|note| note.lines()) {
             plugin.send(&Event::Line(shown(line).to_string()));
         }

@@ -203,8 +203,8 @@ impl Scratch {
     }
 
     /// Runs `delete` in a detached process. A job that needs the room waits for it, as for the trash.
-    pub fn delete_later(&self, delete: impl FnOnce() -> Result<()>) -> Result<()> {
-        sys::detach(&[self.own.as_fd()], || {
+    pub fn delete_later(&self, within: &Dir, delete: impl FnOnce() -> Result<()>) -> Result<()> {
+        sys::detach(&[self.own.as_fd(), within.as_fd()], || {
             let deleted = self.own.queue_for_lock(TRASH_LOCK).and_then(|_turn| delete());
             deleted.unwrap_or_else(|problem| log::warn!("{problem}"));
         })

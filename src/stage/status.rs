@@ -172,6 +172,9 @@ pub struct Summary {
     pub warnings: Vec<Problem>,
     /// The cached trees that must be mounted for a task to see them.
     pub views: Vec<View>,
+    /// The entries with the places that they got, if looking at the sources changed any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settled: Vec<Item>,
 }
 
 impl Summary {

@@ -143,13 +143,17 @@ impl<'a> Supervisor<'a> {
     fn stage(&mut self, items: Vec<Item>, all_items: &[Item]) -> Result<()> {
         let mounts = MountTable::read()?;
         let mut routes = Vec::new();
-        for item in items {
+        for item in items.iter().cloned() {
             let neighbours =
                 all_items.iter().filter(|other| **other != item).cloned().collect::<Vec<_>>();
             let plan = Plan::locate(&mut self.watch, &self.owner, item, &mounts)?;
             routes.push((self.route(&plan, &neighbours)?, plan));
         }
-        refuse_collisions(&routes.iter().map(|(_, plan)| plan.item.clone()).collect::<Vec<_>>())?;
+        let settled: Vec<Item> = routes.iter().map(|(_, plan)| plan.item.clone()).collect();
+        refuse_collisions(&settled)?;
+        if settled != items {
+            self.summary.settled = settled;
+        }
         let (mut total, mut room, mut private_room) =
             (Amount::default(), Room::default(), Room::default());
         for (route, _) in &routes {

@@ -13,6 +13,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
+use super::group::Group;
 use super::peers::Peers;
 use crate::stored::{self, Bytes};
 use crate::walk::lock;
@@ -50,28 +51,54 @@ fn stamp(file: &Metadata) -> (u64, i64, i64) {
     (file.len(), file.mtime(), file.mtime_nsec())
 }
 
+#[derive(Clone, Copy)]
 pub enum Claims<'a> {
     /// Nothing else of the job writes there.
     Unneeded,
     /// Only this node does.
     InMemory(&'a Mutex<HashMap<String, Vec<Claim>>>),
-    /// A file for each claim.
-    Shared(&'a Peers<'a>),
+    /// A file for each claim. Paths count from a directory that is the same on every node.
+    Shared(&'a Peers<'a>, &'a Path),
+}
+
+/// It goes by the file's path and not by its entry, as one entry's DEST may hold another's.
+pub struct ClaimsByPath<'a> {
+    merged: Vec<(&'a Group<'a>, &'a Peers<'a>)>,
+    local: Mutex<HashMap<String, Vec<Claim>>>,
+}
+
+impl<'a> ClaimsByPath<'a> {
+    pub fn new(groups: &'a [Group<'a>]) -> Self {
+        let with_peers = |group: &'a Group| Some((group, group.peers.as_ref()?.as_ref().ok()?));
+        let mut merged: Vec<_> =
+            groups.iter().filter(|group| group.is_merged).filter_map(with_peers).collect();
+        merged.sort_by_key(|(group, _)| (group.is_partial, &group.top));
+        Self { merged, local: Mutex::default() }
+    }
+
+    /// Also says whether all of the job's nodes that write `path` leave a claim there.
+    pub fn of(&self, path: &Path, is_alone: bool) -> (Claims<'_>, bool) {
+        match self.merged.iter().find(|(group, _)| path.starts_with(&group.top)) {
+            Some((group, peers)) => (Claims::Shared(peers, &group.top), !group.is_partial),
+            None if is_alone => (Claims::Unneeded, true),
+            None => (Claims::InMemory(&self.local), true),
+        }
+    }
 }
 
 impl Claims<'_> {
-    /// The claims on `name`, oldest first. `None` while one of them is being written.
-    pub fn on(&self, name: &Path) -> io::Result<Option<Vec<Claim>>> {
-        let peers = match self {
+    /// The claims on `path`, oldest first. `None` while one of them is being written.
+    pub fn on(&self, path: &Path) -> io::Result<Option<Vec<Claim>>> {
+        let (peers, top) = match self {
             Self::Unneeded => return Ok(Some(Vec::new())),
             Self::InMemory(all) => {
-                return Ok(Some(lock(all).get(&stored::digest(name)).cloned().unwrap_or_default()));
+                return Ok(Some(lock(all).get(&stored::digest(path)).cloned().unwrap_or_default()));
             }
-            Self::Shared(peers) => peers,
+            Self::Shared(peers, top) => (peers, top),
         };
         let mut claims = Vec::new();
         loop {
-            match fs::read(peers.claims().join(file_name(name, claims.len()))) {
+            match fs::read(peers.claims().join(file_name(path, top, claims.len()))) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(claims)),
                 text => match serde_json::from_slice(&text?) {
                     Ok(claim) => claims.push(claim),
@@ -82,17 +109,17 @@ impl Claims<'_> {
     }
 
     /// False if another has made the claim with that number first.
-    pub fn add(&self, name: &Path, number: usize, claim: &Claim) -> io::Result<bool> {
-        let peers = match self {
+    pub fn add(&self, path: &Path, number: usize, claim: &Claim) -> io::Result<bool> {
+        let (peers, top) = match self {
             Self::Unneeded => return Ok(true),
             Self::InMemory(all) => {
                 // One node copies its entries one after the other.
-                lock(all).entry(stored::digest(name)).or_default().push(claim.clone());
+                lock(all).entry(stored::digest(path)).or_default().push(claim.clone());
                 return Ok(true);
             }
-            Self::Shared(peers) => peers,
+            Self::Shared(peers, top) => (peers, top),
         };
-        let path = peers.claims().join(file_name(name, number));
+        let path = peers.claims().join(file_name(path, top, number));
         let mut file = match File::create_new(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(false),
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -108,12 +135,12 @@ impl Claims<'_> {
 
     /// Makes an NFS client forget which claims it believed to be missing.
     pub fn refresh(&self) {
-        if let Self::Shared(peers) = self {
+        if let Self::Shared(peers, _) = self {
             let _ = File::open(peers.claims());
         }
     }
 }
 
-fn file_name(name: &Path, number: usize) -> String {
-    format!("{}.{number}", stored::digest(name))
+fn file_name(path: &Path, top: &Path, number: usize) -> String {
+    format!("{}.{number}", stored::digest(path.strip_prefix(top).unwrap_or(path)))
 }

@@ -3,27 +3,27 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use super::compare::are_equal;
+use super::private;
 use crate::message::{Context, Result};
+use crate::request::Output;
 
-/// The directory for all of one job's nodes.
-pub fn of_job(dest: &Path, job: u32) -> PathBuf {
-    with_ending(dest, ".conflicts".as_ref()).join(job.to_string())
+/// The directory for all of one job's nodes. `dest` is that of `output`, with or without its links.
+pub fn of_job(output: &Output, dest: &Path, job: u32) -> PathBuf {
+    let as_written = dest.parent().filter(|_| output.per_node).unwrap_or(dest);
+    with_ending(as_written, ".conflicts".as_ref()).join(job.to_string())
 }
 
 /// Moves `file` to `name` below the node's directory, and returns where it is now.
 pub fn take(file: &Path, of_job: &Path, node: &OsStr, name: &Path) -> Result<PathBuf> {
     let wanted = of_job.join(node).join(name);
-    let make = |dir: Option<&Path>, mode| {
-        dir.map_or(Ok(()), |dir| fs::DirBuilder::new().recursive(true).mode(mode).create(dir))
-    };
+    let make = |dir: Option<&Path>| dir.map_or(Ok(()), fs::create_dir_all);
     // A private directory at DEST may have been all that kept others from the file.
-    make(of_job.parent(), 0o777)
-        .and_then(|()| make(Some(of_job), 0o700))
-        .and_then(|()| make(wanted.parent(), 0o777))
+    make(of_job.parent())
+        .and_then(|()| private::make_dir(of_job))
+        .and_then(|()| make(wanted.parent()))
         .and_then(|()| move_to_free_name(file, &wanted))
         .on("write in", of_job)
 }

@@ -1,4 +1,4 @@
-//! One entry of `--stage-out`: what it finds in scratch, where that lands, and who else writes there.
+//! One entry of `--stage-out`: what it finds in scratch, and where that lands.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -8,11 +8,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::claims::{Claim, Claims, Precedence};
-use super::peers::Peers;
+use super::claims::{Claims, ClaimsByPath, Precedence};
+use super::group::Group;
 use super::placer::{Destination, Placer};
 use super::unswept::Unswept;
-use super::{Caller, CopyOut, conflicts};
+use super::{CopyOut, conflicts};
 use crate::copy::{self, Control, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, shown};
 use crate::node::absent_is_none;
@@ -22,10 +22,10 @@ use crate::volume::{MountTable, Volume};
 use crate::walk::lock;
 
 pub struct Entry<'a> {
-    output: &'a Output,
+    pub output: &'a Output,
     found: Result<Found>,
     /// The real path of what all nodes' DESTs have in common.
-    top: PathBuf,
+    pub top: PathBuf,
 }
 
 enum Found {
@@ -33,54 +33,6 @@ enum Found {
     File(PathBuf),
     Directory(PathBuf),
     Matches(Vec<PathBuf>),
-}
-
-/// Entries whose DESTs lie in one another, so that their files may want the same names.
-pub struct Group<'a> {
-    pub members: Vec<usize>,
-    /// In a job on several nodes.
-    pub peers: Option<Result<Peers<'a>>>,
-    top: PathBuf,
-    /// Other nodes may write the same names.
-    is_merged: bool,
-    /// Only some nodes know of it, so a node that came earlier may have left no claims.
-    is_partial: bool,
-    claims: Mutex<HashMap<String, Vec<Claim>>>,
-}
-
-impl<'a> Group<'a> {
-    /// Also tells the other nodes which SRCs this one has.
-    pub fn all(all: &CopyOut<'a>, entries: &[Entry]) -> Vec<Self> {
-        let mut groups: BTreeMap<&Path, Vec<usize>> = BTreeMap::new();
-        for (index, entry) in entries.iter().enumerate() {
-            groups.entry(entry.outermost(entries)).or_default().push(index);
-        }
-        let job = &all.run.job;
-        let group = |(top, members): (&Path, Vec<usize>)| {
-            let entries = || members.iter().map(|&index| &entries[index]);
-            let counts = || entries().map(|entry| job.nodes_with(entry.output).len());
-            let is_merged = entries().any(|entry| entry.output.is_merged());
-            let is_needed = is_merged || (job.several_nodes && all.caller != Caller::Fetch);
-            let peers = is_needed.then(|| {
-                require_lasting(top, all)?;
-                let peers = Peers::join(job, all.caller, top, counts().max().unwrap_or(0))?;
-                entries().for_each(|entry| peers.announce(entry.output, entry.has_source()));
-                Ok(peers)
-            });
-            let is_partial = entries().any(|entry| {
-                entry.output.step_nodes.is_some() && job.nodes_with(entry.output) != job.all_nodes()
-            });
-            Self {
-                peers,
-                top: top.into(),
-                is_merged,
-                is_partial,
-                claims: Mutex::default(),
-                members,
-            }
-        };
-        groups.into_iter().map(group).collect()
-    }
 }
 
 impl<'a> Entry<'a> {
@@ -96,22 +48,11 @@ impl<'a> Entry<'a> {
         !matches!(self.found, Ok(Found::Nothing))
     }
 
-    /// The top of its group. Every node must choose the same, so a step's entries, which only some
-    /// nodes know, never decide it for the job's.
-    fn outermost<'e>(&'e self, entries: &'e [Self]) -> &'e Path {
-        let of_job = |entry: &&Self| entry.output.step_nodes.is_none();
-        let overlaps =
-            |other: &&Self| other.top.starts_with(&self.top) || self.top.starts_with(&other.top);
-        let leader = Some(self).filter(of_job).or(entries.iter().filter(of_job).find(overlaps));
-        let around = entries.iter().filter(|other| leader.is_none() || of_job(other));
-        let around = around.filter(|other| leader.unwrap_or(self).top.starts_with(&other.top));
-        around.map(|other| &other.top).min().unwrap_or(&self.top)
-    }
-
     pub fn copy(
         &self,
         all: &CopyOut,
         group: &Group,
+        claims: &ClaimsByPath,
         index: usize,
         is_ending: &(dyn Fn() -> bool + Sync),
         warnings: &mut Vec<Problem>,
@@ -119,6 +60,9 @@ impl<'a> Entry<'a> {
         let (found, job) = (self.found.as_ref().map_err(Problem::clone)?, &all.run.job);
         let dest = real_path(&self.output.dest);
         require_lasting(&dest, all)?;
+        if let (true, Some(Err(problem))) = (group.is_merged, &group.peers) {
+            return Err(problem.clone());
+        }
         let path = match found {
             Found::File(file) if self.output.inside || dest.is_dir() => dest.join(last_name(file)),
             _ => dest.clone(),
@@ -128,32 +72,24 @@ impl<'a> Entry<'a> {
         } else {
             dest.clone()
         };
-        let as_written = dest.parent().filter(|_| self.output.per_node).unwrap_or(&dest);
         let real_source = |source: &OsStr| real_path(&copy::glob_top(source.as_ref()));
         let to = Destination {
             run: all.run,
-            claims_top: &group.top,
-            claims: match &group.peers {
-                Some(peers) if group.is_merged => {
-                    Claims::Shared(peers.as_ref().map_err(Problem::clone)?)
-                }
-                _ if group.members.len() > 1 || matches!(found, Found::Matches(_)) => {
-                    Claims::InMemory(&group.claims)
-                }
-                _ => Claims::Unneeded,
-            },
+            claims,
+            fetchers: (group.fetchers.as_ref()).map(|peers| Claims::Shared(peers, &group.top)),
+            is_alone: all.outputs.len() == 1 && !matches!(found, Found::Matches(_)),
             precedence: Precedence {
                 is_unchanged: false,
                 rank: job.rank(),
                 node: job.node.clone(),
                 entry: index,
             },
-            conflicts: (conflicts::of_job(as_written, job.id), top),
+            conflicts: (conflicts::of_job(self.output, &dest, job.id), top),
             staged: (all.run.staged.iter())
                 .filter(|staged| self.output.may_overlap(&staged.place))
                 .map(|staged| (staged, real_source(&staged.source)))
                 .collect(),
-            may_replace_newer: &|| !(group.is_merged && group.is_partial) && is_ending(),
+            is_ending,
             unswept: Unswept::new(all.config),
             findings: Mutex::default(),
             path,
@@ -278,7 +214,7 @@ pub fn real_path(path: &Path) -> PathBuf {
 }
 
 /// Refuses a DEST in a directory that sstage itself will delete.
-fn require_lasting(dest: &Path, all: &CopyOut) -> Result<()> {
+pub fn require_lasting(dest: &Path, all: &CopyOut) -> Result<()> {
     let below_root = dest.strip_prefix(real_path(&all.config.scratch.root)).ok();
     let is_ours = |name: &OsStr| name == ".sstage" || name.to_string_lossy().parse::<u32>().is_ok();
     let whose = if all.scratch.is_some_and(|scratch| dest.starts_with(real_path(scratch))) {

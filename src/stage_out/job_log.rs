@@ -1,5 +1,6 @@
 //! Tells the user of their results in the job's log, once the job itself is gone.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,7 +9,9 @@ use std::time::Duration;
 
 use nix::unistd::User;
 
-use crate::message::{Context, Problem, Result};
+use super::{conflicts, real_path};
+use crate::message::{Context, Problem, Result, shown};
+use crate::request::Output;
 use crate::node::Arrival;
 use crate::stored::Bytes;
 use crate::sys::{Owner, Unprivileged, process};
@@ -76,6 +79,23 @@ impl<'a> JobLog<'a> {
             Ok(entries.take(MAX_NOTES).filter_map(read).collect())
         };
         self.as_owner(read_all).unwrap_or_default()
+    }
+
+    /// Where earlier runs of the job put files that lost their names.
+    pub fn conflicts_of_earlier_runs(&self, outputs: &[Output]) -> Vec<String> {
+        if self.job.restarts == 0 || outputs.is_empty() {
+            return Vec::new();
+        }
+        let look = |_| {
+            let of_job = |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
+            let places: BTreeSet<PathBuf> = outputs.iter().map(of_job).collect();
+            let tell = |place: &PathBuf| {
+                let cause = format!("files of an earlier run that lost their names are in {}", shown(place));
+                Problem::new(cause).as_warning()
+            };
+            Ok(places.iter().filter(|place| place.is_dir()).map(tell).collect())
+        };
+        self.as_owner(look).unwrap_or_default()
     }
 
     /// For when this run's results have been fetched.

@@ -6,11 +6,14 @@
 
 mod claims;
 mod compare;
-mod conflicts;
+pub mod conflicts;
 mod entry;
+mod group;
 pub mod job_log;
+mod moved_links;
 mod peers;
 mod placer;
+mod private;
 mod staged;
 #[cfg(test)]
 mod tests;
@@ -31,7 +34,10 @@ use crate::stored::Bytes;
 use crate::sys::Unprivileged;
 use crate::{controller, host_list};
 pub use entry::real_path;
-use entry::{Entry, Group};
+use claims::ClaimsByPath;
+use entry::Entry;
+use group::Group;
+pub use moved_links::mend_links;
 pub use staged::Staged;
 
 /// One run of a job on one node: what copying its results out must know, now or days later.
@@ -113,10 +119,10 @@ impl CopyOut<'_> {
             self.outputs.iter().map(|output| Entry::find(output, self.scratch)).collect();
         let groups = Group::all(self, &entries);
         let group_of = |index| groups.iter().find(|group| group.members.contains(&index));
-        let mut warnings = Vec::new();
+        let (claims, mut warnings) = (ClaimsByPath::new(&groups), Vec::new());
         let copy = |(index, entry): (usize, &Entry)| {
             let group = group_of(index).filter(|_| entry.has_source())?;
-            let copied = entry.copy(self, group, index, is_ending, &mut warnings);
+            let copied = entry.copy(self, group, &claims, index, is_ending, &mut warnings);
             Some(copied.map_or_else(Outcome::Failed, Outcome::Copied))
         };
         let copied: Vec<Option<Outcome>> = entries.iter().enumerate().map(copy).collect();
@@ -132,7 +138,7 @@ impl CopyOut<'_> {
         let outcomes = copied.into_iter().enumerate();
         let outcomes = outcomes.map(|(index, copied)| copied.unwrap_or_else(|| ask_peers(index)));
         let outcomes = outcomes.collect();
-        groups.into_iter().filter_map(|group| group.peers?.ok()).for_each(|peers| peers.leave());
+        groups.into_iter().for_each(Group::leave);
         Report { outcomes, warnings }
     }
 

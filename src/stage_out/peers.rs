@@ -11,7 +11,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{AccessFlags, access};
 
-use super::{Caller, Outcome};
+use super::{Caller, Outcome, private};
 use crate::message::{Context, Problem, Result};
 use crate::node::Arrival;
 use crate::request::Output;
@@ -35,7 +35,8 @@ pub struct Peers<'a> {
     caller: Caller,
     /// The DEST that it serves.
     dest: PathBuf,
-    restarts: u32,
+    /// `None` for the fetches of all runs.
+    restarts: Option<u32>,
     dir: PathBuf,
     /// How many nodes will come, or 0 if that is not known.
     count: usize,
@@ -47,20 +48,29 @@ impl<'a> Peers<'a> {
             Caller::EpilogWithoutProlog if job.restarts > 0 => find_run(job, dest)?,
             _ => job.restarts,
         };
-        if let Some(parent) = dest.parent() {
+        Self { count, ..Self::of_run(job, caller, dest, Some(restarts)) }.make()
+    }
+
+    pub fn join_fetchers(job: &'a Arrival, dest: &Path) -> Result<Self> {
+        Self::of_run(job, Caller::Fetch, dest, None).make()
+    }
+
+    fn of_run(job: &'a Arrival, caller: Caller, dest: &Path, restarts: Option<u32>) -> Self {
+        let dir = directory(job, restarts, dest);
+        Self { job, caller, dest: dest.into(), restarts, dir, count: 0 }
+    }
+
+    fn make(self) -> Result<Self> {
+        if let Some(parent) = self.dest.parent() {
             fs::create_dir_all(parent).on("make", parent)?;
         }
-        let dir = directory(job, restarts, dest);
-        let peers = Self { job, caller, dest: dest.into(), restarts, dir, count };
-        peers.enter().on("write beside", dest).map(|()| peers)
+        self.enter().on("write beside", &self.dest).map(|()| self)
     }
 
     /// Also for a node that finds the directory gone: a fetch removes it when nobody is busy.
     pub fn enter(&self) -> io::Result<()> {
+        private::make_dir(&self.dir)?;
         fs::DirBuilder::new().recursive(true).mode(0o700).create(self.claims())?;
-        if self.dir.symlink_metadata()?.uid() != self.claims().symlink_metadata()?.uid() {
-            return Err(ErrorKind::AlreadyExists.into());
-        }
         self.mark(&self.own("busy"))
     }
 
@@ -129,8 +139,10 @@ impl<'a> Peers<'a> {
             Ok(all_came && !marks.iter().any(|mark| mark.starts_with("busy.")))
         };
         if leave().unwrap_or(false) {
-            for restarts in self.restarts.saturating_sub(EARLIER_RUNS)..=self.restarts {
-                self.remove(&self.dir.with_file_name(name(self.job, restarts, &self.dest)));
+            self.remove(&self.dir);
+            let this_run = self.restarts.unwrap_or(0);
+            for run in this_run.saturating_sub(EARLIER_RUNS)..this_run {
+                self.remove(&self.dir.with_file_name(name(self.job, Some(run), &self.dest)));
             }
         }
     }
@@ -148,13 +160,14 @@ impl<'a> Peers<'a> {
     }
 }
 
-fn name(job: &Arrival, restarts: u32, dest: &Path) -> String {
+fn name(job: &Arrival, restarts: Option<u32>, dest: &Path) -> String {
     let dest = stored::digest(dest.file_name().unwrap_or(OsStr::new("")));
-    format!(".sstage-{}-{restarts}-{dest:.8}", job.het_job.unwrap_or(job.id))
+    let run = restarts.map_or("fetch".into(), |count| count.to_string());
+    format!(".sstage-{}-{run}-{dest:.8}", job.het_job.unwrap_or(job.id))
 }
 
 /// It lies inside a DEST that has no place beside it, such as a home directory or a mount point.
-fn directory(job: &Arrival, restarts: u32, dest: &Path) -> PathBuf {
+fn directory(job: &Arrival, restarts: Option<u32>, dest: &Path) -> PathBuf {
     let parent = dest.parent().unwrap_or(dest);
     let is_unfit = |inside: fs::Metadata| {
         inside.is_dir()
@@ -168,7 +181,7 @@ fn directory(job: &Arrival, restarts: u32, dest: &Path) -> PathBuf {
 fn find_run(job: &Arrival, dest: &Path) -> Result<u32> {
     let began = Instant::now();
     while began.elapsed() < SEARCH {
-        let exists = |restarts: &u32| directory(job, *restarts, dest).read_dir().is_ok();
+        let exists = |restarts: &u32| directory(job, Some(*restarts), dest).read_dir().is_ok();
         if let Some(restarts) = [job.restarts, job.restarts - 1].into_iter().find(exists) {
             return Ok(restarts);
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::claims::{Claim, Claims, Precedence};
+use super::claims::{Claim, Claims, ClaimsByPath, Precedence};
 use super::compare::{self, are_equal, file_time, is_newer, look_at};
 use super::unswept::Unswept;
 use super::{Run, Staged, conflicts, peers};
@@ -26,15 +26,18 @@ pub struct Destination<'a> {
     pub run: &'a Run,
     /// What the copy is made at.
     pub path: PathBuf,
-    /// Claims name their files from here, which is the same directory on every node.
-    pub claims_top: &'a Path,
-    pub claims: Claims<'a>,
+    pub claims: &'a ClaimsByPath<'a>,
+    /// Fetches of different runs share no claims, so they take turns at each name by these.
+    pub fetchers: Option<Claims<'a>>,
+    /// No other entry or match of this node can want its names.
+    pub is_alone: bool,
     pub precedence: Precedence,
     /// The job's directory of conflicts, and the directory whose paths are repeated in it.
     pub conflicts: (PathBuf, PathBuf),
     /// Each staged source, with its real path.
     pub staged: Vec<(&'a Staged, PathBuf)>,
-    pub may_replace_newer: &'a (dyn Fn() -> bool + Sync),
+    /// Whether this run may replace what reached DEST after it began.
+    pub is_ending: &'a (dyn Fn() -> bool + Sync),
     pub unswept: Unswept,
     pub findings: Mutex<Findings>,
 }
@@ -108,7 +111,7 @@ impl copy::Placer for Placer<'_> {
         rename: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
         let (to, path) = (self.to, self.to.path_of_file(&origin.path));
-        let name = path.strip_prefix(to.claims_top).unwrap_or(&path);
+        let (made, are_all_claimed) = to.claims.of(&path, to.is_alone);
         let is_unchanged = self.staged_as(origin).next().is_some();
         let about = compare::path(new).symlink_metadata().on("write", &path)?;
         let mine = Claim::new(
@@ -117,28 +120,30 @@ impl copy::Placer for Placer<'_> {
             &about,
         );
         to.unswept.add(&path)?;
+        let has_turn = to.wait_for_fetchers(&path, target, &mine).on("write", &path)?;
         let began = Instant::now();
         loop {
-            let Some(claims) = to.finished_claims(name, target).on("write", &path)? else {
+            let claims = to.finished_claims(made, &path, target).on("write", &path)?;
+            let Some(claims) = claims.filter(|_| has_turn) else {
                 to.give_way(new, &path, "claimed by a node that does not answer");
                 return Ok(());
             };
             let there = look_at(target).on("write", &path)?;
             let verdict = there.as_ref().map_or(Verdict::TakeName, |there| {
-                to.judge(&mine.precedence, there, &claims, || {
+                to.judge(&mine.precedence, there, &claims, are_all_claimed, || {
                     are_equal(&compare::path(new), &compare::path(target), u64::MAX)
                 })
             });
             // The verdict holds only if nobody has claimed the name since.
             let holds = match verdict {
                 Verdict::TakeName | Verdict::TakeNameFrom(_) => {
-                    to.claims.add(name, claims.len(), &mine)
+                    made.add(&path, claims.len(), &mine)
                 }
-                _ => to.claims.on(name).map(|now| now.is_some_and(|now| now.len() == claims.len())),
+                _ => made.on(&path).map(|now| now.is_some_and(|now| now.len() == claims.len())),
             };
             if !holds.on("write", &path)? {
                 peers::pause(began);
-                to.claims.refresh();
+                made.refresh();
                 continue;
             }
             match verdict {
@@ -161,11 +166,23 @@ impl Destination<'_> {
         self.path.iter().chain(below).collect()
     }
 
-    /// The claims on `name`, once the last has been carried out. `None` if that takes too long.
-    fn finished_claims(&self, name: &Path, target: At) -> std::io::Result<Option<Vec<Claim>>> {
+    /// The turn lasts until the temporary file is gone. False if the wait takes too long.
+    fn wait_for_fetchers(&self, path: &Path, target: At, mine: &Claim) -> std::io::Result<bool> {
+        let Some(turns) = self.fetchers else { return Ok(true) };
+        while let Some(earlier) = self.finished_claims(turns, path, target)? {
+            if turns.add(path, earlier.len(), mine)? {
+                return Ok(true);
+            }
+            turns.refresh();
+        }
+        Ok(false)
+    }
+
+    /// The claims on `path`, once the last has been carried out. `None` if that takes too long.
+    fn finished_claims(&self, made: Claims, path: &Path, target: At) -> std::io::Result<Option<Vec<Claim>>> {
         let began = Instant::now();
         while began.elapsed() < CLAIM_TIMEOUT {
-            if let Some(claims) = self.claims.on(name)? {
+            if let Some(claims) = made.on(path)? {
                 let last =
                     claims.last().filter(|last| last.precedence.node != self.precedence.node);
                 let Some(last) = last else { return Ok(Some(claims)) };
@@ -185,6 +202,7 @@ impl Destination<'_> {
         mine: &Precedence,
         there: &Metadata,
         claims: &[Claim],
+        are_all_claimed: bool,
         is_equal: impl Fn() -> bool,
     ) -> Verdict {
         if there.is_dir() {
@@ -207,7 +225,7 @@ impl Destination<'_> {
                 }
             }
             None if !is_newer(there, self.run.began) => Verdict::TakeName,
-            None if claims.is_empty() && (self.may_replace_newer)() => Verdict::TakeName,
+            None if claims.is_empty() && are_all_claimed && (self.is_ending)() => Verdict::TakeName,
             _ if is_equal() => Verdict::Drop,
             Some(theirs) => Verdict::GiveWay(self.held_by(theirs, mine)),
             None => Verdict::GiveWay("a file that came after this run began".into()),

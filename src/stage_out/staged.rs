@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::node::Record;
 use crate::request::ScratchPath;
-use crate::stage::{CopyDir, State};
+use crate::stage::{CopyDir, State, Status};
 use crate::stored::Bytes;
 
 /// One source that a copy put in scratch.
@@ -29,11 +29,13 @@ impl Staged {
             record.request.as_ref().and_then(|request| request.items(&record.fields(request)).ok());
         let of_job = &of_job.unwrap_or_default();
         let of_copy = |copy: &CopyDir| {
-            let status =
-                copy.status().ok().filter(|status| matches!(status.state, State::Ready { .. }))?;
+            let Status { items, state: State::Ready { summary }, .. } = copy.status().ok()? else {
+                return None;
+            };
+            let settled = if summary.settled.is_empty() { items.clone() } else { summary.settled };
             let period = copy.period()?;
-            Some(status.items.into_iter().map(move |item| Self {
-                of_step: !of_job.contains(&item),
+            Some(items.into_iter().zip(settled).map(move |(asked, item)| Self {
+                of_step: !of_job.contains(&asked),
                 shares_place: item.lands_inside(),
                 period: period.clone(),
                 source: item.source,

@@ -189,3 +189,34 @@ fn results_get_the_access_of_a_file_written_there_directly() {
     cluster.wait_idle();
     cluster.alice().run("stat -c %a own own/deep own/deep/f | xargs").ok().stdout_is("700 700 600");
 }
+
+#[test]
+fn a_steps_entry_around_the_jobs_own_replaces_none_of_their_files() {
+    let cluster = Cluster::start();
+    let script = r#"srun -N1 -w n1 sh -c 'cd $SSTAGE_DIR; mkdir x y; echo job | tee x/f y/f'
+        srun -N1 -w n2 --stage-out=all:r:merge sh -c 'cd $SSTAGE_DIR; mkdir -p all/x all/y; echo step | tee all/x/f all/y/f'"#;
+    let job = cluster.alice().sbatch("-N2 --stage-out=x:r/x:merge,y:r/y:merge", script);
+    job.wait().completed().says("r/x/f is the file from n1").says("r/y/f is the file from n1");
+    let all = cluster.alice().run("cat r/{x,y}/f; grep -rh step r*");
+    all.ok().stdout_is("job\njob\nstep\nstep");
+}
+
+#[test]
+fn a_directory_that_another_user_made_for_the_conflicts_is_not_used() {
+    let cluster = Cluster::start();
+    cluster.root().run("mkdir -m 1777 /pfs/open").ok();
+    cluster.user("bob").run("umask 0; mkdir -p /pfs/open/r.conflicts/1").ok();
+    let script = "cd $SSTAGE_DIR; mkdir a b; echo a >a/log; echo b >b/log";
+    let job = cluster.alice().sbatch("--stage-out=a:/pfs/open/r,b:/pfs/open/r", script);
+    job.wait().says("is not your own directory").says("the results stay");
+    cluster.root().run("ls -A /pfs/open/r.conflicts/1").ok().stdout_is("");
+}
+
+#[test]
+fn a_requeued_job_is_told_of_its_earlier_runs_conflicts() {
+    let cluster = Cluster::start();
+    let script = "cd $SSTAGE_DIR; mkdir a b; test -z \"$SLURM_RESTART_COUNT\" || exit 0
+        echo a >a/log; echo b >b/log; echo written; sleep 999";
+    let job = cluster.alice().sbatch("--stage-out=a:r,b:r", script);
+    job.wait_for("written").requeue().wait().completed().says("are in /pfs/alice/r.conflicts/1");
+}

@@ -44,8 +44,9 @@ fn fetch_does_what_stage_out_would_have_done_as_the_owner() {
 
 #[test]
 fn fetch_says_that_it_is_queued_and_finds_the_nodes_partition() {
-    let cluster = Cluster::builder().slurm_conf("PartitionName=side Nodes=n2 Hidden=YES").start();
+    let cluster = Cluster::start();
     let alice = cluster.alice();
+    cluster.root().run("scontrol create partition=side nodes=n2 hidden=yes").ok();
     cluster.root().run("scontrol update partition=main nodes=n1").ok();
     lock_dest(&cluster);
     alice.sbatch("-p side --storage-checks=off --stage-out=out:r", WRITE).wait().says("kept/1.0");
@@ -141,4 +142,55 @@ fn a_job_with_no_log_is_told_in_its_working_directory() {
     alice.sbatch("-o /dev/null --stage-out=uot:r", WRITE).wait();
     cluster.wait_idle();
     alice.run("cat slurm-1.out slurm-2.out").ok().says("kept/1.0").says("kept/2.0");
+}
+
+#[test]
+fn links_to_the_jobs_directory_and_to_freed_data_still_work_after_a_fetch() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    lock_dest(&cluster);
+    alice.run("mkdir set; echo data >set/f").ok();
+    let script = "cd $SSTAGE_DIR; mkdir out aside; echo best >aside/3; ln -s $PWD/aside/3 aside/last
+        ln -s $PWD/aside/last out/best; ln -s ../in/f out/input; chmod 555 out";
+    let options = "-w n1 --storage-checks=off --stage-to-scratch=set:in/ --stage-out=out:r/new";
+    alice.sbatch(options, script).wait().says("kept/1.0");
+    cluster.node("n1").eventually("test ! -e /scratch/.sstage/kept/1.0/in");
+    alice.run("chmod 755 r; sstage fetch 1 --nodes n1").ok();
+    cluster.assert_clean();
+    alice.run("cat r/new/best r/new/input").ok().stdout_is("best\ndata");
+}
+
+#[test]
+fn results_in_tmpdir_are_fetched_with_all_the_rest() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    let script = "echo result >$TMPDIR/f";
+    alice.sbatch("-w n1 --stage-out=.tmp/typo:r", script).wait().says("kept/1.0");
+    alice.run("sstage fetch 1 all --nodes n1 >&2; cat all/.tmp/f").ok().stdout_is("result");
+}
+
+#[test]
+fn results_do_not_expire_under_a_fetch() {
+    let cluster = Cluster::builder().config("scratch.keep_failed = '2s'").start();
+    cluster.alice().sbatch("-w n1 --stage-out=uot:r", WRITE).wait().says("kept/1.0");
+    let kept = "/scratch/.sstage/kept/1.0";
+    let locked = format!("flock {kept} sh -c 'sleep 2; sstage clean'; test -d {kept}");
+    cluster.node("n1").run(&format!("{locked} && sstage clean && test ! -e {kept}")).ok();
+}
+
+#[test]
+fn two_runs_that_are_fetched_at_once_from_two_nodes_lose_nothing() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    lock_dest(&cluster);
+    let script = "mkdir $SSTAGE_DIR/out; cd $SSTAGE_DIR/out; for n in {1..300}; do hostname >$n; done
+        test -n \"$SLURM_RESTART_COUNT\" || { echo written; sleep 999; }";
+    let job = alice.sbatch("--storage-checks=off --stage-out=out:r/new", script);
+    job.wait_for("written");
+    cluster.root().run("scontrol update node=n1 state=drain reason=move").ok();
+    job.requeue().wait().says("stay on n2");
+    cluster.root().run("scontrol update node=n1 state=resume").ok();
+    alice.run("chmod 755 r; sstage fetch 1 --nodes n1,n2").ok();
+    alice.run("grep -rh n r | sort | uniq -c | xargs").ok().stdout_is("300 n1 300 n2");
+    alice.run("ls -A r | xargs").stdout_is("new new.conflicts");
 }
