@@ -11,6 +11,7 @@ pub struct QueuedJob {
     pub state: String,
     /// A host list. While the job is COMPLETING it has only the nodes that have yet to finish.
     pub nodes: String,
+    pub restarts: u32,
     pub names: JobNames,
 }
 
@@ -18,7 +19,8 @@ pub struct QueuedJob {
 pub fn look_up(config: &Config, id: u32, timeout: Duration) -> Result<Option<QueuedJob>> {
     let mut squeue = config.slurm_command("squeue");
     squeue
-        .args(["--noheader", "--all", "--states=all", "--format=%A|%T|%N|%F|%K|%j"])
+        .args(["--noheader", "--all", "--states=all"])
+        .arg("--Format=JobID:|,State:|,NodeList:|,RestartCnt:|,ArrayJobID:|,ArrayTaskID:|,Name:")
         .arg(format!("--jobs={id}"));
     let answer = command::run(&mut squeue, b"", timeout)?;
     let (listing, complaint) =
@@ -39,11 +41,17 @@ pub fn look_up(config: &Config, id: u32, timeout: Duration) -> Result<Option<Que
 }
 
 fn parse(line: &str) -> Option<QueuedJob> {
-    let [state, nodes, array_job, array_task, name] = line.splitn(5, '|').collect::<Vec<_>>()[..]
+    let [state, nodes, restarts, array_job, array_task, name] =
+        line.splitn(6, '|').collect::<Vec<_>>()[..]
     else {
         return None;
     };
     let array_task = array_task.parse().ok();
     let names = JobNames { name: name.into(), array_job: array_job.parse().ok(), array_task };
-    Some(QueuedJob { state: state.into(), nodes: nodes.into(), names })
+    Some(QueuedJob {
+        state: state.into(),
+        nodes: nodes.into(),
+        restarts: restarts.parse().ok()?,
+        names,
+    })
 }

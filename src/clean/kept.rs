@@ -124,8 +124,9 @@ impl Kept {
 
     /// A fetch that is under way may finish, unless it takes so long that it only holds the disk.
     pub fn has_expired(&self) -> bool {
-        let is_being_fetched =
-            || self.is_dir() && File::open(&self.path).is_ok_and(|dir| dir.try_lock_shared().is_err());
+        let is_being_fetched = || {
+            self.is_dir() && File::open(&self.path).is_ok_and(|dir| dir.try_lock_shared().is_err())
+        };
         self.note.until.elapsed().is_ok_and(|past| past > LONGEST_FETCH || !is_being_fetched())
     }
 

@@ -18,9 +18,10 @@ use crate::stage::{self, CopyDir, State, Step, Summary};
 use crate::stage_out::job_log::JobLog;
 use crate::stored::Bytes;
 use crate::sys::channel::Channel;
-use crate::{cache, clean, logging};
+use crate::{cache, clean, controller, logging};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(20);
 const WITHIN_MAX_KEPT: &str = "within-max-kept";
 
 /// What the plugin tells the attendant.
@@ -160,7 +161,8 @@ fn stage_for(
     let (job, record, copies) = begin(task, request, node, step)?;
     if task.is_batch {
         let log = JobLog::new(&record.job, record.log.as_ref());
-        let earlier = [log.of_earlier_runs(), log.conflicts_of_earlier_runs(&record.outputs)].concat();
+        let earlier =
+            [log.of_earlier_runs(), log.conflicts_of_earlier_runs(&record.outputs)].concat();
         for line in earlier.iter().flat_map(|note| note.lines()) {
             plugin.send(&Event::Line(shown(line).to_string()));
         }
@@ -209,7 +211,15 @@ fn begin(
     node: &Node,
     step: Step,
 ) -> Result<(Job, Record, Vec<CopyDir>)> {
-    let (job, _) = node.enrol(&task.job)?;
+    let mut arrival = task.job.clone();
+    if node.job(arrival.id)?.is_none() {
+        // Slurm skips the prolog of a job that restarts within its credential's lifetime. Only the
+        // controller then knows which run this is, and all of the job's nodes must agree on that.
+        let known = controller::look_up(&node.config, arrival.id, CONTROLLER_TIMEOUT);
+        let known = known.inspect_err(|problem| log::warn!("{problem}")).ok().flatten();
+        arrival.restarts = known.map_or(arrival.restarts, |job| job.restarts);
+    }
+    let (job, _) = node.enrol(&arrival)?;
     let _lock = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
     if !record.is_current(&task.job)? || job.is_ending() {

@@ -23,7 +23,8 @@ pub fn jobs_with_steps() -> Result<HashSet<u32>> {
 /// The entries in `/proc` of the slurmd processes that run now.
 pub fn slurmds() -> Result<Vec<PathBuf>> {
     let is_slurmd = |process: &PathBuf| {
-        fs::read(process.join("comm")).is_ok_and(|name| name == b"slurmd\n") && live_uid(process) == Some(0)
+        fs::read(process.join("comm")).is_ok_and(|name| name == b"slurmd\n")
+            && live_uid(process) == Some(0)
     };
     Ok(processes()?.filter(is_slurmd).collect())
 }

@@ -11,8 +11,8 @@ use nix::unistd::User;
 
 use super::{conflicts, real_path};
 use crate::message::{Context, Problem, Result, shown};
-use crate::request::Output;
 use crate::node::Arrival;
+use crate::request::Output;
 use crate::stored::Bytes;
 use crate::sys::{Owner, Unprivileged, process};
 
@@ -87,10 +87,14 @@ impl<'a> JobLog<'a> {
             return Vec::new();
         }
         let look = |_| {
-            let of_job = |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
+            let of_job =
+                |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
             let places: BTreeSet<PathBuf> = outputs.iter().map(of_job).collect();
             let tell = |place: &PathBuf| {
-                let cause = format!("files of an earlier run that lost their names are in {}", shown(place));
+                let cause = format!(
+                    "files of an earlier run that lost their names are in {}",
+                    shown(place)
+                );
                 Problem::new(cause).as_warning()
             };
             Ok(places.iter().filter(|place| place.is_dir()).map(tell).collect())

@@ -18,13 +18,13 @@ use crate::walk::lock;
 /// which has been freed is aimed at that data's source.
 pub fn mend_links(run: &Run, former: &Path, kept: &Path, _: Unprivileged) -> Result<()> {
     let (links, real_kept) = (Mutex::new(Vec::new()), real_path(kept));
-        let options = Options { confined: true, ..Options::default() };
-        copy::survey(&Source::plain(kept), &options, &Control::default(), &|seen| {
-            if seen.stat.st_mode & libc::S_IFMT == libc::S_IFLNK {
-                lock(&links).push(kept.join(seen.path));
-            }
-            Ok(())
-        })?;
+    let options = Options { confined: true, ..Options::default() };
+    copy::survey(&Source::plain(kept), &options, &Control::default(), &|seen| {
+        if seen.stat.st_mode & libc::S_IFMT == libc::S_IFLNK {
+            lock(&links).push(kept.join(seen.path));
+        }
+        Ok(())
+    })?;
     let formers = [former.to_owned(), real_path(former)];
     let at_source = |target: &Path| {
         let below = real_path(target).strip_prefix(&real_kept).ok()?.to_owned();
@@ -35,7 +35,8 @@ pub fn mend_links(run: &Run, former: &Path, kept: &Path, _: Unprivileged) -> Res
     };
     for link in lock(&links).iter() {
         let old = link.read_link().on("read", link)?;
-        let moved = formers.iter().find_map(|former| Some(kept.join(old.strip_prefix(former).ok()?)));
+        let moved =
+            formers.iter().find_map(|former| Some(kept.join(old.strip_prefix(former).ok()?)));
         let target = moved.clone().unwrap_or_else(|| link.with_file_name(&old));
         let is_gone = target.symlink_metadata().is_err();
         if let Some(new) = is_gone.then(|| at_source(&target)).flatten().or(moved) {

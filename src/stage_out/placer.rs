@@ -179,7 +179,12 @@ impl Destination<'_> {
     }
 
     /// The claims on `path`, once the last has been carried out. `None` if that takes too long.
-    fn finished_claims(&self, made: Claims, path: &Path, target: At) -> std::io::Result<Option<Vec<Claim>>> {
+    fn finished_claims(
+        &self,
+        made: Claims,
+        path: &Path,
+        target: At,
+    ) -> std::io::Result<Option<Vec<Claim>>> {
         let began = Instant::now();
         while began.elapsed() < CLAIM_TIMEOUT {
             if let Some(claims) = made.on(path)? {

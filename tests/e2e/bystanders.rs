@@ -20,21 +20,21 @@ fn idle_cache_gives_way_to_what_a_job_writes() {
 fn kept_results_past_the_limit_stop_their_owner_and_nobody_else() {
     let cluster = Cluster::builder().scratch("n1", "64M", 4096).start();
     let (alice, bob) = (cluster.alice(), cluster.user("bob"));
-    let fill = "mkdir $SSTAGE_DIR/outputs; head -c 50M /dev/zero >$SSTAGE_DIR/outputs/big";
+    let fill = "mkdir $SSTAGE_DIR/outputs; head -c 60M /dev/zero >$SSTAGE_DIR/outputs/big";
     alice.sbatch("-w n1 --stage-out=output:r", fill).wait().says("kept/1.0");
 
     let refused = alice.sbatch("-w n1 --stage-out=out:r", "echo started").wait().failed();
-    let refused = refused.never_says("started").says("take 50.0 MiB, and max_kept allows");
+    let refused = refused.never_says("started").says("take 60.0 MiB, and max_kept allows");
     alice.run("srun -w n1 true; srun -w n2 --stage-out=.:r true").ok();
     bob.run("srun -w n1 --stage-out=.:r true").ok();
     cluster.wait_idle();
     cluster.node("n1").eventually("ls /scratch/.sstage/trash | (! grep .)");
-    bob.run("srun -w n1 sh -c 'seq 3000000 | sort -S 1M | wc -l; echo ${TMPDIR-none}'")
+    bob.run("srun -w n1 sh -c 'seq 3000000 | sort -S 1M | wc -l; echo $TMPDIR'")
         .ok()
-        .stdout_is("3000000\nnone");
+        .stdout_is("3000000\n/tmp");
     bob.run("head -c 20M /dev/zero >set; srun -w n1 --stage-to-scratch=set true")
         .fails()
-        .says("50.0 MiB is kept results");
+        .says("60.0 MiB is kept results");
 
     let (_, fetch) = refused.output.split_once("submit the job again: ").unwrap();
     alice.run(&format!("{}\ntest -s job-1/outputs/big", fetch.lines().next().unwrap())).ok();

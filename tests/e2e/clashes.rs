@@ -7,7 +7,7 @@ const SHOW: &str = "grep -r '' | sort | xargs";
 
 #[test]
 fn a_file_lands_inside_a_dest_that_ends_in_a_slash() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::builder().config("[[volume]]\npath = '/pfs'\nkind = 'pfs'").start();
     let alice = cluster.alice();
     let script =
         "cd $SSTAGE_DIR; echo model >model.pt; echo metrics >metrics.json; mkdir d; echo in >d/f";

@@ -150,7 +150,8 @@ fn links_to_the_jobs_directory_and_to_freed_data_still_work_after_a_fetch() {
     let alice = cluster.alice();
     lock_dest(&cluster);
     alice.run("mkdir set; echo data >set/f").ok();
-    let script = "cd $SSTAGE_DIR; mkdir out aside; echo best >aside/3; ln -s $PWD/aside/3 aside/last
+    let script =
+        "cd $SSTAGE_DIR; mkdir out aside; echo best >aside/3; ln -s $PWD/aside/3 aside/last
         ln -s $PWD/aside/last out/best; ln -s ../in/f out/input; chmod 555 out";
     let options = "-w n1 --storage-checks=off --stage-to-scratch=set:in/ --stage-out=out:r/new";
     alice.sbatch(options, script).wait().says("kept/1.0");
@@ -183,7 +184,8 @@ fn two_runs_that_are_fetched_at_once_from_two_nodes_lose_nothing() {
     let cluster = Cluster::start();
     let alice = cluster.alice();
     lock_dest(&cluster);
-    let script = "mkdir $SSTAGE_DIR/out; cd $SSTAGE_DIR/out; for n in {1..300}; do hostname >$n; done
+    let script =
+        "mkdir $SSTAGE_DIR/out; cd $SSTAGE_DIR/out; for n in {1..300}; do hostname >$n; done
         test -n \"$SLURM_RESTART_COUNT\" || { echo written; sleep 999; }";
     let job = alice.sbatch("--storage-checks=off --stage-out=out:r/new", script);
     job.wait_for("written");
@@ -193,4 +195,16 @@ fn two_runs_that_are_fetched_at_once_from_two_nodes_lose_nothing() {
     alice.run("chmod 755 r; sstage fetch 1 --nodes n1,n2").ok();
     alice.run("grep -rh n r | sort | uniq -c | xargs").ok().stdout_is("300 n1 300 n2");
     alice.run("ls -A r | xargs").stdout_is("new new.conflicts");
+}
+
+#[test]
+fn every_run_of_a_job_that_is_requeued_again_and_again_brings_its_results_home() {
+    let cluster = Cluster::start();
+    let script = "srun sh -c 'mkdir $SSTAGE_DIR/out; touch $SSTAGE_DIR/out/$(hostname).${SLURM_RESTART_COUNT:-0}'
+        echo run ${SLURM_RESTART_COUNT:-0}; test ${SLURM_RESTART_COUNT:-0} = 2 || sleep 999";
+    let job = cluster.alice().sbatch("-N2 --stage-out=out:r/all:merge", script);
+    job.wait_for("run 0").requeue().wait_for("run 1").requeue().wait().never_says("sstage: error");
+    cluster.assert_clean();
+    let found = cluster.alice().run("ls -A r; ls r/all | xargs").ok();
+    found.stdout_is("all\nn1.0 n1.1 n1.2 n2.0 n2.1 n2.2");
 }

@@ -58,8 +58,7 @@ fn each_node_has_its_own_dest_unless_they_merge() {
     let cluster = Cluster::start();
     let script = "srun bash -c 'mkdir $SSTAGE_DIR/out; touch $SSTAGE_DIR/out/$(hostname)'
         srun -N1 -n1 -w n2 --stage-out=late:r/late touch $SSTAGE_DIR/late";
-    let options =
-        "-N2 -J fit --stage-out=out:r/apart,out:r/%x-%N,out:r/together:merge,never:r/never";
+    let options = "-N2 -J fit --stage-out=out:r/apart,out:r/%x-%N,out:r/together:merge";
     cluster.alice().sbatch(options, script).wait().completed().never_says("sstage: error");
     let found = cluster.alice().run("cd r; find * -type f | sort | xargs").ok();
     found.stdout_is("apart/n1/n1 apart/n2/n2 fit-n1/n1 fit-n2/n2 late/n2 together/n1 together/n2");

@@ -122,7 +122,7 @@ impl Folder {
     ) -> Self {
         // By path, as a descriptor made with O_PATH has no attributes.
         let size = |dir: BorrowedFd| {
-            Ok(rustix::fs::getxattr(path_of(dir), "system.posix_acl_default", &mut [0u8; 0]))
+            Ok(rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default"))
         };
         let has_default_acl = options.obeys_default_acl && matches!(place.with(size), Ok(Ok(1..)));
         Self { place, attributes, has_default_acl }
