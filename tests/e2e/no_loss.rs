@@ -145,7 +145,7 @@ fn every_byte_is_at_dest_or_where_the_log_says() {
 fn a_training_run_that_is_requeued_halfway_ends_with_its_newest_checkpoint_at_home() {
     let cluster = Cluster::start();
     let alice = cluster.alice();
-    let train = "python3 /lab/tests/fixtures/train.py";
+    let train = "python3 /lab/tests/fixtures/fit_line.py";
     alice.run(&format!("mkdir straight; {train} straight --steps 200")).ok();
     let submit = |number: &u64| {
         alice.run(&format!("mkdir -p runs/{number}; {train} runs/{number} --steps 10")).ok();
