@@ -96,7 +96,9 @@ pub fn script(input: &[u8]) {
 pub fn checkpoint_name(input: &[u8]) {
     let mut parts = input.rsplitn(2, |&byte| byte == b'/');
     let entry = parts.next().unwrap_or_default();
-    let pattern = parts.next().map(|text| String::from_utf8_lossy(text).parse::<name::Pattern>());
+    let pattern = parts
+        .next()
+        .map(|text| String::from_utf8_lossy(text).parse::<crate::config::SavePattern>());
     let patterns = Vec::from_iter(pattern.and_then(|pattern| pattern.map_err(is_harmless).ok()));
     for is_directory in [false, true] {
         let save = |patterns| name::parse(entry, is_directory, patterns).map(|name| name.save);

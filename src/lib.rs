@@ -29,7 +29,8 @@ mod clean;
 pub mod container;
 #[doc(hidden)]
 pub mod hooks;
-mod node;
+#[doc(hidden)]
+pub mod node;
 mod stage;
 mod stage_out;
 
@@ -43,7 +44,10 @@ pub mod cli;
 mod doctor;
 
 // Plumbing.
+mod amount;
 mod controller;
+#[doc(hidden)]
+pub mod deadline;
 mod host_list;
 #[doc(hidden)]
 pub mod installed;
@@ -57,6 +61,8 @@ mod released_formats;
 pub mod stored;
 #[doc(hidden)]
 pub mod sys;
+mod volume_survey;
+mod wildcards;
 
 #[doc(inline)]
 pub use message::{Problem, Result};

@@ -8,8 +8,8 @@ use std::sync::{Mutex, OnceLock};
 
 use slurm_spank::{Context, SpankHandle};
 use sstage::config::Config;
-use sstage::hooks::CONTROL_VARIABLE;
 use sstage::message::{Problem, Result};
+use sstage::request::CONTROL_VARIABLE;
 use sstage::request::{JobNames, JobOption, Pattern, Place, Request};
 use sstage::stored::Format;
 use sstage::sys::path_of;

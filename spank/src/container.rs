@@ -75,7 +75,7 @@ pub fn set_environment(spank: &SpankHandle, scratch: Option<&Path>) {
     let script = command.first().filter(|_| is_batch(spank)).and_then(|path| spooled_script(path));
     let command: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let calls = Calls::find(&command, &String::from_utf8_lossy(&script.unwrap_or_default()));
-    let settings = sstage::hooks::usable_config().containers;
+    let settings = sstage::node::usable_config().containers;
     apptainer::prepare(&mut Step(spank), scratch, &binds, &calls, &settings);
 }
 
@@ -105,7 +105,7 @@ pub fn hide_scratch_if_unseen(spank: &SpankHandle) -> Result<()> {
     if container::pyxis_shows(
         scratch.as_ref(),
         list.as_bytes(),
-        &sstage::hooks::usable_config().containers,
+        &sstage::node::usable_config().containers,
     ) {
         return Ok(());
     }

@@ -4,8 +4,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
-use sstage::hooks::{EPILOG_MARGIN, request_variable};
+use sstage::deadline::EPILOG_MARGIN;
 use sstage::message::{Context, Problem, Result};
+use sstage::request::HOOK_VARIABLE;
 use sstage::sys::command;
 
 use crate::slurm::{self, failed};
@@ -15,7 +16,7 @@ pub fn prolog(spank: &SpankHandle) -> Result<()> {
 }
 
 pub fn epilog(spank: &SpankHandle) -> Result<()> {
-    let stage_out = sstage::hooks::usable_config().scratch.stage_out_timeout;
+    let stage_out = sstage::node::usable_config().scratch.stage_out_timeout;
     run_helper(spank, "epilog", stage_out.0 + EPILOG_MARGIN)
 }
 
@@ -25,7 +26,7 @@ fn run_helper(spank: &SpankHandle, name: &str, limit: Duration) -> Result<()> {
     sstage::logging::about(job, uid);
     let path = slurm::installed().helper(name);
     let mut helper = command::clean(&path);
-    let request = request_variable();
+    let request = HOOK_VARIABLE;
     helper
         .envs(std::env::vars_os().filter(|(name, _)| {
             name.as_encoded_bytes().starts_with(b"SLURM") || *name == *request

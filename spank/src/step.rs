@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use slurm_spank::SpankHandle;
-use sstage::hooks::task::Known;
 use sstage::message::Result;
+use sstage::node::task::Known;
 use sstage::request::{JobNames, Request, TMP_DIR};
 use sstage::stored::Format;
 use sstage::sys::{Anchor, process};

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
-use sstage::hooks::Arrival;
-use sstage::hooks::FOR_TASK;
-use sstage::hooks::task::{Event, Task};
 use sstage::message::{Context, Problem, Result};
+use sstage::node::Arrival;
+use sstage::node::task::FOR_TASK;
+use sstage::node::task::{Event, Task};
 use sstage::request::Request;
 use sstage::stored::Bytes;
 use sstage::sys::channel::{Channel, Received};
@@ -50,7 +50,7 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
 }
 
 pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
-    let config = sstage::hooks::usable_config();
+    let config = sstage::node::usable_config();
     let protects = config.enabled && config.has_writable_dataset();
     if protects || needs_scratch(spank) {
         let called = start_attendant(spank, protects);

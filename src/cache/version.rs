@@ -12,9 +12,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{Fingerprint, Key};
+use crate::amount::Amount;
 use crate::message::{Context, Problem, Result};
 use crate::node::{Dir, Room, boot_id};
-use crate::stage::Amount;
 use crate::stored::{Bytes, Format};
 use crate::sys::Owner;
 

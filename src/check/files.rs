@@ -10,7 +10,8 @@ use std::path::{Component, Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use super::text::{is_known, nearest};
+use super::text::is_known;
+use crate::message::nearest;
 
 const MAX_LINKS: usize = 40;
 /// How many names are read for one question, so that a huge directory does not delay a submission.

@@ -23,13 +23,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::checks::CEILING_KEY;
 use crate::config::{Config, Level};
 use crate::message::{Context, Problem, Result};
 use crate::volume::MountTable;
 use job::Job;
 pub use options::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS};
-use rules::CEILING_KEY;
-pub use rules::key_fault;
 use site::Site;
 pub use submission::Submission;
 

@@ -58,15 +58,3 @@ pub fn name_and_rest(text: &str) -> Option<(&str, &str)> {
     name.bytes().next().filter(|first| !first.is_ascii_digit())?;
     Some((name, rest.strip_prefix(close)?))
 }
-
-/// The candidate that `typed` is most likely a slip for.
-pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl Iterator<Item = T>) -> Option<T> {
-    let most = (typed.len() / 4).clamp(1, 3);
-    let typed = typed.to_lowercase();
-    candidates
-        .filter(|name| name.as_ref().len().abs_diff(typed.len()) <= most)
-        .map(|name| (strsim::osa_distance(&typed, &name.as_ref().to_lowercase()), name))
-        .filter(|(distance, _)| *distance <= most)
-        .min_by(|a, b| (a.0, a.1.as_ref()).cmp(&(b.0, b.1.as_ref())))
-        .map(|(_, name)| name)
-}

@@ -65,7 +65,7 @@ pub fn find(
     asking: Asking,
 ) -> Result<(Vec<Leftover>, Vec<Problem>)> {
     let (mut found, mut doubts) = (Vec::new(), Vec::new());
-    doubts.extend(scratch.and_then(|scratch| node.restore_records(scratch).err()));
+    doubts.extend(scratch.and_then(|scratch| scratch.restore_records(node).err()));
     // Under the lock, or a job that ends meanwhile would seem to have lost its record.
     let jobs = node.lock().and_then(|_lock| {
         let read = |job| Ok((Box::new(node.record_or_rebuild(&job, None)?), job));

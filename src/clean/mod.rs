@@ -1,6 +1,5 @@
 //! The end of a job on a node: results go home, scratch is freed, and `/tmp` is swept.
 
-mod deadline;
 mod eviction;
 mod fetch;
 mod fullness;
@@ -18,7 +17,6 @@ use crate::node::{Job, Node, Record, Scratch, absent_is_none};
 use crate::stage::{CopyDir, State};
 use crate::stage_out::Run;
 use crate::sys::command::poll_interval;
-pub use deadline::epilog_limit;
 pub use eviction::evict_while_jobs_write;
 pub use fetch::Fetched;
 pub use fullness::{is_too_full_for_tmp, require_within_max_kept, say_what_fills, what_fills};

@@ -43,7 +43,7 @@ pub fn copy_out(
     if outputs.is_empty() {
         return None;
     }
-    let limit = super::deadline::stage_out_limit(&node.config);
+    let limit = crate::deadline::stage_out_limit(&node.config);
     let (caller, timeout) = match scratch {
         Some(_) => (Caller::Epilog(WAIT_FOR_OTHER_NODES.min(limit.0 / 2)), limit.0),
         None if had_prolog => (Caller::Epilog(Duration::ZERO), WITH_NOTHING_TO_COPY.min(limit.0)),

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::copy::{self, Control, Excludes, Options, Source};
 use crate::message::{Context, Problem, Result, shown};
 use crate::request::names_a_directory;
-use crate::volume::{MountTable, Volume};
+use crate::volume::MountTable;
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
 #[derive(clap::Args)]
@@ -66,7 +66,9 @@ pub(super) fn limited(config: &Config, source: &Path) -> Result<Control> {
     let absolute = std::path::absolute(source).on("read", source)?;
     let resolved = absolute.ancestors().find_map(|path| path.canonicalize().ok());
     let volume = config.volume_of(&resolved.unwrap_or(absolute), &MountTable::read()?);
-    Ok(volume.map(Volume::control).unwrap_or_default())
+    Ok(volume
+        .map(|volume| Control::limited(volume.max_requests, volume.bandwidth()))
+        .unwrap_or_default())
 }
 
 /// A file lands inside a DEST that is a directory, or whose final slash says that it should be.

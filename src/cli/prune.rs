@@ -10,9 +10,11 @@ use nix::unistd::geteuid;
 
 use super::Global;
 use crate::config::Config;
+use crate::config::SavePattern;
+use crate::config::prune::DEFAULT_KEEP;
 use crate::logging;
 use crate::message::{Context, Problem, Result, bytes, counted, shown};
-use crate::prune::{self, DEFAULT_KEEP, Fate, Order, Pattern, Question, Report, Rules};
+use crate::prune::{self, Fate, Order, Question, Report, Rules};
 use crate::stored;
 
 /// Move old checkpoints to the trash, and keep those that matter
@@ -29,7 +31,7 @@ pub struct Args {
     every: Option<NonZeroU64>,
     /// Also prune names of this shape, where {n} is the number and * is any text
     #[arg(long = "pattern", value_name = "SHAPE")]
-    patterns: Vec<Pattern>,
+    patterns: Vec<SavePattern>,
     /// Also prune Lightning, NeMo and timm saves, of which an old one may be the best
     #[arg(long)]
     ranked: bool,

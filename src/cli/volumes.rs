@@ -9,8 +9,8 @@ use super::Global;
 use crate::config::Config;
 use crate::message::{Result, bytes, shown};
 use crate::stored;
-use crate::volume::survey::{self, Sight};
 use crate::volume::{Kind, MountTable};
+use crate::volume_survey::{self as survey, Sight};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,7 +9,7 @@ use std::path::Path;
 use toml::Spanned;
 
 use super::Config;
-use crate::check::key_fault;
+use super::checks::key_fault;
 use crate::message::{Context, Problem, Result, shown};
 
 pub const DEFAULT_PATH: &str = "/etc/slurm/sstage.toml";
@@ -119,8 +119,8 @@ fn refuse_if_others_can_write(file: &File, path: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Kind;
     use crate::config::units::{Share, Span};
-    use crate::volume::Kind;
 
     fn parse(text: &str) -> Result<Config> {
         Config::parse(text, "sstage.toml".as_ref())

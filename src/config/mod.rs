@@ -1,9 +1,12 @@
 //! The site's settings. Every key has a default, so the file is optional.
 
+pub mod checks;
 mod last_good;
 mod load;
 pub mod prune;
+mod save_pattern;
 pub mod units;
+mod volume;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,10 +15,11 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use crate::volume::Volume;
 pub use last_good::{LAST_GOOD_CONFIG, state_path};
 pub use load::{DEFAULT_PATH, read_text};
+pub use save_pattern::SavePattern;
 use units::{AbsolutePath, Share, Span};
+pub use volume::{Kind, Volume};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

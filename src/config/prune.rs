@@ -5,8 +5,10 @@ use std::num::{NonZeroU32, NonZeroU64};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use super::SavePattern;
 use super::units::{AbsolutePath, Share, Span};
-use crate::prune::{DEFAULT_KEEP, Pattern, Rules};
+
+pub const DEFAULT_KEEP: NonZeroU32 = NonZeroU32::new(3).unwrap();
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,7 +42,7 @@ pub struct Policy {
     pub keep: NonZeroU32,
     pub every: Option<NonZeroU64>,
     #[serde(default)]
-    pub patterns: Vec<Pattern>,
+    pub patterns: Vec<SavePattern>,
     #[serde(default)]
     pub ranked: bool,
     #[serde(default = "a_day")]
@@ -52,19 +54,6 @@ pub struct Policy {
     pub retire_after: Option<Span>,
     /// Acts only while more of the volume than this is in use.
     pub above: Option<Share>,
-}
-
-impl Policy {
-    pub fn rules(&self) -> Rules {
-        Rules {
-            keep: self.keep,
-            every: self.every,
-            patterns: self.patterns.clone(),
-            ranked: self.ranked,
-            min_age: self.min_age.0,
-            retire_after: self.retire_after.map(|span| span.0),
-        }
-    }
 }
 
 fn default_keep() -> NonZeroU32 {

@@ -35,6 +35,15 @@ pub struct Control {
 }
 
 impl Control {
+    /// For a copy that shares its limits with no other.
+    #[doc(hidden)]
+    pub fn limited(requests: Option<std::num::NonZeroU32>, bytes_a_second: Option<u64>) -> Self {
+        let control = Self::default();
+        requests.inspect(|requests| control.set_max_requests(requests.get() as usize));
+        control.set_bandwidth(bytes_a_second);
+        control
+    }
+
     pub fn progress(&self) -> Progress {
         let (files, bytes) = (self.files.load(Relaxed), self.bytes.load(Relaxed));
         let filled_bytes = self.filled_bytes.load(Relaxed);

@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{fs, io};
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::GlobMatcher;
 
 use super::Control;
 use super::side_by_side::side_by_side;
 use crate::message::{Context, Problem, Result, shown};
 use crate::walk::{lock, most_threads};
+use crate::wildcards::{has_wildcards, matcher};
 
 const MAX_MATCHES: usize = 1_000_000;
 const SEARCHES_AT_ONCE: usize = 32;
@@ -22,10 +23,6 @@ const SEARCHES_AT_ONCE: usize = 32;
 /// Whether `path` has wildcards and is not itself the name of something.
 pub fn is_pattern(path: &Path) -> bool {
     has_wildcards(path.as_os_str()) && path.symlink_metadata().is_err()
-}
-
-fn has_wildcards(text: &OsStr) -> bool {
-    text.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
 }
 
 /// The names of `pattern` that come before its first wildcard. A plain path is whole.
@@ -48,12 +45,6 @@ pub fn expand(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
 pub fn matches(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
     expand_up_to(pattern, control, MAX_MATCHES)
         .map_err(|problem| problem.within(format_args!("the pattern {}", shown(pattern))))
-}
-
-/// Whether one component of a path, with or without wildcards, can stand for `name`.
-pub fn name_may_match(component: &OsStr, name: &OsStr) -> bool {
-    component == name
-        || (has_wildcards(component) && matcher(component).is_ok_and(|glob| glob.is_match(name)))
 }
 
 fn expand_up_to(pattern: &Path, control: &Control, limit: usize) -> Result<Vec<PathBuf>> {
@@ -115,21 +106,6 @@ fn gather(
         Ok(())
     })?;
     Ok(std::mem::take(&mut lock(&all)))
-}
-
-fn matcher(component: &OsStr) -> Result<GlobMatcher> {
-    let text = component.to_str().ok_or_else(|| {
-        Problem::new("a component with wildcards must be UTF-8").hint("write * for the other bytes")
-    })?;
-    if text == "**" {
-        return Err(Problem::new("** does not search subdirectories")
-            .hint("write one * for each level, or name the directory itself"));
-    }
-    let glob = GlobBuilder::new(text).backslash_escape(true).build().map_err(|error| {
-        Problem::new(error.kind().to_string())
-            .hint("write [[] for a plain [, and [{] for a plain {")
-    })?;
-    Ok(glob.compile_matcher())
 }
 
 /// The entries of `dir` that match. Stops one past `limit`.

@@ -29,7 +29,7 @@ use std::path::{Path, PathBuf};
 
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
-pub(crate) use glob::{matches as glob_matches, name_may_match, top as glob_top};
+pub(crate) use glob::{matches as glob_matches, top as glob_top};
 pub use nix::sys::stat::FileStat;
 #[doc(hidden)]
 pub use placer::{At, Origin, Placer};

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, plugstack};
-use crate::hooks::EPILOG_MARGIN;
+use crate::deadline::EPILOG_MARGIN;
 use crate::message::shown;
 
 pub fn check(site: &Site, slurm: &Slurm) -> Vec<Finding> {

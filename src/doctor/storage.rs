@@ -12,8 +12,8 @@ use crate::clean::what_fills;
 use crate::config::Config;
 use crate::message::{Problem, Result, bytes, shown};
 use crate::node::{Node, Scratch};
-use crate::volume::survey::{self, Sight};
 use crate::volume::{Kind, MountTable, Volume, isolate_mounts};
+use crate::volume_survey::{self as survey, Sight};
 
 const SEE_DMESG: &str = "see dmesg for disk errors, and mount it again";
 

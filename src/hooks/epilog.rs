@@ -3,24 +3,24 @@
 use std::time::{Duration, Instant};
 
 use crate::clean::{self, End, Sweep};
+use crate::deadline::{EPILOG_MARGIN, epilog_limit};
+use crate::hooks as hook;
 use crate::message::Result;
 use crate::node::{Arrival, Node, Record};
 use crate::request::Request;
 use crate::{controller, sys};
 
-/// The time that an epilog may take beside copying results out.
-pub const MARGIN: Duration = Duration::from_secs(20);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub fn run() -> Result<()> {
-    let slurms_deadline = clean::epilog_limit().map(|limit| Instant::now() + limit);
+    let slurms_deadline = epilog_limit().map(|limit| Instant::now() + limit);
     // What is cut short is left to the collector, which keeps results.
     let give_up_after = |ours: Duration| {
         let theirs = slurms_deadline.map(|end| end.saturating_duration_since(Instant::now()));
         sys::process::succeed_after(theirs.map_or(ours, |theirs| theirs.min(ours)));
     };
-    give_up_after(MARGIN);
-    let arrival = super::arrival()?;
+    give_up_after(EPILOG_MARGIN);
+    let arrival = hook::arrival()?;
     let node = Node::for_hook()?;
     let Some(job) = node.job(arrival.id)? else { return answer_other_nodes(&node, &arrival) };
     let mut record = node.record_or_rebuild(&job, Some(&arrival))?;
@@ -32,14 +32,14 @@ pub fn run() -> Result<()> {
             .unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {
-        give_up_after(node.config.scratch.stage_out_timeout.0 + MARGIN);
+        give_up_after(node.config.scratch.stage_out_timeout.0 + EPILOG_MARGIN);
     }
     let ended = clean::end_job(&node, &job, &record, end);
 
     let sweep = Sweep::after(&node, &record)?;
     let more = sweep.as_ref().map_or(Ok(false), Sweep::gather);
     let finish_sweep = || sweep.as_ref().map_or(Ok(()), |sweep| sweep.finish(more?));
-    super::tidy_later(&node, &record.scratch_root, finish_sweep).and(ended.map(drop))
+    hook::tidy_later(&node, &record.scratch_root, finish_sweep).and(ended.map(drop))
 }
 
 /// `None` if the record is of a later run than this epilog's.
@@ -54,7 +54,7 @@ fn end_of(record: &Record, arrival: &Arrival) -> Result<Option<End>> {
 
 /// Only tasks know the job's names. A node that ran none needs them to find the other nodes' DEST.
 fn named_request(node: &Node, record: &Record) -> Request {
-    let request = super::request();
+    let request = hook::request();
     let ask = || {
         let job = controller::look_up(&node.config, record.job.id, CONTROLLER_TIMEOUT);
         job.inspect_err(|problem| log::warn!("{problem}")).ok()?.map(|job| job.names)

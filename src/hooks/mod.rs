@@ -3,7 +3,7 @@
 
 mod epilog;
 mod prolog;
-pub mod task;
+mod task;
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -11,24 +11,14 @@ use std::path::Path;
 
 use crate::clean::{self, Asking};
 use crate::message::{Problem, Result};
-pub use crate::node::{Arrival, usable_config};
+use crate::node::Arrival;
 use crate::node::{Node, Scratch};
-use crate::request::Request;
+use crate::request::{HOOK_VARIABLE, Request};
 use crate::{logging, sys};
 
-pub use epilog::MARGIN as EPILOG_MARGIN;
-
-/// The request's name for `job_control_setenv`. Prologs and epilogs get it behind `SPANK_`.
-pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
-/// The argument with which the plugin runs the prolog helper for a task.
-pub const FOR_TASK: &str = "task";
-
-pub fn request_variable() -> String {
-    format!("SPANK_{CONTROL_VARIABLE}")
-}
-
 pub fn prolog_main() {
-    let is_for_task = std::env::args_os().nth(1).is_some_and(|argument| argument == FOR_TASK);
+    let is_for_task =
+        std::env::args_os().nth(1).is_some_and(|argument| argument == crate::node::task::FOR_TASK);
     never_fail(if is_for_task { task::run } else { prolog::run });
 }
 
@@ -36,7 +26,7 @@ pub fn epilog_main() {
     never_fail(epilog::run);
 }
 
-fn never_fail(hook: fn() -> Result<()>) {
+pub fn never_fail(hook: fn() -> Result<()>) {
     sys::process::start_clean();
     logging::init();
     if let Ok(Err(problem)) = std::panic::catch_unwind(hook) {
@@ -44,13 +34,13 @@ fn never_fail(hook: fn() -> Result<()>) {
     }
 }
 
-fn arrival() -> Result<Arrival> {
+pub fn arrival() -> Result<Arrival> {
     Arrival::from_env(|name| std::env::var_os(name)).inspect(|job| logging::about(job.id, job.uid))
 }
 
 /// A request that cannot be read is logged here, and fails the job's tasks, which get it too.
-fn request() -> Request {
-    let text = std::env::var_os(request_variable());
+pub fn request() -> Request {
+    let text = std::env::var_os(HOOK_VARIABLE);
     let received = text.map(|text| Request::receive(text.as_bytes()));
     received
         .and_then(|request| request.inspect_err(|problem| log::warn!("{problem}")).ok())
@@ -58,7 +48,7 @@ fn request() -> Request {
 }
 
 /// Runs `first`, then frees what earlier jobs left under `root`, all in a detached process.
-fn tidy_later(node: &Node, root: &Path, first: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn tidy_later(node: &Node, root: &Path, first: impl FnOnce() -> Result<()>) -> Result<()> {
     sys::detach(&[node.state.as_fd()], || {
         let mut problems = Vec::from_iter(first().err());
         let scratch = Scratch::existing(root, &node.config).ok().flatten();

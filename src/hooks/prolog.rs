@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::clean::{self, End};
+use crate::hooks as hook;
 use crate::message::Result;
 use crate::node::{Arrival, Node, Scratch};
 use crate::request::{Output, Request};
@@ -13,7 +14,7 @@ const DEADLINE: Duration = Duration::from_secs(9);
 
 pub fn run() -> Result<()> {
     sys::process::succeed_after(DEADLINE);
-    let arrival = super::arrival()?;
+    let arrival = hook::arrival()?;
     let node = Node::for_hook()?;
     if let Some(fault) = &node.config_fault {
         log::error!("{fault}");
@@ -22,14 +23,14 @@ pub fn run() -> Result<()> {
         return Ok(());
     }
     let prepared =
-        end_earlier_run(&node, &arrival).and_then(|()| prepare(&node, &arrival, &super::request()));
-    super::tidy_later(&node, &node.config.scratch.root, || Ok(())).and(prepared)
+        end_earlier_run(&node, &arrival).and_then(|()| prepare(&node, &arrival, &hook::request()));
+    hook::tidy_later(&node, &node.config.scratch.root, || Ok(())).and(prepared)
 }
 
 /// A job keeps its id when it is requeued, and ids return when the controller starts afresh.
 fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
     if let Ok(Some(scratch)) = Scratch::existing(&node.config.scratch.root, &node.config) {
-        node.restore_records(&scratch).unwrap_or_else(|problem| log::warn!("{problem}"));
+        scratch.restore_records(node).unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     let began = Instant::now();
     while let Some(job) = node.job(arrival.id)? {
@@ -51,7 +52,7 @@ fn prepare(node: &Node, arrival: &Arrival, request: &Request) -> Result<()> {
     let _lock = job.lock()?;
     let noted = job.note(&mut record, arrival, request, "");
     let is_first = record.scratch_inode.is_none();
-    let scratch = node.provide_scratch(&job, &mut record)?;
+    let scratch = Scratch::provide(node, &job, &mut record)?;
     noted?;
     let needs_tmp = record.outputs.iter().any(Output::reaches_tmp);
     if is_first && !needs_tmp && clean::is_too_full_for_tmp(node, &scratch).unwrap_or(false) {

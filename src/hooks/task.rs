@@ -5,14 +5,13 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, setns};
-use serde::{Deserialize, Serialize};
 
 use crate::message::{Context, Problem, Result, shown};
-use crate::node::{self, Arrival, Job, Node, Record};
+use crate::node::task::{Event, Task};
+use crate::node::{self, Job, Node, Record, Scratch};
 use crate::request::Request;
 use crate::stage::{self, CopyDir, State, Step, Summary};
 use crate::stage_out::job_log::JobLog;
@@ -24,78 +23,7 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(20);
 const WITHIN_MAX_KEPT: &str = "within-max-kept";
 
-/// What the plugin tells the attendant.
-#[derive(Serialize, Deserialize)]
-pub struct Task {
-    pub job: Arrival,
-    pub step: u32,
-    /// A host list. A plugin that was loaded before an upgrade sends none.
-    #[serde(default)]
-    pub step_nodes: String,
-    #[serde(default)]
-    pub is_batch: bool,
-    pub pid: u32,
-    pub memory: Option<u64>,
-    /// As it came with the job.
-    pub request: Option<Bytes>,
-    /// Where its variables point. They were set earlier, perhaps under another config.
-    pub scratch: Option<Bytes>,
-    /// Another step reports on the copy in this one's stead.
-    pub defers: bool,
-    /// The task has a mount namespace of its own, for read-only datasets.
-    pub is_isolated: bool,
-}
-
-/// What the attendant tells the plugin.
-#[derive(Serialize, Deserialize)]
-pub enum Event {
-    /// It has hold of the task's mount namespace. Until then the task must stay root's, or root
-    /// could be led into one that the user made.
-    Arrived,
-    Progress {
-        text: String,
-        part: Option<f64>,
-    },
-    Line(String),
-    Go,
-    Fail(Problem),
-}
-
-/// What this node knows of the job, for a step's environment.
-pub struct Known {
-    record: Option<Record>,
-    planned: Option<PathBuf>,
-}
-
-impl Known {
-    pub fn of(job: u32, uid: u32) -> Self {
-        let config = node::usable_config();
-        let planned = config.enabled.then(|| config.scratch.of_job(job));
-        let node = Node::existing(config).ok().flatten();
-        let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());
-        Self { record: record.filter(|record| record.job.uid == uid), planned }
-    }
-
-    pub fn request(&self) -> Option<Request> {
-        self.record.as_ref()?.request.clone()
-    }
-
-    pub fn has_room_for_tmp(&self) -> bool {
-        !self.record.as_ref().is_some_and(|record| record.no_tmp)
-    }
-
-    /// Where the job's scratch is, or if it `is_needed`, where the attendant will make it.
-    pub fn scratch(self, is_needed: bool) -> Option<PathBuf> {
-        match self.record {
-            Some(record) if record.scratch_inode.is_some() || is_needed => {
-                Some(record.scratch_path())
-            }
-            _ => self.planned.filter(|_| is_needed),
-        }
-    }
-}
-
-pub(super) fn run() -> Result<()> {
+pub fn run() -> Result<()> {
     let mut plugin =
         Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing("reach the plugin")?);
     let task: Task =
@@ -237,7 +165,7 @@ fn begin(
             .hint("submit the job again"));
     }
     job.note(&mut record, &task.job, request, &task.step_nodes)?;
-    node.provide_scratch(&job, &mut record)?.back_up(&record);
+    Scratch::provide(node, &job, &mut record)?.back_up(&record);
     let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
     Ok((job, record, copies))
 }

@@ -1,9 +1,9 @@
-//! One job's directory of state, and the making of its scratch.
+//! One job's directory of state.
 
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::time::SystemTime;
 
-use super::{Arrival, Dir, Node, Record, Scratch, boot_id};
+use super::{Arrival, Dir, Node, Record, boot_id};
 use crate::message::{Context, Problem, Result};
 use crate::request::Request;
 use crate::stored::Bytes;
@@ -73,7 +73,7 @@ impl Node {
         self.add_job(&record).map(|job| (job, record))
     }
 
-    fn add_job(&self, record: &Record) -> Result<Job> {
+    pub fn add_job(&self, record: &Record) -> Result<Job> {
         let Arrival { id, gid, .. } = record.job;
         let job = Job {
             id,
@@ -81,20 +81,6 @@ impl Node {
         };
         symlink(&record.scratch_root, job.dir.entry(ROOT_LINK)).on("write in", &job.dir.path)?;
         job.save(record).map(|()| job)
-    }
-
-    /// A stateless node loses its state at a reboot, but not its scratch.
-    pub fn restore_records(&self, scratch: &Scratch) -> Result<()> {
-        let _lock = self.lock()?;
-        for id in scratch.backups()?.numbers()? {
-            if self.job(id)?.is_none() {
-                match scratch.backups()?.read::<Record>(&id.to_string()) {
-                    Ok(Some(record)) => drop(self.add_job(&record)?),
-                    _ => scratch.drop_backup(id)?,
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Removes the job's state in one step. The caller holds the node's lock.
@@ -152,23 +138,5 @@ impl Node {
             names: None,
             no_tmp: false,
         })
-    }
-
-    /// Makes the job's scratch directory, unless that is done. The caller holds the job's lock.
-    pub fn provide_scratch(&self, job: &Job, record: &mut Record) -> Result<Scratch> {
-        let scratch = Scratch::open(&record.scratch_root, &self.config)?;
-        if scratch.job_dir(record).is_none() {
-            // Recorded before it gets its name, so that no crash leaves one that nobody may delete.
-            let made = scratch.prepare_job_dir(&record.job)?;
-            record.scratch_inode = Some(made.about()?.ino());
-            job.save(record)?;
-            if let Err(problem) = scratch.name_job_dir(job.id) {
-                // Or the job's variables would point at what another user put there.
-                record.scratch_inode = None;
-                return job.save(record).and(Err(problem));
-            }
-            scratch.back_up(record);
-        }
-        Ok(scratch)
     }
 }

@@ -5,17 +5,17 @@ mod dir;
 mod job;
 pub mod processes;
 mod record;
-mod room;
 mod scratch;
+pub mod task;
 mod usage;
 
+pub use crate::amount::Room;
 use crate::config::{self, Config, LAST_GOOD_CONFIG, state_path};
 use crate::message::{Context, Problem, Result};
 pub use arrival::{Arrival, short_host_name};
 pub use dir::{Dir, Lock};
 pub use job::Job;
 pub use record::Record;
-pub use room::Room;
 pub use scratch::Scratch;
 pub use usage::disk_usage;
 

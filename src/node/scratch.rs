@@ -11,10 +11,10 @@ use std::time::SystemTime;
 use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
 
-use super::{Arrival, Dir, Lock, Record, Room, absent_is_none};
 use crate::config::Config;
 use crate::config::units::Share;
 use crate::message::{Context, Problem, Result, shown};
+use crate::node::{Arrival, Dir, Job, Lock, Node, Record, Room, absent_is_none};
 use crate::request::TMP_DIR;
 use crate::volume::{Kind, MountTable};
 use crate::{remove, sys};
@@ -111,7 +111,7 @@ impl Scratch {
         self.own.ensure("trash", 0o700)
     }
 
-    pub(super) fn backups(&self) -> Result<Dir> {
+    fn backups(&self) -> Result<Dir> {
         self.own.ensure("records", 0o700)
     }
 
@@ -119,6 +119,38 @@ impl Scratch {
     pub fn back_up(&self, record: &Record) {
         let _ =
             self.backups().and_then(|backups| backups.write(&record.job.id.to_string(), record));
+    }
+
+    /// A stateless node loses its state at a reboot, but not its scratch.
+    pub fn restore_records(&self, node: &Node) -> Result<()> {
+        let _lock = node.lock()?;
+        for id in self.backups()?.numbers()? {
+            if node.job(id)?.is_none() {
+                match self.backups()?.read::<Record>(&id.to_string()) {
+                    Ok(Some(record)) => drop(node.add_job(&record)?),
+                    _ => self.drop_backup(id)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the job's scratch directory, unless that is done. The caller holds the job's lock.
+    pub fn provide(node: &Node, job: &Job, record: &mut Record) -> Result<Self> {
+        let scratch = Self::open(&record.scratch_root, &node.config)?;
+        if scratch.job_dir(record).is_none() {
+            // Recorded before it gets its name, so that no crash leaves one that nobody may delete.
+            let made = scratch.prepare_job_dir(&record.job)?;
+            record.scratch_inode = Some(made.about()?.ino());
+            job.save(record)?;
+            if let Err(problem) = scratch.name_job_dir(job.id) {
+                // Or the job's variables would point at what another user put there.
+                record.scratch_inode = None;
+                return job.save(record).and(Err(problem));
+            }
+            scratch.back_up(record);
+        }
+        Ok(scratch)
     }
 
     pub fn drop_backup(&self, id: u32) -> Result<()> {
@@ -138,12 +170,12 @@ impl Scratch {
         (Some(about.ino()) == record.scratch_inode && !may_be_anothers).then_some(dir)
     }
 
-    pub(super) fn prepare_job_dir(&self, job: &Arrival) -> Result<Dir> {
+    fn prepare_job_dir(&self, job: &Arrival) -> Result<Dir> {
         let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, job.gid)?;
         made.make(TMP_DIR, job.uid, job.gid, 0o700).map(|_| made)
     }
 
-    pub(super) fn name_job_dir(&self, id: u32) -> Result<()> {
+    fn name_job_dir(&self, id: u32) -> Result<()> {
         let name = id.to_string();
         if self.root.has(&name) {
             move_aside(&self.root, &name)?;

@@ -22,11 +22,11 @@ use super::plan::Rules;
 use super::verdict::Reason;
 use super::{policy, user_name};
 use crate::config::{Config, DEFAULT_PATH, read_text};
+use crate::logging;
 use crate::message::{Context, Problem, Result, bytes, counted, shown};
-use crate::request::{Fields, JobNames, Prune, Request};
+use crate::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
 use crate::stored::{Bytes, Format};
 use crate::sys::{self, Owner, command, process};
-use crate::{hooks, logging};
 
 /// The one argument that the sudoers rule allows.
 const AS_OWNER: &str = "as-owner";
@@ -88,7 +88,7 @@ fn begin() -> Result<()> {
     let (job, uid) = (number("SLURM_JOB_ID")?, number("SLURM_JOB_UID")?);
     logging::about(job, uid);
     let config = Config::load(None)?;
-    let request = std::env::var_os(hooks::request_variable()).filter(|text| !text.is_empty());
+    let request = std::env::var_os(HOOK_VARIABLE).filter(|text| !text.is_empty());
     let request =
         request.map_or(Ok(Request::default()), |text| Request::receive(text.as_bytes()))?;
     let due = config.prune.policies.iter().any(|policy| notes::is_due(&config.prune, uid, policy));

@@ -19,7 +19,6 @@ mod survey;
 mod trash;
 mod verdict;
 
-use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -28,13 +27,10 @@ use nix::unistd::{User, geteuid};
 
 use crate::message::shown;
 pub use live::Question;
-pub use name::Pattern;
 pub use pass::{Order, Report};
 pub use plan::Rules;
 pub use survey::PIN;
 pub use verdict::{Fate, Plan, Reason};
-
-pub const DEFAULT_KEEP: NonZeroU32 = NonZeroU32::new(3).unwrap();
 
 fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())

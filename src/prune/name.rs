@@ -1,13 +1,11 @@
 //! Reads a checkpoint's name. Everything here is a plain function of bytes.
 
-use std::str::FromStr;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
-use serde::{Deserialize, Serialize};
 
 use super::layouts::{CUSTOM, Form, LAYOUTS, Layout};
-use crate::message::{Problem, shown};
+use crate::config::SavePattern;
 
 /// What a name says about the save that it belongs to.
 #[derive(Clone, Debug)]
@@ -32,7 +30,7 @@ fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
 }
 
 /// The save that a file or directory of this name is part of, if any layout or pattern knows it.
-pub fn parse<'a>(name: &'a [u8], is_directory: bool, patterns: &[Pattern]) -> Option<Name<'a>> {
+pub fn parse<'a>(name: &'a [u8], is_directory: bool, patterns: &[SavePattern]) -> Option<Name<'a>> {
     if name.starts_with(b".sstage") || !name.iter().any(u8::is_ascii_digit) {
         return None;
     }
@@ -71,64 +69,6 @@ pub fn scores(name: &[u8]) -> Vec<(String, f64)> {
     });
     let counters = ["epoch", "step", "global_step", "consumed_samples"];
     pairs.filter(|(key, _)| !counters.contains(&key.as_str())).collect()
-}
-
-/// A user's name shape, such as `model-{n}-*.keras`: `{n}` is the number and `*` is any text.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Pattern {
-    text: String,
-    regex: Regex,
-}
-
-impl FromStr for Pattern {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self, Problem> {
-        let refuse = |why: &str| {
-            Problem::new(format!("the pattern '{}' {why}, as in 'model-{{n}}-*.h5'", shown(text)))
-        };
-        let (before, after) = (text.split_once("{n}"))
-            .filter(|(_, after)| !after.contains("{n}"))
-            .ok_or_else(|| refuse("must hold {n} once, where the number stands"))?;
-        if text.contains('/') || text.len() > 255 {
-            return Err(refuse("must be one name, with no slash"));
-        }
-        if before.ends_with('*') || after.starts_with('*') {
-            return Err(refuse("needs text between * and {n} to show where the number ends"));
-        }
-        let literal = |part: &str| {
-            let bytes = part.bytes().map(|byte| match byte {
-                b'*' => ".*?".into(),
-                byte => format!(r"\x{byte:02x}"),
-            });
-            bytes.collect::<String>()
-        };
-        // What `*` matches before the number names a model; after it, a metric.
-        let pattern = format!(r"(?<series>{})(?<n>\d+){}", literal(before), literal(after));
-        let regex = whole_name(&pattern).map_err(|_| refuse("must be simpler"))?;
-        Ok(Self { text: text.into(), regex })
-    }
-}
-
-impl TryFrom<String> for Pattern {
-    type Error = Problem;
-
-    fn try_from(text: String) -> Result<Self, Problem> {
-        text.parse()
-    }
-}
-
-impl From<Pattern> for String {
-    fn from(pattern: Pattern) -> Self {
-        pattern.text
-    }
-}
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.text == other.text
-    }
 }
 
 #[cfg(test)]
@@ -171,7 +111,7 @@ mod tests {
     #[test]
     fn an_ambiguous_pattern_is_refused() {
         for pattern in ["model-*.h5", "{n}-{n}", "*{n}.h5", "m{n}*", "a/{n}"] {
-            assert!(pattern.parse::<Pattern>().is_err(), "{pattern}");
+            assert!(pattern.parse::<SavePattern>().is_err(), "{pattern}");
         }
     }
 }

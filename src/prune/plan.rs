@@ -10,17 +10,18 @@ use std::time::{Duration, SystemTime};
 use super::claims::Claims;
 use super::contents::{Evidence, is_temporary};
 use super::layouts::Quirk;
-use super::name::{self, Pattern};
+use super::name::{self};
 use super::pointer::Role;
 use super::run::{Obstacle, Pointer, Run, Save};
 use super::verdict::{Plan, Reason, Verdict};
+use crate::config::SavePattern;
 use crate::message::shown;
 
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub keep: NonZeroU32,
     pub every: Option<NonZeroU64>,
-    pub patterns: Vec<Pattern>,
+    pub patterns: Vec<SavePattern>,
     /// Also prune series whose framework chooses its survivors by a metric.
     pub ranked: bool,
     pub min_age: Duration,

@@ -7,6 +7,7 @@ use super::live::Question;
 use super::notes::{self, Notes};
 use super::owners;
 use super::pass::{Order, Report};
+use super::plan::Rules;
 use super::verdict::Plan;
 use crate::config::Config;
 use crate::config::prune::Policy;
@@ -40,7 +41,7 @@ pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) 
     let roots = config.prune.policies.iter().map(|other| other.root.to_path_buf());
     let except = roots.filter(|root| root.starts_with(&*policy.root) && *root != *policy.root);
     let live = Question { config: config.clone(), own_job: None, siblings: None };
-    let order = Order::new(policy.root.to_path_buf(), policy.rules(), Some(live));
+    let order = Order::new(policy.root.to_path_buf(), rules(policy), Some(live));
     let order = Order { shared: true, except: except.collect(), job, dry_run, ..order };
     let cutoff = match excess(policy) {
         Err(problem) => return Report { errors: vec![problem], ..Report::default() },
@@ -52,6 +53,17 @@ pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) 
         }
     };
     owners::carry_out(&Order { cutoff, ..order }, config)
+}
+
+fn rules(policy: &Policy) -> Rules {
+    Rules {
+        keep: policy.keep,
+        every: policy.every,
+        patterns: policy.patterns.clone(),
+        ranked: policy.ranked,
+        min_age: policy.min_age.0,
+        retire_after: policy.retire_after.map(|span| span.0),
+    }
 }
 
 /// The bytes in use beyond the policy's mark, if it has one. Fullness is counted as `df` does.

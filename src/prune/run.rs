@@ -8,8 +8,9 @@ use std::time::SystemTime;
 
 use super::contents::{Contents, Evidence, File};
 use super::layouts::Layout;
-use super::name::{self, Pattern, Series};
+use super::name::{self, Series};
 use super::pointer::{ORBAX_METRICS, Role, TRAINER_STATE};
+use crate::config::SavePattern;
 
 /// A directory that holds at least one save.
 #[derive(Clone, Debug)]
@@ -86,7 +87,7 @@ pub struct Save {
 }
 
 /// Sorts a directory's entries into saves and other names.
-pub fn gather(entries: &[Entry], patterns: &[Pattern]) -> (Vec<Save>, Vec<OsString>) {
+pub fn gather(entries: &[Entry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<OsString>) {
     let mut groups = BTreeMap::new();
     let mut others = Vec::new();
     for entry in entries {

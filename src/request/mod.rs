@@ -21,6 +21,10 @@ pub use scratch_path::{ScratchPath, TMP_DIR};
 /// Slurm carries at most 128 KiB in one variable.
 pub const MAX_BYTES: usize = 96 << 10;
 pub const MAX_ENTRIES: usize = 500;
+/// The request's name for `job_control_setenv`.
+pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
+/// The name under which prologs and epilogs get it.
+pub const HOOK_VARIABLE: &str = "SPANK_SSTAGE_REQUEST";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

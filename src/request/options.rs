@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::{Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
 use crate::config::Level;
+use crate::config::prune::DEFAULT_KEEP;
 use crate::message::{Problem, Result, shown};
-use crate::prune::DEFAULT_KEEP;
 use crate::stored::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

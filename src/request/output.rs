@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Fields, Pattern, ScratchPath, TMP_DIR};
-use crate::copy::name_may_match;
 use crate::message::Result;
 use crate::stored::{self, Bytes};
+use crate::wildcards::name_may_match;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StageOut {

@@ -16,12 +16,13 @@ mod worker;
 
 use std::os::fd::AsFd;
 
+pub use crate::amount::Amount;
 use crate::message::Result;
 use crate::node::{Job, Node};
 use crate::request::{Item, refuse_collisions};
 #[cfg(test)]
 pub use ledger::Claims;
-pub use status::{Amount, CopyDir, State, Status, Summary};
+pub use status::{CopyDir, State, Status, Summary};
 pub use wait::wait;
 
 /// What only a step can tell of its job.

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::amount::Amount;
 use crate::cache::View;
 use crate::message::{Problem, Result, bytes, counted};
 use crate::node::{Dir, Job, Lock, Room};
@@ -136,29 +137,6 @@ impl fmt::Display for State {
             Self::Ready { summary } => summary.fmt(f),
             Self::Failed { problem } => write!(f, "failed: {problem}"),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Amount {
-    pub files: u64,
-    pub bytes: u64,
-}
-
-impl std::ops::Add for Amount {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            files: self.files.saturating_add(other.files),
-            bytes: self.bytes.saturating_add(other.bytes),
-        }
-    }
-}
-
-impl fmt::Display for Amount {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", counted(self.files, "file"), bytes(self.bytes))
     }
 }
 

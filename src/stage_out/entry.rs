@@ -18,7 +18,7 @@ use crate::message::{Context, Problem, Result, shown};
 use crate::node::absent_is_none;
 use crate::request::{Output, TMP_DIR};
 use crate::stage::Amount;
-use crate::volume::{MountTable, Volume};
+use crate::volume::MountTable;
 use crate::walk::lock;
 
 pub struct Entry<'a> {
@@ -125,8 +125,12 @@ impl<'a> Entry<'a> {
             parent_label: parent.into(),
         };
         let volume = all.config.volume_of(&to.path, &MountTable::read()?);
-        let (control, parent) =
-            (volume.map(Volume::control).unwrap_or_default(), open_parent(parent)?);
+        let (control, parent) = (
+            volume
+                .map(|volume| Control::limited(volume.max_requests, volume.bandwidth()))
+                .unwrap_or_default(),
+            open_parent(parent)?,
+        );
         let mut amount = Amount::default();
         let mut count = |report: copy::Report| {
             amount = amount + Amount { files: report.files, bytes: report.bytes };

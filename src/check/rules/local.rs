@@ -10,8 +10,8 @@ use crate::check::site::Class;
 use crate::check::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
 use crate::check::uses::{Role, Use, unwrapped};
 use crate::check::view::{Landing, Spot, is_settled};
-use crate::copy::name_may_match;
 use crate::message::shown;
+use crate::wildcards::name_may_match;
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
 /// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.

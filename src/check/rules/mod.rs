@@ -10,12 +10,9 @@ use super::Finding;
 use super::job::Job;
 use super::launch::Launch;
 use super::site::Site;
-use super::text::{nearest, readable};
+use super::text::readable;
 use crate::config::Level::{self, Deny, Warn};
 use crate::message::Problem;
-
-/// The key under `[checks]` that no rule's level may pass.
-pub const CEILING_KEY: &str = "at_most";
 
 pub struct Rule {
     pub name: &'static str,
@@ -109,16 +106,10 @@ pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
     findings
 }
 
-/// What is wrong with a key under `[checks]`, if anything.
-pub fn key_fault(key: &str) -> Option<String> {
-    let mut keys = RULES.iter().map(|rule| rule.name).chain([CEILING_KEY]);
-    let fix = match nearest(key, keys.clone()) {
-        _ if keys.any(|known| known == key) => return None,
-        Some(known) => format!("did you mean `{known}`?"),
-        None => format!(
-            "use {CEILING_KEY} or one of {}",
-            RULES.iter().map(|rule| rule.name).collect::<Vec<_>>().join(", ")
-        ),
-    };
-    Some(format!("`{key}` is not a rule: {fix}"))
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_config_knows_every_rule() {
+        assert!(super::RULES.iter().map(|rule| rule.name).eq(crate::config::checks::RULE_NAMES));
+    }
 }

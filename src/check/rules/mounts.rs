@@ -8,11 +8,12 @@ use super::{Found, Scope};
 use crate::check::launch::Landed;
 use crate::check::options::Client;
 use crate::check::site::Class;
-use crate::check::text::{UNKNOWN, among, is_known, nearest};
+use crate::check::text::{UNKNOWN, among, is_known};
 use crate::check::uses::Role;
 use crate::check::view::{Bind, Landing, is_settled};
 use crate::container::mounts::{FLAGS, is_flag};
 use crate::container::{apptainer, enroot};
+use crate::message::nearest;
 use crate::message::shown;
 
 /// Where images keep their own files, whatever the host has under the same name.

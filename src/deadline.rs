@@ -6,6 +6,8 @@ use std::time::Duration;
 use crate::config::Config;
 use crate::config::units::Span;
 
+/// The time that an epilog may take beside copying results out.
+pub const EPILOG_MARGIN: Duration = Duration::from_secs(20);
 /// For keeping the results and telling the user.
 const WINDING_UP: Duration = Duration::from_secs(6);
 /// Slurm's clock runs before ours does.

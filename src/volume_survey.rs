@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Mount, MountTable};
 use crate::message::{Context, Problem, Result};
 use crate::stored;
 use crate::sys::channel::{Channel, Received};
+use crate::volume::{Kind, Mount, MountTable};
 
 /// What a look at a directory found.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,0 +1,33 @@
+//! Wildcards in one component of a path. Finding what matches on a disk is the copy engine's work.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use globset::{GlobBuilder, GlobMatcher};
+
+use crate::message::{Problem, Result};
+
+pub fn has_wildcards(text: &OsStr) -> bool {
+    text.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
+}
+
+/// Whether one component of a path, with or without wildcards, can stand for `name`.
+pub fn name_may_match(component: &OsStr, name: &OsStr) -> bool {
+    component == name
+        || (has_wildcards(component) && matcher(component).is_ok_and(|glob| glob.is_match(name)))
+}
+
+pub fn matcher(component: &OsStr) -> Result<GlobMatcher> {
+    let text = component.to_str().ok_or_else(|| {
+        Problem::new("a component with wildcards must be UTF-8").hint("write * for the other bytes")
+    })?;
+    if text == "**" {
+        return Err(Problem::new("** does not search subdirectories")
+            .hint("write one * for each level, or name the directory itself"));
+    }
+    let glob = GlobBuilder::new(text).backslash_escape(true).build().map_err(|error| {
+        Problem::new(error.kind().to_string())
+            .hint("write [[] for a plain [, and [{] for a plain {")
+    })?;
+    Ok(glob.compile_matcher())
+}
