@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use sstage::copy::{self, Control, Options, Source};
-use sstage::message::{Context, Result};
-use sstage::remove;
+use sstage_base::message::{Context, Result};
+use sstage_files::remove;
 
 #[derive(Parser)]
 enum Command {

@@ -5,14 +5,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use crate::check::{self, Client, Submission};
-use crate::config::Config;
-use crate::container::{Calls, apptainer, mounts};
-use crate::message::Problem;
-use crate::prune::name;
-use crate::request::{Fields, JobNames, JobOption, Place, Request};
-use crate::stored::Format;
-use crate::volume::MountTable;
+use sstage_base::message::Problem;
+use sstage_base::stored::Format;
+use sstage_check::{Client, Submission};
+use sstage_prune::name;
+use sstage_site::config::Config;
+use sstage_site::container::{Calls, apptainer, mounts};
+use sstage_site::request::{Fields, JobNames, JobOption, Place, Request};
+use sstage_site::volume::MountTable;
 
 /// A line is one option: its first byte says which, and the rest is the value.
 pub fn options(input: &[u8]) {
@@ -74,7 +74,7 @@ pub fn script(input: &[u8]) {
     const MOUNTS: &[u8] = b"1 0 0:1 / / rw - ext4 disk rw\n2 1 0:2 / /datasets ro - nfs4 host rw";
     Calls::find(&[], &String::from_utf8_lossy(input));
     let text = [b"#!/bin/bash\n", input].concat();
-    let file = crate::sys::command::memory_file_with(&text).expect("a file in memory");
+    let file = sstage_sys::command::memory_file_with(&text).expect("a file in memory");
     let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];
     let submission = Submission {
         dir: "/pfs".into(),
@@ -85,7 +85,7 @@ pub fn script(input: &[u8]) {
     submission.read_options().map_or_else(is_harmless, |components| {
         for component in components {
             let mounts = MountTable::parse(MOUNTS);
-            check::check(&component, &config, mounts, &mut |said| {
+            sstage_check::check(&component, &config, mounts, &mut |said| {
                 said.finding().into_iter().for_each(|found| is_harmless(found.problem))
             });
         }
@@ -98,7 +98,7 @@ pub fn checkpoint_name(input: &[u8]) {
     let entry = parts.next().unwrap_or_default();
     let pattern = parts
         .next()
-        .map(|text| String::from_utf8_lossy(text).parse::<crate::config::SavePattern>());
+        .map(|text| String::from_utf8_lossy(text).parse::<sstage_site::config::SavePattern>());
     let patterns = Vec::from_iter(pattern.and_then(|pattern| pattern.map_err(is_harmless).ok()));
     for is_directory in [false, true] {
         let save = |patterns| name::parse(entry, is_directory, patterns).map(|name| name.save);

@@ -5,12 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::cache::About;
-use crate::clean::Note;
-use crate::node::Record;
-use crate::request::Request;
-use crate::stage::{Claims, State, Status};
-use crate::stored::Format;
+use sstage_base::stored::Format;
+use sstage_node::cache::About;
+use sstage_node::clean::Note;
+use sstage_node::stage::{Claims, State, Status};
+use sstage_site::request::Request;
+use sstage_state::Record;
 
 /// Opens a sample, and checks that nothing in it was passed over.
 fn open<T: Format>(sample: &str) -> T {

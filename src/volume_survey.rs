@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::message::{Context, Problem, Result};
-use crate::stored;
-use crate::sys::channel::{Channel, Received};
-use crate::volume::{Kind, Mount, MountTable};
+use sstage_base::message::{Context, Problem, Result};
+use sstage_base::stored;
+use sstage_site::volume::{Kind, Mount, MountTable};
+use sstage_sys::channel::{Channel, Received};
 
 /// What a look at a directory found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub struct Probe<T> {
 impl<T: Serialize + DeserializeOwned> Probe<T> {
     pub fn start(limit: Duration, work: impl FnOnce() -> T) -> Result<Self> {
         let (channel, far) = Channel::pair()?;
-        crate::sys::detach(&[far.as_fd()], || {
+        sstage_sys::detach(&[far.as_fd()], || {
             nix::unistd::alarm::set(limit.as_secs().min(3600) as u32 + 1);
             if let Ok(socket) = far.try_clone() {
                 Channel::from(socket).send(&work());

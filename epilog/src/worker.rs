@@ -1,3 +1,80 @@
+//! The worker epilog: ends the job on this node, and leaves the deleting to a detached process.
+
+use std::time::{Duration, Instant};
+
+use sstage_base::message::Result;
+use sstage_node::clean::{self, End, Sweep};
+use sstage_node::hook;
+use sstage_site::request::Request;
+use sstage_slurm::Arrival;
+use sstage_slurm::controller;
+use sstage_slurm::deadline::{EPILOG_MARGIN, epilog_limit};
+use sstage_state::{Node, Record};
+
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(4);
+
 fn main() {
-    sstage::hooks::epilog_main();
+    hook::never_fail(run);
+}
+
+fn run() -> Result<()> {
+    let slurms_deadline = epilog_limit().map(|limit| Instant::now() + limit);
+    // What is cut short is left to the collector, which keeps results.
+    let give_up_after = |ours: Duration| {
+        let theirs = slurms_deadline.map(|end| end.saturating_duration_since(Instant::now()));
+        sstage_sys::process::succeed_after(theirs.map_or(ours, |theirs| theirs.min(ours)));
+    };
+    give_up_after(EPILOG_MARGIN);
+    let arrival = hook::arrival()?;
+    let node = Node::for_hook()?;
+    let Some(job) = node.job(arrival.id)? else { return answer_other_nodes(&node, &arrival) };
+    let mut record = node.record_or_rebuild(&job, Some(&arrival))?;
+    let Some(end) = end_of(&record, &arrival)? else { return Ok(()) };
+    if end == End::OnTime {
+        // A prolog that a step started had that step's request. This is the job's.
+        let request = named_request(&node, &record);
+        job.note(&mut record, &arrival, &request, "")
+            .unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
+    if !record.outputs.is_empty() {
+        give_up_after(node.config.scratch.stage_out_timeout.0 + EPILOG_MARGIN);
+    }
+    let ended = clean::end_job(&node, &job, &record, end);
+
+    let sweep = Sweep::after(&node, &record)?;
+    let more = sweep.as_ref().map_or(Ok(false), Sweep::gather);
+    let finish_sweep = || sweep.as_ref().map_or(Ok(()), |sweep| sweep.finish(more?));
+    hook::tidy_later(&node, &record.scratch_root, finish_sweep).and(ended.map(drop))
+}
+
+/// `None` if the record is of a later run than this epilog's.
+fn end_of(record: &Record, arrival: &Arrival) -> Result<Option<End>> {
+    if !record.is_current(arrival)? {
+        return Ok(Some(End::Late));
+    }
+    // Slurm counts a requeue before it runs the epilog of the run that was requeued.
+    let restarts_since = arrival.restarts.checked_sub(record.job.restarts);
+    Ok(restarts_since.map(|count| if count <= 1 { End::OnTime } else { End::Late }))
+}
+
+/// Only tasks know the job's names. A node that ran none needs them to find the other nodes' DEST.
+fn named_request(node: &Node, record: &Record) -> Request {
+    let request = hook::request();
+    let ask = || {
+        let job = controller::look_up(&node.config, record.job.id, CONTROLLER_TIMEOUT);
+        job.inspect_err(|problem| log::warn!("{problem}")).ok()?.map(|job| job.names)
+    };
+    let is_needed = record.job.several_nodes && request.results_need_names();
+    let names = request.names.clone().or(record.names.clone());
+    Request { names: names.or_else(|| is_needed.then(ask).flatten()), ..request }
+}
+
+/// Without `PrologFlags=Alloc`, a node that ran no step had no prolog. The others may wait for it.
+fn answer_other_nodes(node: &Node, arrival: &Arrival) -> Result<()> {
+    if node.config.enabled && arrival.several_nodes {
+        let mut record = node.new_record(arrival.clone())?;
+        record.add(arrival, &named_request(node, &record), "")?;
+        clean::report_no_results(node, &record, false);
+    }
+    Ok(())
 }

@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use sstage::message::{Context, Problem, Result, shown};
-use sstage::request::{JobNames, Request};
-use sstage::stored::{self, Format};
-use sstage::sys::command;
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::stored::{self, Format};
+use sstage_site::request::{JobNames, Request};
+use sstage_sys::command;
 
 use crate::{carry, slurm};
 

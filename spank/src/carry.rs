@@ -18,7 +18,7 @@ pub fn request_of_group(group: usize) -> String {
 
 /// Where sbatch and salloc show what they gave to the prolog.
 pub fn control_copy() -> String {
-    format!("SLURM_SPANK_{}", sstage::request::CONTROL_VARIABLE)
+    format!("SLURM_SPANK_{}", sstage_site::request::CONTROL_VARIABLE)
 }
 
 /// Whether `name` is Slurm's own memory of one of our options, which would act as that option.

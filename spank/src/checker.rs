@@ -4,16 +4,16 @@ use std::os::fd::AsFd;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use sstage::check::{self, Finding, Report, Submission};
-use sstage::message::{Context, Result};
-use sstage::stored::Format;
-use sstage::sys::channel::{Channel, Received};
-use sstage::sys::command;
+use sstage_base::message::{Context, Result};
+use sstage_base::stored::Format;
+use sstage_check::{Finding, Report, Submission};
+use sstage_sys::channel::{Channel, Received};
+use sstage_sys::command;
 
 use crate::slurm;
 
 /// The child keeps its own deadline, unless the kernel will not let it end.
-const PATIENCE: Duration = check::DEADLINE.saturating_add(Duration::from_secs(1));
+const PATIENCE: Duration = sstage_check::DEADLINE.saturating_add(Duration::from_secs(1));
 
 pub struct Checker {
     child: Child,

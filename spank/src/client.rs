@@ -6,14 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
+use crate::private::{client_option, prologs_run_at_allocation};
 use slurm_spank::{Context, SpankHandle};
-use sstage::config::Config;
-use sstage::message::{Problem, Result};
-use sstage::request::CONTROL_VARIABLE;
-use sstage::request::{JobNames, JobOption, Pattern, Place, Request};
-use sstage::stored::Format;
-use sstage::sys::path_of;
-use sstage::sys::slurm::{client_option, prologs_run_at_allocation};
+use sstage_base::message::{Problem, Result};
+use sstage_base::stored::Format;
+use sstage_site::config::Config;
+use sstage_site::request::CONTROL_VARIABLE;
+use sstage_site::request::{JobNames, JobOption, Pattern, Place, Request};
+use sstage_sys::path_of;
 
 use crate::barrier::{self, Barrier, Nodes};
 use crate::slurm::{self, failed, refuse, set_client_variable};
@@ -158,7 +158,7 @@ fn checked_request(is_step: bool) -> Result<Request> {
         // A terminal is gone when the epilog runs, and nobody reads /dev/null.
         let log = log.filter(|log| !log.as_path().starts_with("/dev"));
         request.log = Some(log.unwrap_or_else(|| in_work_dir(&place, "slurm-%j.out".into())));
-        request.umask = sstage::sys::umask();
+        request.umask = sstage_sys::umask();
     }
     Ok(request)
 }

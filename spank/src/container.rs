@@ -9,12 +9,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Mutex;
 
+use crate::private::client_option;
 use slurm_spank::{SpankHandle, spank_log_user};
-use sstage::config::Config;
-use sstage::container::{self, Calls, Environment, apptainer, mounts, pyxis_variable};
-use sstage::message::{Problem, Result};
-use sstage::request::Request;
-use sstage::sys::slurm::client_option;
+use sstage_base::message::{Problem, Result};
+use sstage_site::config::Config;
+use sstage_site::container::{self, Calls, Environment, apptainer, mounts, pyxis_variable};
+use sstage_site::request::Request;
 
 use crate::carry;
 use crate::slurm::{self, set_client_variable};
@@ -75,7 +75,7 @@ pub fn set_environment(spank: &SpankHandle, scratch: Option<&Path>) {
     let script = command.first().filter(|_| is_batch(spank)).and_then(|path| spooled_script(path));
     let command: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let calls = Calls::find(&command, &String::from_utf8_lossy(&script.unwrap_or_default()));
-    let settings = sstage::node::usable_config().containers;
+    let settings = sstage_state::usable_config().containers;
     apptainer::prepare(&mut Step(spank), scratch, &binds, &calls, &settings);
 }
 
@@ -105,7 +105,7 @@ pub fn hide_scratch_if_unseen(spank: &SpankHandle) -> Result<()> {
     if container::pyxis_shows(
         scratch.as_ref(),
         list.as_bytes(),
-        &sstage::node::usable_config().containers,
+        &sstage_state::usable_config().containers,
     ) {
         return Ok(());
     }

@@ -4,10 +4,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
-use sstage::deadline::EPILOG_MARGIN;
-use sstage::message::{Context, Problem, Result};
-use sstage::request::HOOK_VARIABLE;
-use sstage::sys::command;
+use sstage_base::message::{Context, Problem, Result};
+use sstage_site::request::HOOK_VARIABLE;
+use sstage_slurm::deadline::EPILOG_MARGIN;
+use sstage_sys::command;
 
 use crate::slurm::{self, failed};
 
@@ -16,14 +16,14 @@ pub fn prolog(spank: &SpankHandle) -> Result<()> {
 }
 
 pub fn epilog(spank: &SpankHandle) -> Result<()> {
-    let stage_out = sstage::node::usable_config().scratch.stage_out_timeout;
+    let stage_out = sstage_state::usable_config().scratch.stage_out_timeout;
     run_helper(spank, "epilog", stage_out.0 + EPILOG_MARGIN)
 }
 
 /// The helper gets what it would as `Prolog=` or `Epilog=`.
 fn run_helper(spank: &SpankHandle, name: &str, limit: Duration) -> Result<()> {
     let (job, uid) = (spank.job_id().map_err(failed)?, spank.job_uid().map_err(failed)?);
-    sstage::logging::about(job, uid);
+    sstage_sys::logging::about(job, uid);
     let path = slurm::installed().helper(name);
     let mut helper = command::clean(&path);
     let request = HOOK_VARIABLE;

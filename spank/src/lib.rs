@@ -8,6 +8,7 @@ mod checker;
 mod client;
 mod container;
 mod job_script;
+mod private;
 mod progress;
 mod slurm;
 mod step;

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use sstage::message::{ERASE_LINE, progress_bar};
+use sstage_base::message::{ERASE_LINE, progress_bar};
 
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);

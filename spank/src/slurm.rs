@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use slurm_spank::{Context, OptionCache, SpankError, SpankHandle, init_spank_handle, spank_sys};
-use sstage::installed::Installed;
-use sstage::message::{Problem, Result};
+use sstage_base::message::{Problem, Result};
+use sstage_sys::installed::Installed;
 
 #[unsafe(export_name = "plugin_name")]
 static NAME: [u8; 7] = *b"sstage\0";
@@ -56,7 +56,7 @@ pub fn enter(
         let Ok(context) = handle.context() else { return };
         let is_client = matches!(context, Context::Allocator | Context::Local);
         if !is_client {
-            sstage::logging::init();
+            sstage_sys::logging::init();
         }
         match choose(context).map(|hook| hook(&handle)) {
             Some(Err(problem)) if is_client => say(&problem.as_warning()),

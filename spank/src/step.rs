@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use slurm_spank::SpankHandle;
-use sstage::message::Result;
-use sstage::node::task::Known;
-use sstage::request::{JobNames, Request, TMP_DIR};
-use sstage::stored::Format;
-use sstage::sys::{Anchor, process};
+use sstage_base::message::Result;
+use sstage_base::stored::Format;
+use sstage_site::request::{JobNames, Request, TMP_DIR};
+use sstage_state::task::Known;
+use sstage_sys::{Anchor, process};
 
 use crate::slurm::failed;
 use crate::{carry, client, container};
@@ -44,7 +44,7 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     }
     let job = spank.job_id().map_err(failed)?;
     let uid = spank.job_uid().map_err(failed)?;
-    sstage::logging::about(job, uid);
+    sstage_sys::logging::about(job, uid);
     let known = Known::of(job, uid);
     let request = settle_request(spank, job, known.request())?;
     let has_room_for_tmp = known.has_room_for_tmp();

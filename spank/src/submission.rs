@@ -9,13 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::private::{client_option, client_option_is_given};
 use slurm_spank::SpankHandle;
 use slurm_spank::spank_sys::SLURM_VERSION_NUMBER;
-use sstage::check::{self, Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
-use sstage::config::{Config, Level};
-use sstage::request::Request;
-use sstage::sys::path_of;
-use sstage::sys::slurm::{client_option, client_option_is_given};
+use sstage_check::{Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
+use sstage_site::config::{Config, Level};
+use sstage_site::request::Request;
+use sstage_sys::path_of;
 
 use crate::checker::Checker;
 use crate::slurm::{self, set_client_variable};
@@ -35,7 +35,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     container::carry_offered_mounts();
     let level = carried_level(request);
     let client = env::current_exe().ok().and_then(|program| Client::named(program.to_str()?));
-    let Some(client) = client.filter(|_| check::ceiling(config, level) != Level::Off) else {
+    let Some(client) = client.filter(|_| sstage_check::ceiling(config, level) != Level::Off) else {
         return Ok(());
     };
     let arguments: Vec<String> = env::args_os().skip(1).map(text).collect();
@@ -63,7 +63,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     if is_refused { Err(Refused) } else { Ok(()) }
 }
 
-pub fn finish_at_exit(_: &SpankHandle) -> sstage::message::Result<()> {
+pub fn finish_at_exit(_: &SpankHandle) -> sstage_base::message::Result<()> {
     finish();
     Ok(())
 }

@@ -6,14 +6,14 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
-use sstage::message::{Context, Problem, Result};
-use sstage::node::Arrival;
-use sstage::node::task::FOR_TASK;
-use sstage::node::task::{Event, Task};
-use sstage::request::Request;
-use sstage::stored::Bytes;
-use sstage::sys::channel::{Channel, Received};
-use sstage::sys::{command, process};
+use sstage_base::message::{Context, Problem, Result};
+use sstage_base::stored::Bytes;
+use sstage_site::request::Request;
+use sstage_slurm::Arrival;
+use sstage_state::task::FOR_TASK;
+use sstage_state::task::{Event, Task};
+use sstage_sys::channel::{Channel, Received};
+use sstage_sys::{command, process};
 
 use crate::barrier::{Barrier, Nodes};
 use crate::carry;
@@ -50,7 +50,7 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
 }
 
 pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
-    let config = sstage::node::usable_config();
+    let config = sstage_state::usable_config();
     let protects = config.enabled && config.has_writable_dataset();
     if protects || needs_scratch(spank) {
         let called = start_attendant(spank, protects);
@@ -67,7 +67,7 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
         .spawn()
         .on("run", &path)?;
     let is_isolated = protects
-        && sstage::volume::isolate_mounts()
+        && sstage_site::volume::isolate_mounts()
             .inspect_err(|problem| log::warn!("datasets stay writable: {problem}"))
             .is_ok();
     if let Some(anchor) = ANCHOR.get().filter(|_| is_isolated) {

@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::Global;
-use crate::cache::Cache;
-use crate::message::{Result, bytes, counted, shown};
-use crate::node::{Node, Scratch};
+use sstage_base::message::{Result, bytes, counted, shown};
+use sstage_node::Scratch;
+use sstage_node::cache::Cache;
+use sstage_state::Node;
 
 /// Show or empty this node's cache
 #[derive(clap::Args)]
@@ -54,7 +55,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
                 .map(|(node, scratch)| rows(&Cache::open(node, scratch)?))
                 .transpose()?
                 .unwrap_or_default();
-            super::print(&if json { crate::stored::json(&rows) } else { render(&rows) });
+            super::print(&if json { sstage_base::stored::json(&rows) } else { render(&rows) });
         }
         Action::Clear => {
             super::require_root("sstage cache clear")?;
@@ -67,7 +68,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
 }
 
 fn clear(node: &Node, scratch: &Scratch) -> Result<(usize, usize)> {
-    crate::logging::init();
+    sstage_sys::logging::init();
     let (cache, lock) = (Cache::open(node, scratch)?, node.lock()?);
     let idle = cache.idle(&lock)?;
     idle.iter().try_for_each(|version| cache.evict(version, "the cache was cleared", &lock))?;
@@ -77,7 +78,7 @@ fn clear(node: &Node, scratch: &Scratch) -> Result<(usize, usize)> {
 }
 
 fn rows(cache: &Cache) -> Result<Vec<Row>> {
-    let (mut versions, uses, boot) = (cache.versions()?, cache.uses()?, crate::node::boot_id()?);
+    let (mut versions, uses, boot) = (cache.versions()?, cache.uses()?, sstage_state::boot_id()?);
     versions.sort_by_cached_key(|version| std::cmp::Reverse(version.last_used()));
     let rows = versions.iter().map(|version| {
         let amount = version.contents(&boot).map(|contents| contents.amount);

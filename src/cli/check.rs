@@ -5,12 +5,12 @@ use std::io::Read;
 use std::process::ExitCode;
 
 use super::Global;
-use crate::check::{self, Client, Finding, Submission};
-use crate::config::Config;
 use crate::doctor::Release;
-use crate::message::{Context, Result, shown};
-use crate::stored::{self, Format};
-use crate::sys::command;
+use sstage_base::message::{Context, Result, shown};
+use sstage_base::stored::{self, Format};
+use sstage_check::{Client, Finding, Submission};
+use sstage_site::config::Config;
+use sstage_sys::command;
 
 /// Run the checks made at submission, without submitting
 #[derive(clap::Args)]
@@ -40,7 +40,9 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         Ok(lines.into_iter().map(read).collect::<Result<Vec<_>>>()?.concat())
     };
     let mut findings = Vec::new();
-    check::within_deadline(global.config()?, gather, |said| findings.extend(said.finding()))?;
+    sstage_check::within_deadline(global.config()?, gather, |said| {
+        findings.extend(said.finding())
+    })?;
     if json {
         let listed = findings.iter().map(|Finding { level, problem }| {
             let (cause, hint) =
@@ -59,7 +61,9 @@ pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
     let mut input = Vec::new();
     std::io::stdin().read_to_end(&mut input).doing("read standard input")?;
     let gather = move |_: &Config| Ok(vec![Submission::decode(&input)?]);
-    check::within_deadline(global.config()?, gather, |said| println!("{}", stored::json(&said)))?;
+    sstage_check::within_deadline(global.config()?, gather, |said| {
+        println!("{}", stored::json(&said))
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -82,8 +86,11 @@ impl Args {
 }
 
 fn slurm_release(config: &Config) -> Option<(u32, u32)> {
-    let said =
-        command::run(config.slurm_command("sbatch").arg("--version"), b"", check::DEADLINE / 2)
-            .ok()?;
+    let said = command::run(
+        config.slurm_command("sbatch").arg("--version"),
+        b"",
+        sstage_check::DEADLINE / 2,
+    )
+    .ok()?;
     Release::parse(&String::from_utf8_lossy(&said.stdout)).map(|Release(year, month)| (year, month))
 }

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use super::Global;
-use crate::cache::Cache;
-use crate::clean::{self, Asking};
-use crate::message::{Result, shown};
-use crate::node::{Node, Scratch};
+use sstage_base::message::{Result, shown};
+use sstage_node::Scratch;
+use sstage_node::cache::Cache;
+use sstage_node::clean::{self, Asking};
+use sstage_state::Node;
 
 /// Free what ended jobs left on this node
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     super::require_root("sstage clean")?;
-    crate::logging::init();
+    sstage_sys::logging::init();
     let (mut freed, mut problems) = (Vec::new(), Vec::new());
     if let Some(node) = Node::existing(global.config()?)? {
         let scratch =

@@ -12,11 +12,11 @@ use nix::sys::stat::Mode;
 
 use super::Global;
 use super::progress::Progress;
-use crate::config::Config;
-use crate::copy::{self, Control, Excludes, Options, Source};
-use crate::message::{Context, Problem, Result, shown};
-use crate::request::names_a_directory;
-use crate::volume::MountTable;
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_files::copy::{self, Control, Excludes, Options, Source};
+use sstage_site::config::Config;
+use sstage_site::request::names_a_directory;
+use sstage_site::volume::MountTable;
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
 #[derive(clap::Args)]
@@ -44,7 +44,8 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         .on("write into", &parent)
         .map_err(|problem| problem.hint("make that directory first, or choose another DEST"))?;
     let exclude = Excludes::new(&args.exclude)?;
-    let options = Options { exclude, merge, parent_label: parent, ..Options::default() };
+    let mut options = Options::default();
+    (options.exclude, options.merge, options.parent_label) = (exclude, merge, parent);
 
     let progress =
         Progress { source: &source, options: &options, control: &control, began: Instant::now() };

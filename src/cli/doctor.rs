@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use super::Global;
 use crate::doctor::{self, Status};
-use crate::message::{Result, counted, shown};
-use crate::stored;
+use sstage_base::message::{Result, counted, shown};
+use sstage_base::stored;
 
 #[derive(clap::Args)]
 pub struct Args {

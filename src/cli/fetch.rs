@@ -9,14 +9,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Global, on_nodes};
-use crate::clean::{Fetched, Kept};
-use crate::config::Config;
-use crate::copy::side_by_side;
-use crate::message::{Context, Problem, Result, quoted, shown};
-use crate::node::{Node, Scratch, short_host_name};
-use crate::stage::Amount;
-use crate::walk::lock;
-use crate::{controller, host_list, stored};
+use sstage_base::amount::Amount;
+use sstage_base::message::{Context, Problem, Result, quoted, shown};
+use sstage_base::stored;
+use sstage_files::copy::side_by_side;
+use sstage_files::walk::lock;
+use sstage_node::Scratch;
+use sstage_node::clean::{Fetched, Kept};
+use sstage_site::config::Config;
+use sstage_slurm::short_host_name;
+use sstage_slurm::{controller, host_list};
+use sstage_state::Node;
 
 const JOBS_AT_ONCE: usize = 32;
 

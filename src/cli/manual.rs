@@ -8,8 +8,8 @@ use clap_complete::Shell;
 use clap_mangen::roff::{Roff, bold, italic, roman};
 
 use super::Cli;
-use crate::message::{Context, Result};
-use crate::request::JobOption;
+use sstage_base::message::{Context, Result};
+use sstage_site::request::JobOption;
 
 const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Bash, "bash-completion/completions/sstage"),

@@ -22,8 +22,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::config::Config;
-use crate::message::{Context, Problem, Result};
+use sstage_base::message::{Context, Problem, Result};
+use sstage_site::config::Config;
 
 /// Stage Slurm jobs' data to node-local disks, check storage at submission, and clean up
 #[derive(Parser)]

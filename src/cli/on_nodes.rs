@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use crate::config::Config;
-use crate::message::{Context, Problem, Result, shown};
-use crate::sys::command;
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_site::config::Config;
+use sstage_sys::command;
 
 /// What a site may demand of every job. The rest of the environment could make srun start a step.
 const PASSED_ON: [&str; 5] =

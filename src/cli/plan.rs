@@ -10,12 +10,12 @@ use serde::Serialize;
 
 use super::Global;
 use super::copy::limited;
-use crate::config::Scratch;
-use crate::copy::{self, Excludes, Forecast, Options, Source};
-use crate::message::{Result, bytes, counted, shown};
-use crate::node::{self, Dir};
-use crate::stored;
-use crate::volume::MountTable;
+use sstage_base::message::{Result, bytes, counted, shown};
+use sstage_base::stored;
+use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
+use sstage_site::config::Scratch;
+use sstage_site::volume::MountTable;
+use sstage_state::Dir;
 
 /// Fewer files than this stage within seconds, however they are kept.
 const MANY_FILES: u64 = 10_000;
@@ -81,7 +81,8 @@ struct Room {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let config = global.config()?;
-    let options = Options { exclude: Excludes::new(&args.exclude)?, ..Options::default() };
+    let mut options = Options::default();
+    options.exclude = Excludes::new(&args.exclude)?;
     let mut sources = Vec::new();
     for path in args.sources {
         let source = Source::named(path, args.extract);
@@ -99,7 +100,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
 impl Part {
     fn new(source: Source, forecast: &Forecast) -> Self {
         let &Forecast { totals, is_exact, seconds_for_files, seconds_for_bytes } = forecast;
-        let copy::Totals { files, bytes, inodes, disk_bytes } = totals;
+        let copy::Totals { files, bytes, inodes, disk_bytes, .. } = totals;
         let seconds = ((seconds_for_files + seconds_for_bytes) * 1000.0).round() / 1000.0;
         let need = Need { files, bytes, inodes, disk_bytes, estimated: !is_exact, seconds };
         let pack = !source.extract && files >= MANY_FILES && seconds_for_files > seconds_for_bytes;
@@ -127,7 +128,7 @@ impl Room {
         if !mounts.holding(&root).is_some_and(|mount| mount.is_local()) || !root.is_dir() {
             return Ok(None);
         }
-        let free = node::Scratch::free_in(&Dir::open(&root)?, scratch.reserve)?;
+        let free = sstage_node::Scratch::free_in(&Dir::open(&root)?, scratch.reserve)?;
         let (free_bytes, free_inodes) = (free.bytes, free.inodes.min(scratch.max_files));
         let fits = need.disk_bytes <= free_bytes && need.inodes <= free_inodes;
         Ok(Some(Self { root: scratch.root.to_path_buf(), free_bytes, free_inodes, fits }))
@@ -214,10 +215,11 @@ mod tests {
     #[test]
     fn packing_is_advised_when_many_files_cost_more_than_their_bytes() {
         let advises = |files, seconds_for_files, extract| {
-            let totals = copy::Totals { files, ..Default::default() };
+            let mut totals = copy::Totals::default();
+            totals.files = files;
             let forecast =
                 Forecast { totals, is_exact: true, seconds_for_files, seconds_for_bytes: 5.0 };
-            Part::new(Source { extract, ..Source::default() }, &forecast).pack
+            Part::new(Source::named("set".into(), extract), &forecast).pack
         };
         assert!(advises(50_000, 9.0, false));
         assert!(!advises(50_000, 1.0, false));

@@ -7,8 +7,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::copy::{self, Control, Options, Seen, Source};
-use crate::message::{ERASE_LINE, Problem, bytes, counted, progress_bar};
+use sstage_base::message::{ERASE_LINE, Problem, bytes, counted, progress_bar};
+use sstage_files::copy::{self, Control, Options, Seen, Source};
 
 /// A quicker copy is not worth sizing for its bar.
 const SIZE_AFTER: Duration = Duration::from_secs(1);

@@ -9,13 +9,13 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Global;
-use crate::config::Config;
-use crate::config::SavePattern;
-use crate::config::prune::DEFAULT_KEEP;
-use crate::logging;
-use crate::message::{Context, Problem, Result, bytes, counted, shown};
-use crate::prune::{self, Fate, Order, Question, Report, Rules};
-use crate::stored;
+use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
+use sstage_base::stored;
+use sstage_prune::{Fate, Order, Question, Report, Rules};
+use sstage_site::config::Config;
+use sstage_site::config::SavePattern;
+use sstage_site::config::prune::DEFAULT_KEEP;
+use sstage_sys::logging;
 
 /// Move old checkpoints to the trash, and keep those that matter
 #[derive(clap::Args)]
@@ -77,7 +77,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     logging::init();
     logging::about(job.unwrap_or(0), geteuid().as_raw());
     let mut report = match &args.dir {
-        None => prune::policy::apply_all(&config, args.dry_run),
+        None => sstage_prune::policy::apply_all(&config, args.dry_run),
         Some(dir) => {
             let rules = Rules {
                 every: args.every,
@@ -89,7 +89,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
             let live = Question { config: config.clone(), own_job: job, siblings: None };
             let top = std::path::absolute(dir).on("open", dir)?;
             let order = Order::new(top, rules, (!args.ignore_jobs).then_some(live));
-            prune::owners::carry_out(&Order { dry_run: args.dry_run, job, ..order }, &config)
+            sstage_prune::owners::carry_out(&Order { dry_run: args.dry_run, job, ..order }, &config)
         }
     };
     report.plans.sort_by(|a, b| a.path.cmp(&b.path));

@@ -9,11 +9,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use nix::unistd::geteuid;
 
 use super::unless_pipe_closed;
-use crate::logging;
-use crate::message::{Context, Problem, Result, bytes, shown};
-use crate::prune::restore::{self, Trashed};
-use crate::prune::{PIN, owners};
-use crate::stored;
+use sstage_base::message::{Context, Problem, Result, bytes, shown};
+use sstage_base::stored;
+use sstage_prune::restore::{self, Trashed};
+use sstage_prune::{PIN, owners};
+use sstage_sys::logging;
 
 /// List pruned checkpoints that are still in the trash, or bring one back
 #[derive(clap::Args)]

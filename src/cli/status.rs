@@ -5,10 +5,12 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::Global;
-use crate::clean::Kept;
-use crate::message::{Problem, Result, shown};
-use crate::node::{Job, Node, Scratch};
-use crate::stage::{Amount, CopyDir, State, Status};
+use sstage_base::amount::Amount;
+use sstage_base::message::{Problem, Result, shown};
+use sstage_node::Scratch;
+use sstage_node::clean::Kept;
+use sstage_node::stage::{CopyDir, State, Status};
+use sstage_state::{Job, Node};
 
 /// Show what each job holds on this node, and how its copy stands
 #[derive(clap::Args)]
@@ -59,7 +61,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         .transpose()?
         .unwrap_or_default();
     if args.json {
-        super::print(&crate::stored::json(&listing));
+        super::print(&sstage_base::stored::json(&listing));
     } else {
         super::print(&render(&listing));
     }

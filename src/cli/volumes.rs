@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::Global;
-use crate::config::Config;
-use crate::message::{Result, bytes, shown};
-use crate::stored;
-use crate::volume::{Kind, MountTable};
-use crate::volume_survey::{self as survey, Sight};
+use crate::volume_survey::{self, Sight};
+use sstage_base::message::{Result, bytes, shown};
+use sstage_base::stored;
+use sstage_site::config::Config;
+use sstage_site::volume::{Kind, MountTable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,7 +40,8 @@ struct Row {
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let config = global.config()?;
     let places = places(&config, &MountTable::read()?);
-    let sights = survey::look_at(places.iter().map(|place| place.path.as_path()), *args.timeout)?;
+    let sights =
+        volume_survey::look_at(places.iter().map(|place| place.path.as_path()), *args.timeout)?;
     // Read again, as the look may have woken an automounter.
     let mounts = MountTable::read()?;
     let rows: Vec<Row> =
@@ -62,7 +63,7 @@ struct Place {
 
 fn places(config: &Config, mounts: &MountTable) -> Vec<Place> {
     let mut places: Vec<Place> = if config.volumes.is_empty() {
-        let found = survey::worth_listing(mounts).into_iter();
+        let found = volume_survey::worth_listing(mounts).into_iter();
         found
             .map(|(mount, kind)| Place { path: mount.point.clone(), kind, description: None })
             .collect()
@@ -91,7 +92,8 @@ impl Place {
         let (state, real_path, space) = match sight {
             Sight::Seen(seen) if seen.is_mounted(self.kind, mounts) => {
                 // A folder of mounts, such as /gcs, would show the root disk's figures.
-                let own = |mount: &crate::volume::Mount| mount.point != std::path::Path::new("/");
+                let own =
+                    |mount: &sstage_site::volume::Mount| mount.point != std::path::Path::new("/");
                 let counts = matches!(self.kind, Kind::Local | Kind::Dataset)
                     || mounts.holding(&seen.real_path).is_some_and(own);
                 ("mounted", Some(seen.real_path), counts.then_some((seen.size, seen.used)))

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::message::Problem;
+use sstage_base::message::Problem;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use super::job_container_conf::{self, Settings};
 use super::slurm::{Slurm, expand_nodes};
 use super::{Finding, Site};
-use crate::message::{Result, shown};
-use crate::volume::MountTable;
+use sstage_base::message::{Result, shown};
+use sstage_site::volume::MountTable;
 
 const CHECK: &str = "job-container";
 

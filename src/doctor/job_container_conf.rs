@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::message::{Context, Result};
+use sstage_base::message::{Context, Result};
 
 const DEFAULT_DIRS: &str = "/tmp,/dev/shm";
 

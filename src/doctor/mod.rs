@@ -15,13 +15,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::config::{self, Config};
-use crate::installed::Installed;
-use crate::message::{Context, Result, counted, shown};
 use finding::Finding;
 pub use finding::Status;
 pub use slurm::Release;
 use slurm::{Role, Slurm};
+use sstage_base::message::{Context, Result, counted, shown};
+use sstage_site::config::{self, Config};
+use sstage_sys::installed::Installed;
 
 #[derive(Serialize)]
 pub struct Report {

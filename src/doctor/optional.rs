@@ -8,9 +8,9 @@ use super::plugin::is_program;
 use super::plugstack::{self, Entry};
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, scripts};
-use crate::container::{PROGRAMS, site_binds};
-use crate::message::shown;
-use crate::sys::command;
+use sstage_base::message::shown;
+use sstage_site::container::{PROGRAMS, site_binds};
+use sstage_sys::command;
 
 pub fn check(site: &Site, slurm: &Slurm, stack: &[Entry]) -> Vec<Finding> {
     let hook = site.is(Role::Worker).then(|| enroot_hook(site, stack));

@@ -9,8 +9,8 @@ use elf::endian::NativeEndian;
 use super::plugstack::Entry;
 use super::slurm::{self, Release, Role, Slurm};
 use super::{Finding, Site};
-use crate::installed::Installed;
-use crate::message::shown;
+use sstage_base::message::shown;
+use sstage_sys::installed::Installed;
 
 const CHECK: &str = "plugin";
 
@@ -95,7 +95,7 @@ fn built_for_this_slurm(plugin: &Path, running: Release) -> Finding {
             format!("{name} was built for Slurm {built}, so {running} will not load it")
         }
         Ok(None) => format!("{name} is not a Slurm plugin for this machine"),
-        Err(error) => crate::message::Problem::io(format!("read {name}"), error).cause,
+        Err(error) => sstage_base::message::Problem::io(format!("read {name}"), error).cause,
     };
     Finding::fault(
         CHECK,

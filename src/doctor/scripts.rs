@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, plugstack};
-use crate::deadline::EPILOG_MARGIN;
-use crate::message::shown;
+use sstage_base::message::shown;
+use sstage_slurm::deadline::EPILOG_MARGIN;
 
 pub fn check(site: &Site, slurm: &Slurm) -> Vec<Finding> {
     if !site.is(Role::Worker) {

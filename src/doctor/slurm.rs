@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use crate::config::Config;
-use crate::message::{Problem, Result};
-use crate::sys::command;
+use sstage_base::message::{Problem, Result};
+use sstage_site::config::Config;
+use sstage_sys::command;
 
 /// Year and month. A plugin loads only in the release that it was built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,12 +8,13 @@ use nix::unistd::{Group, User, geteuid};
 
 use super::slurm::Role;
 use super::{Finding, Site, Status};
-use crate::clean::what_fills;
-use crate::config::Config;
-use crate::message::{Problem, Result, bytes, shown};
-use crate::node::{Node, Scratch};
-use crate::volume::{Kind, MountTable, Volume, isolate_mounts};
-use crate::volume_survey::{self as survey, Sight};
+use crate::volume_survey::{self, Sight};
+use sstage_base::message::{Problem, Result, bytes, shown};
+use sstage_node::Scratch;
+use sstage_node::clean::what_fills;
+use sstage_site::config::Config;
+use sstage_site::volume::{Kind, MountTable, Volume, isolate_mounts};
+use sstage_state::Node;
 
 const SEE_DMESG: &str = "see dmesg for disk errors, and mount it again";
 
@@ -22,7 +23,7 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
     let volumes: Vec<&Volume> = site.config.volumes.iter().filter(is_needed).collect();
     let root = site.is(Role::Worker).then_some(&*site.config.scratch.root);
     let paths = root.into_iter().chain(volumes.iter().map(|volume| volume.path()));
-    let mut sights = survey::look_at(paths, site.patience)?.into_iter();
+    let mut sights = volume_survey::look_at(paths, site.patience)?.into_iter();
     let mounts = MountTable::read()?;
 
     let mut findings = Vec::new();
@@ -154,7 +155,7 @@ fn try_read_only(volume: &Volume, site: &Site) -> Result<()> {
         config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)
     };
     let hung = || Err(Problem::new(format!("mounting {} hangs", shown(volume.path()))));
-    survey::Probe::start(site.patience, attempt)?.answer().unwrap_or_else(hung)
+    volume_survey::Probe::start(site.patience, attempt)?.answer().unwrap_or_else(hung)
 }
 
 pub fn is_readable_by_all(file: &Path) -> bool {

@@ -1,7 +1,7 @@
 //! The shipped configs load, and say what their comments say.
 
-use sstage::config::Config;
-use sstage::volume::{Kind, MountTable};
+use sstage_site::config::Config;
+use sstage_site::volume::{Kind, MountTable};
 
 use crate::{in_checkout, read};
 

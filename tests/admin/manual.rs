@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use sstage::config::Config;
+use sstage_site::config::Config;
 
 use crate::{configs, in_checkout, read};
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use sstage::copy::{Hooks, Options};
-use sstage::message::Result;
+use sstage_base::message::Result;
 
 use crate::lab::{Lab, assert_mentions};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use sstage::copy::{self, Control, Excludes, FileStat, Hooks, Options, Seen, Source};
-use sstage::message::{Problem, Result};
+use sstage_base::message::{Problem, Result};
 
 use crate::lab::{Lab, eventually};
 

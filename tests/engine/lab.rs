@@ -12,7 +12,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Uid, setfsuid};
 use sstage::copy::{self, Control, Hooks, Options, Report, Source};
-use sstage::message::Result;
+use sstage_base::message::Result;
 use tempfile::TempDir;
 
 /// A plain user, who needs no account.

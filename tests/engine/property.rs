@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sstage::copy::Options;
-use sstage::remove;
+use sstage_files::remove;
 
 use crate::lab::Lab;
 

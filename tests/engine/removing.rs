@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nix::errno::Errno;
 use rustix::fs::{RenameFlags, renameat_with};
-use sstage::message::Result;
-use sstage::remove::{self, Facts, Kind, Removed};
-use sstage::walk::{Missing, open_beneath};
+use sstage_base::message::Result;
+use sstage_files::remove::{self, Facts, Kind, Removed};
+use sstage_files::walk::{Missing, open_beneath};
 
 use crate::lab::{Lab, USER, as_user, assert_mentions, dig};
 

@@ -1,0 +1,6 @@
+//! What every part of sstage shares. Nothing here knows of Slurm or touches a disk.
+
+pub mod amount;
+pub mod message;
+pub mod stored;
+pub mod wildcards;

@@ -1,0 +1,151 @@
+//! Questions put to the file system. None walks a tree, and any can block on a hung volume.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+use super::text::is_known;
+use sstage_base::message::nearest;
+
+const MAX_LINKS: usize = 40;
+/// How many names are read for one question, so that a huge directory does not delay a submission.
+const MAX_NAMES: usize = 2000;
+
+pub struct Space {
+    pub free_bytes: u64,
+    pub bytes: u64,
+    pub free_inodes: u64,
+    pub inodes: u64,
+}
+
+/// Answers about paths, each worked out once: a script names the same ones again and again.
+pub struct Remembered<T>(RefCell<HashMap<OsString, T>>);
+
+impl<T> Default for Remembered<T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<T: Clone> Remembered<T> {
+    pub fn or_else(&self, path: &Path, ask: impl FnOnce() -> T) -> T {
+        let known = self.0.borrow().get(path.as_os_str()).cloned();
+        known.unwrap_or_else(|| {
+            let answer = ask();
+            self.0.borrow_mut().insert(path.into(), answer.clone());
+            answer
+        })
+    }
+}
+
+type OnHost<'a> = &'a dyn Fn(&Path) -> Option<Cow<Path>>;
+
+#[derive(Default)]
+pub struct Links {
+    targets: Remembered<Option<PathBuf>>,
+    real_paths: Remembered<PathBuf>,
+}
+
+impl Links {
+    /// `path` with its links followed, as far as it exists. The result is tidy.
+    pub fn real_path(&self, path: &Path) -> PathBuf {
+        self.real_paths.or_else(path, || self.follow(path, &|path| Some(path.into())))
+    }
+
+    /// As [`Links::real_path`], for a view in which a path is found at `on_host(path)`.
+    pub fn follow(&self, path: &Path, on_host: OnHost) -> PathBuf {
+        let mut walked = PathBuf::with_capacity(path.as_os_str().len());
+        self.walk(&mut walked, path, &mut { MAX_LINKS }, on_host);
+        walked
+    }
+
+    fn walk(&self, walked: &mut PathBuf, ahead: &Path, links_left: &mut usize, on_host: OnHost) {
+        for component in ahead.components() {
+            match component {
+                Component::ParentDir => _ = walked.pop(),
+                Component::CurDir => {}
+                Component::RootDir | Component::Prefix(_) => walked.push(component),
+                Component::Normal(name) => {
+                    walked.push(name);
+                    let link = on_host(walked).filter(|_| *links_left > 0 && !is_ours(walked));
+                    let read =
+                        |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
+                    if let Some(target) = link.and_then(read) {
+                        *links_left -= 1;
+                        walked.pop();
+                        self.walk(walked, &target, links_left, on_host);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// These links lead to our own files, and a task's lead elsewhere.
+fn is_ours(link: &Path) -> bool {
+    let link = link.as_os_str().as_encoded_bytes();
+    link.starts_with(b"/proc/")
+        || link.strip_prefix(b"/dev/").is_some_and(|name| !name.contains(&b'/'))
+}
+
+/// Whether the system is sure to deny us this: `on_dir` for a directory, `on_file` for the rest.
+pub fn denies(path: &Path, on_dir: AccessFlags, on_file: AccessFlags) -> bool {
+    access(path, if path.is_dir() { on_dir } else { on_file }) == Err(Errno::EACCES)
+}
+
+/// `path`, with the nearest existing name in place of its first missing one.
+pub fn nearest_path(path: &Path, first_missing: &Path) -> Option<PathBuf> {
+    let names = names(first_missing.parent()?).take(MAX_NAMES).filter(|name| is_known(name));
+    let name = nearest(first_missing.file_name()?.to_str()?, names)?;
+    let rest = path.strip_prefix(first_missing).ok()?;
+    Some(first_missing.with_file_name(name).iter().chain(rest).collect())
+}
+
+pub fn names(dir: &Path) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().map_while(Result::ok);
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+}
+
+/// Whether `pattern` is sure to match nothing under `dir`. In doubt, something may match.
+pub fn matches_nothing(dir: &Path, pattern: &Path) -> bool {
+    fn search(dir: &Path, pattern: &Path, budget: &mut usize) -> Option<()> {
+        let mut rest = pattern.iter();
+        let first = rest.next()?;
+        let glob = globset::GlobBuilder::new(first.to_str()?)
+            .backslash_escape(true)
+            .build()
+            .ok()?
+            .compile_matcher();
+        let entries = match fs::read_dir(dir) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Some(()),
+            entries => entries.ok()?,
+        };
+        for entry in entries {
+            *budget = budget.checked_sub(1)?;
+            let name = entry.ok()?.file_name();
+            if name == first || glob.is_match(&name) {
+                *budget = budget.checked_sub(MAX_NAMES / 50)?;
+                search(&dir.join(name), rest.as_path(), budget)?;
+            }
+        }
+        Some(())
+    }
+    !pattern.iter().any(|name| name == "..") && search(dir, pattern, &mut { MAX_NAMES }).is_some()
+}
+
+/// Of the file system that holds `path`, or would.
+pub fn space(path: &Path) -> Option<Space> {
+    let about = path.ancestors().find_map(|above| nix::sys::statvfs::statvfs(above).ok())?;
+    Some(Space {
+        free_bytes: about.blocks_available().saturating_mul(about.fragment_size()),
+        bytes: about.blocks().saturating_mul(about.fragment_size()),
+        free_inodes: about.files_available(),
+        inodes: about.files(),
+    })
+}

@@ -1,0 +1,289 @@
+//! Turns a submission into launches: first the job itself, then each command of its script.
+
+use std::path::Path;
+
+use nix::unistd::{User, getuid};
+
+use super::launch::{Launch, Setting};
+use super::options::{Client, Options, PYXIS_OPTIONS, components};
+use super::script::{self, ARGUMENTS, Command, Variables};
+use super::site::Site;
+use super::submission::{Script, Submission, add_pyxis_variables};
+use super::text::{UNKNOWN, absolute, among, is_known, last_name};
+use super::uses::{self, CACHE_VARIABLES, Role, Use};
+use super::view::View;
+use super::{directives, environment};
+use sstage_base::message::{Problem, Result, shown};
+
+/// How deep `bash -c` is followed.
+const MAX_DEPTH: usize = 4;
+
+pub struct Job<'a> {
+    pub submission: &'a Submission,
+    pub site: &'a Site<'a>,
+    pub script: Option<Script>,
+    pub launches: Vec<Launch>,
+    /// Links that the script makes, so that paths through them lead elsewhere than they do now.
+    links: Vec<String>,
+    /// What its script or command starts with.
+    variables: Variables,
+}
+
+/// The shell that runs a command.
+#[derive(Clone, Copy)]
+struct Shell<'a> {
+    setting: &'a Setting,
+    /// For `bash -c`, the line of the script that starts it.
+    line: Option<usize>,
+    is_conditional: bool,
+    depth: usize,
+}
+
+impl<'a> Job<'a> {
+    /// With one launch, made from the options and the command.
+    pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
+        // The client has read the script. If we cannot, it is not where we looked.
+        let script = submission.script().ok().flatten();
+        let variables = environment::of_job(submission, site.config);
+        let mut job =
+            Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
+        let mut options = submission.options.clone();
+        add_pyxis_variables(&mut options, |name| job.variables.exported(name).map(Into::into));
+        if submission.component > 0 && submission.client == Client::Sbatch {
+            // Only the first component runs the script, with its log and its container.
+            options.0.retain(|(name, _)| name != "error" && !PYXIS_OPTIONS.contains(&&**name));
+            options.push("output", "none");
+        }
+        let mut launch = Launch::of_client(
+            submission.client,
+            options,
+            submission.request.clone(),
+            &submission.dir,
+            site,
+        );
+        let typed = submission.typed();
+        launch.typed = typed.options;
+        match submission.client {
+            Client::Srun => launch.command = typed.command,
+            Client::Salloc => launch.image_may_follow = true,
+            Client::Sbatch => {
+                let text = job.script.as_ref().map(|script| String::from_utf8_lossy(&script.text));
+                launch.image_may_follow = text.as_ref().is_none_or(|text| {
+                    text.lines().any(|line| {
+                        !line.starts_with('#')
+                            && ["srun", "source"].iter().any(|word| line.contains(word))
+                    }) && ["container-im", "container-name", "PYXIS_", "source"]
+                        .iter()
+                        .any(|word| text.contains(word))
+                });
+                launch.directives =
+                    text.map_or(Vec::new(), |text| directives::read(text.as_bytes()));
+                launch.directives.retain(|directive| directive.component == submission.component);
+            }
+        }
+        job.add_client(&mut launch, &submission.dir);
+        let setting = launch.setting();
+        if !submission.is_step() {
+            job.add_caches(&mut launch, &setting, |name| job.variables.exported(name));
+        }
+        job.add_command(launch, &setting);
+        job
+    }
+
+    /// Adds the commands of the batch script, or of the `bash -c` that srun runs.
+    pub fn read_script(&mut self) -> Result<()> {
+        let top = &self.launches[0];
+        let inline = uses::shell_text(uses::unwrapped(&top.command));
+        let (text, arguments) = match (&self.script, inline) {
+            _ if self.submission.component > 0 && inline.is_none() => return Ok(()),
+            (Some(script), _) => (script.text.clone(), script.arguments.clone()),
+            (None, Some((text, arguments))) => (text.into(), arguments.into()),
+            (None, None) => return Ok(()),
+        };
+        let shell = Shell { setting: &top.setting(), line: None, is_conditional: false, depth: 0 };
+        self.add_text(&text, &arguments, self.variables.clone(), shell).map_err(|why| {
+            Problem::new(format!("{} was not checked, as {why}", self.script_name()))
+        })
+    }
+
+    pub fn script_name(&self) -> String {
+        self.script
+            .as_ref()
+            .map_or("the shell text".into(), |script| shown(&script.name).to_string())
+    }
+
+    /// Adds all the commands of a shell's text, or none.
+    fn add_text(
+        &mut self,
+        text: &[u8],
+        arguments: &[String],
+        mut variables: Variables,
+        shell: Shell,
+    ) -> Result<()> {
+        variables.set(ARGUMENTS, arguments.into(), None);
+        variables.set("PWD", vec![shell.setting.dir.clone()], None);
+        let (launches, links) = (self.launches.len(), self.links.len());
+        script::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
+            self.launches.truncate(launches);
+            self.links.truncate(links);
+        })
+    }
+
+    /// Adds one command, and each step that it starts.
+    fn add(&mut self, command: Command, shell: Shell) {
+        let Command { variables, .. } = command;
+        let words = uses::unwrapped(command.words);
+        let here = Setting {
+            dir: variables.value("PWD").into(),
+            view: shell.setting.view.clone(),
+            ..*shell.setting
+        };
+        let line = shell.line.or(Some(command.line));
+        let is_conditional = command.is_conditional || shell.is_conditional;
+        let (command, redirects) = (words.into(), command.redirects);
+        let mut launch =
+            Launch { line, is_conditional, command, dir: here.dir.clone(), ..Launch::default() };
+        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, Use::redirect(path)));
+        self.add_start(launch, &here, variables, shell.depth);
+        if words.first().and_then(|name| Client::named(name)) != Some(Client::Srun) {
+            return;
+        }
+        for typed in components(Client::Srun, &words[1..]) {
+            let step = self.step(&typed.options, variables, &here);
+            let mut step = Launch {
+                line,
+                is_conditional,
+                // An unknown word where the command belongs may hold more options.
+                image_may_follow: typed.command.first().is_none_or(|word| !is_known(word)),
+                typed: typed.options,
+                command: typed.command,
+                ..step
+            };
+            self.add_client(&mut step, &here.dir);
+            let setting = step.setting();
+            self.add_start(step, &setting, variables, shell.depth);
+        }
+    }
+
+    /// Adds a launch of the script's, and then the commands of its `bash -c`.
+    fn add_start(
+        &mut self,
+        mut launch: Launch,
+        setting: &Setting,
+        variables: &Variables,
+        depth: usize,
+    ) {
+        let words = uses::unwrapped(&launch.command);
+        let inline = uses::shell_text(words).filter(|_| depth < MAX_DEPTH);
+        let inline = inline.map(|(text, arguments)| (text.to_owned(), arguments.to_vec()));
+        let may_cache = |name: &String| {
+            is_known(name) && !among(last_name(name), "srun cd : echo mkdir set [ test")
+        };
+        if !launch.is_conditional && words.first().is_some_and(may_cache) {
+            self.add_caches(&mut launch, setting, |name| variables.exported_by_script(name));
+        }
+        let Launch { line, is_conditional, .. } = launch;
+        self.add_command(launch, setting);
+        if let Some((text, arguments)) = inline {
+            let shell = Shell { setting, line, is_conditional, depth: depth + 1 };
+            // Past a limit, this one text goes unchecked.
+            let _ = self.add_text(text.as_bytes(), &arguments, variables.for_child(), shell);
+        }
+    }
+
+    /// An srun in the script. It inherits the job's pyxis options.
+    fn step(&self, typed: &Options, variables: &Variables, here: &Setting) -> Launch {
+        let mut options = self.submission.options.clone();
+        options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
+        options.0.extend(typed.0.clone());
+        add_pyxis_variables(&mut options, |name| {
+            variables.exported(name).filter(|value| *value != UNKNOWN).map(Into::into)
+        });
+        let is_hidden = |name| {
+            !options.has(name)
+                && variables.is_exported(&sstage_site::container::pyxis_variable(name))
+        };
+        if is_hidden("container-mounts") {
+            options.push("container-mounts", UNKNOWN);
+        }
+        let dir = if matches!(here.view, View::Host) { &here.dir } else { UNKNOWN };
+        let known = Options(typed.0.iter().filter(|(_, value)| is_known(value)).cloned().collect());
+        let start = absolute(dir, typed.get("chdir").unwrap_or_default());
+        let request = known.request(&start, self.submission.variable("HOME")).unwrap_or_default();
+        Launch::of_client(Client::Srun, options, request, dir, self.site)
+    }
+
+    /// Adds the paths that a client's options name.
+    fn add_client(&self, launch: &mut Launch, cwd: &str) {
+        let host = Setting::host(&launch.dir);
+        let mut found = launch.host_uses(cwd, "%u");
+        if found.iter().any(|used| used.path.contains("%u"))
+            && let Ok(Some(user)) = User::from_uid(getuid())
+        {
+            found = launch.host_uses(cwd, &user.name);
+        }
+        found.into_iter().for_each(|used| self.add_use(launch, &host, used));
+        if let Some(dir) =
+            launch.options.get("container-workdir").filter(|_| launch.has_container())
+        {
+            let (setting, used) =
+                (launch.setting(), Use::likely(Role::Read, "--container-workdir=", dir));
+            self.add_use(launch, &setting, used);
+        }
+    }
+
+    fn add_caches<'v>(
+        &self,
+        launch: &mut Launch,
+        setting: &Setting,
+        value: impl Fn(&str) -> Option<&'v str>,
+    ) {
+        for name in CACHE_VARIABLES {
+            if let Some(path) = value(name).filter(|path| path.starts_with('/')) {
+                self.add_use(launch, setting, Use::likely(Role::Cache, &format!("{name}="), path));
+            }
+        }
+    }
+
+    /// Adds the launch, with the paths of its command.
+    fn add_command(&mut self, mut launch: Launch, setting: &Setting) {
+        let command = std::mem::take(&mut launch.command);
+        let words = uses::unwrapped(&command);
+        let holder = if launch.client.is_some() { &launch } else { &self.launches[0] };
+        let is_offered = self.site.config.containers.offer_mounts;
+        let inside =
+            is_offered.then(|| holder.through_apptainer(words, &setting.dir, self.site)).flatten();
+        let (words, setting) =
+            inside.as_ref().map_or((words, setting), |(words, setting)| (words, setting));
+        // With `--multi-prog` the command names a file of commands.
+        if !launch.is_conditional
+            && uses::shell_text(words).is_none()
+            && !launch.options.has("multi-prog")
+        {
+            let is_inside = matches!(setting.view, View::Container(_));
+            let mut found = uses::of_command(words);
+            // Any program may start Apptainer, which gets the mounts that we offer.
+            found.retain(|used| {
+                is_inside || used.role != Role::Read && !(is_offered && holder.remaps(&used.path))
+            });
+            for used in found {
+                self.add_use(&mut launch, setting, used);
+            }
+        }
+        if let [program, .., link] = words
+            && last_name(program) == "ln"
+        {
+            self.links.push(absolute(&setting.dir, link));
+        }
+        self.launches.push(Launch { command, ..launch });
+    }
+
+    fn add_use(&self, launch: &mut Launch, setting: &Setting, used: Use) {
+        let path = absolute(&setting.dir, &used.path);
+        if !launch.is_conditional
+            && !self.links.iter().any(|link| Path::new(&path).starts_with(link))
+        {
+            launch.uses.push(setting.land(used, self.site));
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! The command lines of sbatch, salloc and srun.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use super::text::{UNKNOWN, among, last_name};
+use sstage_base::message::Result;
+use sstage_site::request::{JobOption, Place, Request};
+
+/// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
+pub const SLURM_OPTIONS: [&str; 15] = [
+    "begin",
+    "chdir",
+    "clusters",
+    "container",
+    "dependency",
+    "error",
+    "export",
+    "export-file",
+    "hold",
+    "job-name",
+    "multi-prog",
+    "output",
+    "prolog",
+    "uid",
+    "wrap",
+];
+
+/// pyxis's options that the checks read.
+pub const PYXIS_OPTIONS: [&str; 6] = [
+    "container-image",
+    "container-mounts",
+    "container-name",
+    "container-save",
+    "container-workdir",
+    "no-container-mount-home",
+];
+
+/// Options that do not take the next word as their value. Every other is taken to.
+const SWITCHES: &str = "async bcast bell compress consolidate-segments container-entrypoint \
+    container-entrypoint-log container-mount-home container-readonly container-remap-root \
+    container-writable contiguous disable-status exact exclusive external external-launcher \
+    get-user-env help hold ignore-pbs immediate interactive kill-command kill-on-bad-exit label \
+    multi-prog nice no-allocate no-bell no-container-entrypoint no-container-mount-home \
+    no-container-remap-root no-kill no-requeue no-shell oom-kill-step overcommit overlap \
+    oversubscribe parsable preserve-env propagate pty quiet quit-on-interrupt reboot requeue \
+    resv-ports send-libs spread-job spread-segments stepmgr test-only unbuffered usage \
+    use-min-nodes verbose version wait-for-children whole x11";
+const LETTERS_WITH_VALUE: &str = "AaBbCcDdeFGiJLMmNnopqrSTtwx";
+const LETTERS_WITH_ATTACHED_VALUE: &str = "IKk";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Client {
+    Sbatch,
+    Salloc,
+    Srun,
+}
+
+impl Client {
+    pub fn named(program: &str) -> Option<Self> {
+        match last_name(program) {
+            "sbatch" => Some(Self::Sbatch),
+            "salloc" => Some(Self::Salloc),
+            "srun" => Some(Self::Srun),
+            _ => None,
+        }
+    }
+
+    /// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
+    pub fn option_variables(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Sbatch => &[
+                ("SBATCH_CLUSTERS", "clusters"),
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SBATCH_CONTAINER", "container"),
+                ("SBATCH_ERROR", "error"),
+                ("SBATCH_EXPORT", "export"),
+                ("SBATCH_JOB_NAME", "job-name"),
+                ("SBATCH_OUTPUT", "output"),
+            ],
+            Self::Salloc => &[
+                ("SALLOC_CLUSTERS", "clusters"),
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SALLOC_CONTAINER", "container"),
+            ],
+            Self::Srun => &[
+                ("SLURM_CLUSTERS", "clusters"),
+                ("SLURM_DEPENDENCY", "dependency"),
+                ("SLURM_EXPORT_ENV", "export"),
+                ("SRUN_EXPORT_ENV", "export"),
+                ("SLURM_JOB_NAME", "job-name"),
+                ("SLURM_PROLOG", "prolog"),
+                ("SLURM_REMOTE_CWD", "chdir"),
+                ("SLURM_WORKING_DIR", "chdir"),
+                ("SLURM_SRUN_MULTI", "multi-prog"),
+                ("SRUN_CONTAINER", "container"),
+                ("SLURM_STDERRMODE", "error"),
+                ("SRUN_ERROR", "error"),
+                ("SLURM_STDOUTMODE", "output"),
+                ("SRUN_OUTPUT", "output"),
+            ],
+        }
+    }
+}
+
+/// Options by their long names, in the order given. A switch has an empty value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Options(pub Vec<(String, String)>);
+
+impl Options {
+    /// The value that counts: the last.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.all(name).last()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn push(&mut self, name: &str, value: &str) {
+        self.0.push((name.into(), value.into()));
+    }
+
+    /// What sstage's own options ask for.
+    pub fn request(&self, dir: &str, home: Option<&str>) -> Result<Request> {
+        let ours = |(name, value): &(String, String)| {
+            let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
+            Some((option, OsString::from(value)))
+        };
+        let given: Vec<_> = self.0.iter().filter_map(ours).collect();
+        Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
+    }
+}
+
+/// A command line, or one part of a heterogeneous job's.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Component {
+    pub options: Options,
+    pub command: Vec<String>,
+}
+
+/// Reads the words after the client's name. There is always at least one component.
+pub fn components(client: Client, words: &[String]) -> Vec<Component> {
+    let mut components = Vec::new();
+    let mut rest = words;
+    loop {
+        let (options, after) = leading_options(client, rest);
+        // Only srun has a command in each component; a script's arguments may hold a colon.
+        let colon = after
+            .iter()
+            .position(|word| word == ":")
+            .filter(|&at| at == 0 || client == Client::Srun);
+        components
+            .push(Component { options, command: after[..colon.unwrap_or(after.len())].into() });
+        match colon {
+            Some(at) => rest = &after[at + 1..],
+            None => return components,
+        }
+    }
+}
+
+/// The options up to the first plain word, and the words from there on.
+pub fn leading_options(client: Client, mut words: &[String]) -> (Options, &[String]) {
+    let mut options = Options::default();
+    while let [word, rest @ ..] = words {
+        let (name, value) = match word.strip_prefix("--") {
+            Some("") => return (options, rest),
+            Some(long) if long.starts_with(UNKNOWN) => break,
+            Some(long) => long_option(client, long),
+            None if word.len() > 1 && word.starts_with('-') => short_options(client, &word[1..]),
+            None => break,
+        };
+        words = rest;
+        let value = value.or_else(|| words.split_off_first().map(String::as_str));
+        options.push(name, value.unwrap_or_default());
+    }
+    (options, words)
+}
+
+/// The name, and the value unless that is the next word.
+fn long_option(client: Client, word: &str) -> (&str, Option<&str>) {
+    let (typed, value) =
+        word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+    if typed == "wait" {
+        return (typed, value.or((client != Client::Srun).then_some("")));
+    }
+    let names =
+        SLURM_OPTIONS.into_iter().chain(PYXIS_OPTIONS).chain(JobOption::ALL.map(JobOption::name));
+    // Searching the list is much quicker than splitting it.
+    let switches = if SWITCHES.contains(typed) { SWITCHES } else { "" };
+    let mut fitting =
+        names.chain(switches.split_ascii_whitespace()).filter(|name| name.starts_with(typed));
+    let name = fitting.next().filter(|first| fitting.all(|other| other == *first)).unwrap_or(typed);
+    (name, value.or(among(name, SWITCHES).then_some("")))
+}
+
+/// As [`long_option`], for the last option of a word such as `-lvofile`.
+fn short_options(client: Client, word: &str) -> (&str, Option<&str>) {
+    let takes_value =
+        |letter| LETTERS_WITH_VALUE.contains(letter) || (letter, client) == ('W', Client::Srun);
+    let found = word
+        .char_indices()
+        .find(|(_, letter)| takes_value(*letter) || LETTERS_WITH_ATTACHED_VALUE.contains(*letter));
+    let Some((at, letter)) = found else {
+        return (if word.contains('H') { "hold" } else { word }, Some(""));
+    };
+    let name = match letter {
+        'b' => "begin",
+        'D' => "chdir",
+        'd' => "dependency",
+        'e' => "error",
+        'J' => "job-name",
+        'M' => "clusters",
+        'o' => "output",
+        _ => &word[at..=at],
+    };
+    let attached = &word[at + 1..];
+    (name, (!attached.is_empty() || !takes_value(letter)).then_some(attached))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(client: Client, line: &str) -> Vec<Component> {
+        components(client, &line.split(' ').map(String::from).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn every_spelling_of_an_option_gives_its_value() {
+        for line in [
+            "-o f a",
+            "-of a",
+            "-lo f a",
+            "--output=f a",
+            "--output f a",
+            "--out=f -K -- a",
+            "--pty -N 2 -of a",
+        ] {
+            let Component { options, command } = &read(Client::Srun, line)[0];
+            assert_eq!(
+                (options.get("output"), &command[..]),
+                (Some("f"), &["a".into()][..]),
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn options_end_at_the_first_plain_word() {
+        let step = &read(Client::Srun, "--exclusive prof -o /x app")[0];
+        assert_eq!((step.options.get("output"), step.command.len()), (None, 4));
+    }
+
+    #[test]
+    fn slurms_container_option_is_not_a_prefix_of_pyxiss() {
+        let options = &read(Client::Srun, "--container /bundle --container-im x true")[0].options;
+        assert_eq!(
+            (options.get("container"), options.get("container-image")),
+            (Some("/bundle"), Some("x"))
+        );
+    }
+
+    #[test]
+    fn a_colon_separates_components_but_not_a_scripts_arguments() {
+        assert_eq!(read(Client::Srun, "-n1 a : -n2 b")[1].command, ["b"]);
+        assert_eq!(read(Client::Sbatch, "-W : -n2 job.sh : x")[1].command, ["job.sh", ":", "x"]);
+    }
+}

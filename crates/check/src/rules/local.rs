@@ -1,0 +1,159 @@
+//! Files that only one node has.
+
+use std::path::Path;
+
+use super::writes::{described, write_elsewhere};
+use super::{Found, Scope};
+use crate::launch::{Landed, Launch};
+use crate::options::Client;
+use crate::site::Class;
+use crate::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
+use crate::uses::{Role, Use, unwrapped};
+use crate::view::{Landing, Spot, is_settled};
+use sstage_base::message::shown;
+use sstage_base::wildcards::name_may_match;
+
+const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
+/// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.
+const NOT_READERS: &str = ": [ chmod du echo ls mkdir printf rm srun tee test touch";
+
+pub fn output(scope: &Scope) -> Vec<Found> {
+    let judge = |(used, spot): (&Use, &Spot)| {
+        if spot.storage.class != Class::NodeLocal || is_written_here(scope, used) {
+            return None;
+        }
+        let place = in_scratch(scope, &spot.path);
+        if place.is_some_and(|place| is_staged_out(scope, place))
+            || is_used_later(scope, used, spot)
+        {
+            return None;
+        }
+        let what = described(scope, used, spot);
+        Some(
+            match place
+                .filter(|_| used.role == Role::Result && !used.flag.starts_with("--stage-out"))
+            {
+                Some(place) => {
+                    let source = place.iter().next().unwrap_or(".".as_ref());
+                    let dest = scope.site.writable_dir().join("results-%j");
+                    let cause = format!(
+                        "{what} is in the job's scratch, which is deleted when the job ends"
+                    );
+                    Found::new(cause, format!("add --stage-out={}:{}", shown(source), shown(&dest)))
+                }
+                None => {
+                    let root = shown(&spot.storage.root);
+                    let cause = format!(
+                        "{what} is in {root} on one node, which other nodes cannot see and a restart erases"
+                    );
+                    Found::new(cause, write_elsewhere(scope, used, spot.is_mounted_in))
+                }
+            },
+        )
+    };
+    let in_container = |Landed { used, landing }: &Landed| {
+        judge((used, &in_containers_tmp(scope, landing).filter(|_| used.role == Role::Result)?))
+    };
+    let on_host = scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge);
+    on_host.chain(scope.launch.uses.iter().filter_map(in_container)).collect()
+}
+
+/// Whether a container has a `/tmp` of its own or its node's, no other node sees it.
+fn in_containers_tmp(scope: &Scope, landing: &Landing) -> Option<Spot> {
+    let Landing::Unmounted(path, _) = landing else { return None };
+    scope.site.config.tmp.sweep.iter().any(|dir| path.starts_with(&**dir)).then(|| Spot {
+        path: path.clone(),
+        storage: scope.site.storage(path),
+        is_mounted_in: true,
+        read_only_bind: None,
+        is_sure: false,
+    })
+}
+
+pub fn image(scope: &Scope) -> Vec<Found> {
+    let Some(image) = super::sources::image_file(scope.launch) else { return Vec::new() };
+    let path = scope.site.links.real_path(image.as_ref());
+    let storage = scope.site.storage(&path);
+    // A step may well use what its job put on each node.
+    let is_jobs_own = || {
+        scope.job.submission.is_step()
+            || in_scratch(scope, &path).is_some()
+            || super::sources::may_be_made(scope, &path)
+    };
+    if storage.class != Class::NodeLocal
+        || storage.is_configured
+        || !is_settled(&path)
+        || is_jobs_own()
+    {
+        return Vec::new();
+    }
+    let cause = format!(
+        "--container-image={image} is in {}, and each node has its own",
+        shown(&storage.root)
+    );
+    let shared = scope.site.writable_dir().join(last_name(&image));
+    vec![Found::new(
+        cause,
+        format!("move it to a shared volume, as in --container-image={}", shown(&shared)),
+    )]
+}
+
+/// The part of `path` below a job's scratch directory.
+pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
+    let mut names = path.strip_prefix(&*scope.site.config.scratch.root).ok()?.iter();
+    let job = names.next()?.to_str()?;
+    (job == "%j" || job == JOB_ID || job.parse::<u32>().is_ok()).then_some(names.as_path())
+}
+
+fn is_staged_out(scope: &Scope, place: &Path) -> bool {
+    let launches = || scope.job.launches.iter();
+    let requests =
+        launches().map(|launch| &launch.request).chain([&scope.job.submission.job_request]);
+    let covers = |source: &Path| {
+        let names = source.iter().filter(|name| *name != ".");
+        names.zip(place).all(|(ours, theirs)| name_may_match(ours, theirs))
+            || may_overlap(
+                source.to_string_lossy().trim_start_matches("./"),
+                &place.to_string_lossy(),
+            )
+    };
+    launches().any(|launch| !launch.typed.all("stage-out").all(is_known))
+        || requests.flat_map(|request| &request.out).any(|out| covers(out.source.as_path()))
+}
+
+/// Whether a later command copies it, or takes it as its input.
+fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
+    // In a container it has another name than on the host.
+    let names = [spot.path.to_string_lossy(), used.path.as_str().into()];
+    let takes = |launch: &Launch| {
+        let [program, arguments @ ..] = unwrapped(&launch.command) else { return false };
+        let (program, mut words) = (last_name(program), arguments.iter());
+        if among(program, COPIERS) {
+            let mut paths =
+                words.filter(|word| !word.starts_with('-')).map(|word| absolute(&launch.dir, word));
+            return paths.any(|path| names.iter().any(|name| may_overlap(&path, name)));
+        }
+        let is_inside = |word: &String| {
+            let path = Path::new(word.rsplit('=').next().unwrap_or(word));
+            names.iter().any(|name| path.starts_with(&**name))
+        };
+        let writes_it_too = || launch.uses.iter().any(|later| later.used == *used);
+        used.role == Role::Result
+            && words.any(is_inside)
+            && !among(program, NOT_READERS)
+            && !writes_it_too()
+    };
+    // A trap runs last wherever it stands, and we have not read its code.
+    let is_trap = |launch: &Launch| launch.command.first().is_some_and(|name| name == "trap");
+    scope.later.iter().any(takes) || scope.job.launches.iter().any(is_trap)
+}
+
+/// srun writes a log that all tasks share on the machine where it runs, which here is the user's.
+fn is_written_here(scope: &Scope, used: &Use) -> bool {
+    let is_login =
+        scope.launch.line.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
+    let is_per_task = used.path.split('%').skip(1).any(|rest| {
+        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['t', 'n', 'N'])
+    });
+    used.role == Role::Log && scope.launch.client == Some(Client::Srun) && is_login && !is_per_task
+}

@@ -1,0 +1,117 @@
+//! The table of rules. A new one is an entry here, its function, its test and a line in the docs.
+
+mod local;
+mod mounts;
+mod sources;
+mod spelling;
+mod writes;
+
+use super::Finding;
+use super::job::Job;
+use super::launch::Launch;
+use super::site::Site;
+use super::text::readable;
+use sstage_base::message::Problem;
+use sstage_site::config::Level::{self, Deny, Warn};
+
+pub struct Rule {
+    pub name: &'static str,
+    /// Its level unless the config gives another.
+    pub level: Level,
+    find: fn(&Scope) -> Vec<Found>,
+}
+
+const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Found>) -> Rule {
+    Rule { name, level, find }
+}
+
+pub const RULES: &[Rule] = &[
+    rule("write-to-read-only", Deny, writes::to_read_only),
+    rule("bad-mount-list", Deny, mounts::bad_list),
+    rule("missing-mount-source", Deny, sources::missing_mount),
+    rule("missing-image", Deny, sources::missing_image),
+    rule("missing-stage-source", Deny, sources::missing_stage),
+    rule("stage-collision", Deny, sources::stage_collision),
+    rule("path-not-mounted", Warn, mounts::path_not_mounted),
+    rule("unknown-mount-flag", Warn, mounts::unknown_flag),
+    rule("repeated-mounts", Warn, spelling::repeated_mounts),
+    rule("covered-mount", Warn, mounts::covered),
+    rule("mount-on-root", Warn, mounts::on_root),
+    rule("mounts-without-image", Warn, mounts::without_image),
+    rule("writable-dataset-mount", Warn, mounts::writable_dataset),
+    rule("unexpanded-directive", Warn, spelling::unexpanded),
+    rule("image-cut-at-hash", Warn, spelling::cut_at_hash),
+    rule("node-local-output", Warn, local::output),
+    rule("node-local-image", Warn, local::image),
+    rule("missing-log-directory", Warn, writes::missing_log_directory),
+    rule("volume-nearly-full", Warn, writes::nearly_full),
+    rule("cache-on-dataset", Warn, writes::cache_on_dataset),
+];
+
+/// What a rule looks at: one launch, with those before and after it.
+struct Scope<'a> {
+    job: &'a Job<'a>,
+    site: &'a Site<'a>,
+    launch: &'a Launch,
+    earlier: &'a [Launch],
+    later: &'a [Launch],
+}
+
+struct Found {
+    problem: Problem,
+    /// Without this it only warns, whatever its rule's level.
+    may_refuse: bool,
+    /// The line of the directive that it is about.
+    line: Option<usize>,
+}
+
+impl Found {
+    fn new(cause: String, hint: String) -> Self {
+        Problem::new(cause).hint(hint).into()
+    }
+
+    fn refusing_if(self, is_certain: bool) -> Self {
+        Self { may_refuse: self.may_refuse && is_certain, ..self }
+    }
+
+    fn at(self, line: usize) -> Self {
+        Self { line: Some(line), ..self }
+    }
+}
+
+impl From<Problem> for Found {
+    fn from(problem: Problem) -> Self {
+        Self { problem, may_refuse: true, line: None }
+    }
+}
+
+/// What the rules find in one launch, each with its file and line if it has one.
+pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
+    let (earlier, [launch, later @ ..]) = job.launches.split_at(index) else { return Vec::new() };
+    let scope = Scope { job, site: job.site, launch, earlier, later };
+    let mut findings = Vec::new();
+    for rule in RULES.iter().filter(|_| !launch.is_conditional) {
+        let level = job.site.config.checks.get(rule.name).copied().unwrap_or(rule.level);
+        for Found { problem, may_refuse, line } in
+            if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
+        {
+            let level = if may_refuse && launch.line.is_none() { level } else { Warn };
+            let [cause, hint] =
+                [problem.cause, problem.hint.unwrap_or_default()].map(|text| readable(&text));
+            let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
+            let problem = Problem::new(cause).hint(hint).rule(rule.name);
+            findings.push((Finding { level, problem }, place));
+        }
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_config_knows_every_rule() {
+        assert!(
+            super::RULES.iter().map(|rule| rule.name).eq(sstage_site::config::checks::RULE_NAMES)
+        );
+    }
+}

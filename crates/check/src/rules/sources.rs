@@ -1,0 +1,234 @@
+//! Things that a job needs, and that are not there.
+
+use std::path::{Path, PathBuf};
+
+use nix::unistd::AccessFlags as May;
+
+use super::local::in_scratch;
+use super::{Found, Scope};
+use crate::files::{denies, matches_nothing, nearest_path};
+use crate::launch::Launch;
+use crate::options::Client;
+use crate::site::{Class, Presence};
+use crate::text::{absolute, among, last_name, may_overlap};
+use crate::uses::unwrapped;
+use crate::view::{Bind, is_settled};
+use sstage_base::message::shown;
+use sstage_site::request::Stage;
+
+/// Commands that make no file.
+const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls module nvidia-smi \
+    printenv printf pwd set sleep source srun test true ulimit umask unset which";
+/// Commands that make no file but those that they name.
+const MAKE_WHAT_THEY_NAME: &str = "cat chmod cp ln mkdir mv rm rsync tee touch";
+
+pub fn missing_mount(scope: &Scope) -> Vec<Found> {
+    let launch = scope.launch;
+    let attaches = launch.options.get("container-name").is_some_and(|name| name.ends_with(":exec"));
+    let is_offered = scope.site.config.containers.offer_mounts;
+    // The script may make a source before a step of it mounts that.
+    let is_named = |path: &Path| {
+        scope.job.script.iter().any(|script| {
+            String::from_utf8_lossy(&script.text).lines().any(|line| {
+                !line.starts_with('#') && line.contains(last_name(&path.to_string_lossy()))
+            })
+        })
+    };
+    let judge = |Bind { entry, source }: &Bind| {
+        let source = source.as_deref().filter(|path| is_checkable(scope, path))?;
+        let may_fail = entry.flags.iter().any(|flag| flag == "nofail");
+        let is_early = launch.client == Some(Client::Sbatch) && !launch.has_container();
+        if attaches
+            || may_fail && entry.path()?.is_relative()
+            || is_early && (!is_offered || is_named(source))
+        {
+            return None;
+        }
+        let mend = |near: &Path| {
+            let written = entry.written.to_string_lossy();
+            let rest = written.find(':').map_or("", |at| &written[at..]);
+            format!("the mount {}{rest}", shown(near))
+        };
+        // A directory can be used without being listed, and a file without being read.
+        let is_closed =
+            denies(source, May::X_OK, May::R_OK) && denies(source, May::X_OK, May::W_OK);
+        let is_certain = launch.starts_fresh_container()
+            || is_offered && launch.client == Some(Client::Srun) && launch.starts_apptainer();
+        Some(
+            absent(scope, "the mount source", source, is_closed, mend)?
+                .refusing_if(is_certain && !may_fail && launch.mounts.faults.is_empty()),
+        )
+    };
+    let is_used = launch.has_container() || is_offered || launch.client != Some(Client::Srun);
+    launch.mounts.binds.iter().filter(|_| is_used).filter_map(judge).collect()
+}
+
+pub fn missing_image(scope: &Scope) -> Vec<Found> {
+    let launch = scope.launch;
+    let Some(image) = image_file(launch) else {
+        let name = launch.options.get("container-image").filter(|name| {
+            name.ends_with(".sqsh") && is_settled(name.as_ref()) && !name.starts_with(['~', '.'])
+        });
+        let found = name.map(|name| {
+            let cause = format!("pyxis looks for --container-image={name} in a registry, as it does not start with / or .");
+            Found::new(cause, format!("write --container-image=./{name}")).refusing_if(false)
+        });
+        return Vec::from_iter(found);
+    };
+    let path = scope.site.links.real_path(image.as_ref());
+    if !is_checkable(scope, &path) {
+        return Vec::new();
+    }
+    let mend = |near: &Path| format!("--container-image={}", shown(near));
+    let found = absent(scope, "the image", &path, denies(&path, May::R_OK, May::R_OK), mend);
+    Vec::from_iter(found.map(|found| found.refusing_if(launch.starts_fresh_container())))
+}
+
+pub fn missing_stage(scope: &Scope) -> Vec<Found> {
+    let judge = |stage: &Stage| {
+        let source = stage.source.fixed().filter(|path| path.is_absolute())?;
+        let is_plain = |name: &&std::ffi::OsStr| {
+            !stage.glob || !name.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
+        };
+        let start: PathBuf = source.iter().take_while(is_plain).collect();
+        let (path, pattern) =
+            (scope.site.links.real_path(&start), source.strip_prefix(&start).ok()?);
+        let storage = scope.site.storage(&path);
+        if storage.class == Class::NodeLocal {
+            return None;
+        }
+        let mend = |near: &Path| {
+            format!(
+                "--stage-to-scratch={}",
+                shown(&near.iter().chain(pattern).collect::<PathBuf>())
+            )
+        };
+        let on_dir = if stage.glob { May::X_OK } else { May::R_OK | May::X_OK };
+        let found =
+            absent(scope, "the source to stage", &path, denies(&path, on_dir, May::R_OK), mend)
+                .or_else(|| {
+                    let is_there = scope.site.has_content(&path);
+                    (stage.glob
+                        && is_there
+                        && matches_nothing(&path, pattern)
+                        && !may_be_made(scope, &path))
+                    .then(|| {
+                        let cause =
+                            format!("nothing matches --stage-to-scratch={}", shown(&source));
+                        waiting(
+                            scope,
+                            Found::new(
+                                cause,
+                                format!("see what is there with: ls {}", shown(&path)),
+                            ),
+                        )
+                    })
+                })?;
+        Some(found.refusing_if(storage.is_shared()))
+    };
+    scope.launch.request.stage.iter().filter_map(judge).collect()
+}
+
+/// A DEST that ends in a slash may be shared by files, but not by directories.
+pub fn stage_collision(scope: &Scope) -> Vec<Found> {
+    let is_dir = |source: &Path| {
+        let path = scope.site.links.real_path(source);
+        is_checkable(scope, &path).then(|| Some(path.metadata().ok()?.is_dir()))?
+    };
+    Vec::from_iter(scope.launch.request.refuse_collisions_given(is_dir).err().map(Found::from))
+}
+
+/// Whether the nodes will see at `path` what we see now.
+fn is_checkable(scope: &Scope, path: &Path) -> bool {
+    let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();
+    scope.site.storage(path).is_shared() && is_settled(path) && !may_be_staged
+}
+
+/// The squash file that `--container-image` names, if it names one.
+pub fn image_file(launch: &Launch) -> Option<String> {
+    let image =
+        launch.options.get("container-image").filter(|image| image.starts_with(['/', '.']))?;
+    Some(absolute(&launch.dir, image)).filter(|path| path.starts_with('/'))
+}
+
+/// Whether an earlier command of the script names `path`, or something above or below it.
+pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
+    let path = path.to_string_lossy();
+    let names = |launch: &Launch| {
+        let saved = launch.options.get("container-save");
+        let mounted = launch.mounts.binds.iter().filter_map(|bind| bind.source.as_ref()?.to_str());
+        let arguments =
+            launch.command.iter().skip(1).filter(|_| !runs_one_of(launch, MAKE_NOTHING));
+        let values = arguments
+            .filter_map(|word| word.rsplit('=').next())
+            .filter(|word| !word.starts_with('-'));
+        let written =
+            launch.uses.iter().map(|landed| &*landed.used.path).filter(|_| launch.client.is_none());
+        let is_above = |source: &str| Path::new(&*path).starts_with(source) && source != path;
+        mounted.filter(|_| launch.line.is_some()).any(is_above)
+            || values.chain(saved).chain(written).map(|word| absolute(&launch.dir, word)).any(
+                |named| {
+                    may_overlap(&named, &path)
+                        || may_overlap(
+                            &scope.site.links.real_path(named.as_ref()).to_string_lossy(),
+                            &path,
+                        )
+                },
+            )
+    };
+    scope.earlier.iter().rev().any(names)
+}
+
+fn runs_one_of(launch: &Launch, programs: &str) -> bool {
+    unwrapped(&launch.command).first().is_none_or(|program| among(last_name(program), programs))
+}
+
+/// A finding if `path` is missing, or `is_closed` to us. `mend` gives the flag with another path.
+fn absent(
+    scope: &Scope,
+    what: &str,
+    path: &Path,
+    is_closed: bool,
+    mend: impl Fn(&Path) -> String,
+) -> Option<Found> {
+    let name = shown(path);
+    let found = match scope.site.presence(path) {
+        Presence::Unknown => return None,
+        Presence::There | Presence::Forbidden if !is_closed => return None,
+        // Asked first, as the search for a near name reads a directory.
+        _ if may_be_made(scope, path) => return None,
+        Presence::Missing(first) => {
+            let near = nearest_path(path, &first);
+            let is_simple = |launch| {
+                runs_one_of(launch, MAKE_NOTHING) || runs_one_of(launch, MAKE_WHAT_THEY_NAME)
+            };
+            // Any program may have made it, so after one only a likely slip is worth a word.
+            if near.is_none() && !scope.earlier.iter().all(is_simple) {
+                return None;
+            }
+            let hint = match near {
+                Some(near) => format!("did you mean {}?", mend(&near)),
+                None => format!("see what is there with: ls {}", shown(first.parent()?)),
+            };
+            let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
+            Found::new(format!("{what} {name} does not exist{place}"), hint)
+        }
+        Presence::There | Presence::Forbidden => Found::new(
+            format!("you may not read {what} {name}"),
+            format!("ask its owner for access; `namei -l {name}` shows where it stops"),
+        ),
+    };
+    Some(waiting(scope, found))
+}
+
+/// A job that waits for something may be waiting for just this.
+fn waiting(scope: &Scope, mut found: Found) -> Found {
+    let options = &scope.launch.options;
+    let Some(name) =
+        ["dependency", "begin", "hold", "prolog"].into_iter().find(|name| options.has(name))
+    else {
+        return found;
+    };
+    found.problem.cause += &format!(", unless that changes while the job waits for its --{name}");
+    found.refusing_if(false)
+}

@@ -1,0 +1,113 @@
+//! Options that do not mean what they seem to.
+
+use super::{Found, Scope};
+use crate::text::{among, name_and_rest};
+
+/// Options whose values are paths that nothing expands.
+const PATH_OPTIONS: &str =
+    "chdir container-image container-mounts container-save container-workdir error output";
+/// sstage's own options, which expand `~` but no variable.
+const OWN_PATH_OPTIONS: &str = "prune-checkpoints stage-out stage-to-scratch";
+
+pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
+    let judge = |lists: Vec<&str>| {
+        let last: Vec<&str> = lists.last()?.split(',').collect();
+        let mut lost: Vec<&str> = lists
+            .iter()
+            .flat_map(|list| list.split(','))
+            .filter(|entry| !last.contains(entry))
+            .collect();
+        lost.dedup();
+        let lost = Some(lost.join(",")).filter(|lost| !lost.is_empty())?;
+        let cause = format!("only the last --container-mounts counts, so {lost} is not mounted");
+        Some(Found::new(
+            cause,
+            format!("give one list: --container-mounts={lost},{}", last.join(",")),
+        ))
+    };
+    // The command line replaces the directives on purpose.
+    let launch = scope.launch;
+    if launch.typed.has("container-mounts") {
+        return Vec::from_iter(judge(launch.typed.all("container-mounts").collect()));
+    }
+    let mut directives =
+        launch.directives.iter().filter(|directive| directive.options.has("container-mounts"));
+    let found = judge(
+        directives
+            .clone()
+            .flat_map(|directive| directive.options.all("container-mounts"))
+            .collect(),
+    );
+    Vec::from_iter(
+        found.zip(directives.next_back()).map(|(found, directive)| found.at(directive.line)),
+    )
+}
+
+pub fn unexpanded(scope: &Scope) -> Vec<Found> {
+    let submission = scope.job.submission;
+    let mut found = Vec::new();
+    for directive in &scope.launch.directives {
+        for (name, value) in &directive.options.0 {
+            let is_slurms = among(name, PATH_OPTIONS) && !scope.launch.typed.has(name);
+            let has_tilde = is_slurms && value.split([',', ':']).any(|path| path.starts_with('~'));
+            let has_variable = (is_slurms || among(name, OWN_PATH_OPTIONS)) && value.contains('$');
+            if !has_tilde && !has_variable {
+                continue;
+            }
+            let takes_patterns = among(name, "error output") || !is_slurms;
+            let fixed = expanded(value, |variable| match variable {
+                "HOME" | "USER" | "PWD" => submission.variable(variable),
+                "SLURM_JOB_ID" if takes_patterns => Some("%j"),
+                "SLURM_JOB_NAME" if takes_patterns => Some("%x"),
+                "SLURM_ARRAY_TASK_ID" if takes_patterns => Some("%a"),
+                _ => None,
+            });
+            let hint = match fixed.contains('$') {
+                true => format!(
+                    "write the path out, or give it on the command line: sbatch --{name}=\"{fixed}\""
+                ),
+                false if fixed.contains(' ') => format!("write --{name}=\"{fixed}\""),
+                false => format!("write --{name}={fixed}"),
+            };
+            let cause =
+                format!("no shell expands a directive, so --{name}={value} is taken as it stands");
+            found.push(Found::new(cause, hint).at(directive.line));
+        }
+    }
+    found
+}
+
+/// A list of paths with each leading `~`, and each variable that `value_of` knows, filled in.
+fn expanded<'a>(paths: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> String {
+    let with_home = |path: &str| match path.strip_prefix('~') {
+        Some(rest) if rest.is_empty() || rest.starts_with(['/', ',', ':']) => {
+            format!("$HOME{rest}")
+        }
+        _ => path.into(),
+    };
+    let paths: String = paths.split_inclusive([',', ':']).map(with_home).collect();
+    let mut parts = paths.split('$');
+    let start = String::from(parts.next().unwrap_or_default());
+    parts.fold(start, |done, part| {
+        match name_and_rest(part).and_then(|(name, rest)| Some((value_of(name)?, rest))) {
+            Some((value, rest)) => done + value + rest,
+            None => done + "$" + part,
+        }
+    })
+}
+
+pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {
+    let directives =
+        scope.launch.directives.iter().filter(|_| !scope.launch.typed.has("container-image"));
+    let found = directives.filter_map(|directive| {
+        let (_, image) =
+            directive.options.0.last().filter(|(name, _)| name == "container-image")?;
+        let rest = directive.cut_off.as_ref().filter(|rest| !rest.is_empty())?;
+        let cause = format!("sbatch takes the # for a comment, so the image is just `{image}`");
+        Some(
+            Found::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
+                .at(directive.line),
+        )
+    });
+    found.collect()
+}

@@ -1,0 +1,232 @@
+//! Expands a word as the shell would, with [`UNKNOWN`] for whatever only running it could tell.
+
+use brush_parser::ParserOptions;
+use brush_parser::ast::{self, CommandPrefixOrSuffixItem as Item, IoHereDocument, IoRedirect};
+use brush_parser::word::{
+    self, Parameter, ParameterExpr, ParameterTestType, SpecialParameter, TildeExpr, WordPiece,
+    WordPieceWithSource,
+};
+
+use super::plain;
+use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
+use super::walk::Shell;
+use crate::text::{UNKNOWN, is_known};
+
+/// The fields that one word turns into.
+#[derive(Default)]
+struct Fields {
+    done: Vec<String>,
+    open: Option<String>,
+    bytes: usize,
+}
+
+impl Fields {
+    fn push(&mut self, text: &str) {
+        self.bytes += text.len() + 1;
+        if self.bytes <= MAX_VALUE_BYTES {
+            self.open.get_or_insert_default().push_str(text);
+        }
+    }
+
+    /// Adds the result of an expansion, which blanks split unless it is quoted.
+    fn push_value(&mut self, text: &str, quoted: bool) {
+        if quoted {
+            return self.push(text);
+        }
+        for (index, part) in text.split([' ', '\t', '\n']).enumerate() {
+            if index > 0 {
+                self.close();
+            }
+            if !part.is_empty() {
+                self.push(part);
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        self.done.extend(self.open.take());
+    }
+
+    fn finish(mut self) -> Vec<String> {
+        self.close();
+        if self.bytes > MAX_VALUE_BYTES { vec![UNKNOWN.into()] } else { self.done }
+    }
+
+    fn joined(mut self) -> String {
+        match self.open.take_if(|_| self.done.is_empty() && self.bytes <= MAX_VALUE_BYTES) {
+            Some(only) => only,
+            None => self.finish().join(" "),
+        }
+    }
+}
+
+impl Shell<'_> {
+    pub(super) fn fields(&mut self, word: &str) -> Vec<String> {
+        let mut fields = Fields::default();
+        self.add_word(word, false, &mut fields);
+        fields.finish()
+    }
+
+    /// The word unsplit, as in an assignment.
+    pub(super) fn text(&mut self, word: &str) -> String {
+        let mut fields = Fields::default();
+        self.add_word(word, true, &mut fields);
+        fields.joined()
+    }
+
+    pub(super) fn here_document(&mut self, document: &IoHereDocument) -> String {
+        if !document.requires_expansion {
+            return document.doc.value.clone();
+        }
+        let Ok(pieces) = word::parse_heredoc(&document.doc.value, &ParserOptions::default()) else {
+            return UNKNOWN.into();
+        };
+        let mut fields = Fields::default();
+        self.add_pieces(&pieces, true, &mut fields);
+        fields.joined()
+    }
+
+    fn add_word(&mut self, word: &str, whole: bool, fields: &mut Fields) {
+        if let Some(parts) = plain::parts(word) {
+            for plain::Part { text, variable, is_quoted } in parts {
+                for text in
+                    [text].into_iter().chain(variable.map(|name| self.variables.value(name)))
+                {
+                    fields.push_value(text, whole || is_quoted);
+                }
+            }
+            return;
+        }
+        let options =
+            ParserOptions { tilde_expansion_after_colon: whole, ..ParserOptions::default() };
+        match word::parse(word, &options) {
+            Ok(pieces) => self.add_pieces(&pieces, whole, fields),
+            Err(_) => fields.push(UNKNOWN),
+        }
+    }
+
+    fn add_pieces(&mut self, pieces: &[WordPieceWithSource], quoted: bool, fields: &mut Fields) {
+        for WordPieceWithSource { piece, .. } in pieces {
+            match piece {
+                WordPiece::Text(text) if quoted => fields.push(&text.replace("\\\n", "")),
+                WordPiece::Text(text) => match text.split_once('{') {
+                    Some((before, _)) => fields.push(&format!("{before}{UNKNOWN}")),
+                    None => fields.push_value(text, false),
+                },
+                WordPiece::SingleQuotedText(text) => fields.push(text),
+                WordPiece::AnsiCQuotedText(text) if !text.contains('\\') => fields.push(text),
+                WordPiece::EscapeSequence(text) if text == "\\\n" => {}
+                WordPiece::EscapeSequence(text) => fields.push(&text[1..]),
+                WordPiece::DoubleQuotedSequence(inner) if inner.is_empty() => fields.push(""),
+                WordPiece::DoubleQuotedSequence(inner) => self.add_pieces(inner, true, fields),
+                WordPiece::TildeExpansion(TildeExpr::Home) => {
+                    fields.push(self.variables.value("HOME"))
+                }
+                WordPiece::ParameterExpansion(expression) => {
+                    self.add_parameter(expression, quoted, fields)
+                }
+                WordPiece::CommandSubstitution(text)
+                | WordPiece::BackquotedCommandSubstitution(text) => {
+                    let output = self.output_of(text).unwrap_or(UNKNOWN.into());
+                    fields.push_value(output.trim_end_matches('\n'), quoted);
+                }
+                _ => fields.push(UNKNOWN),
+            }
+        }
+    }
+
+    fn add_parameter(&mut self, expression: &ParameterExpr, quoted: bool, fields: &mut Fields) {
+        use ParameterExpr::*;
+        let words = match expression {
+            Parameter { parameter, indirect: false }
+            | IndicateErrorIfNullOrUnset { parameter, indirect: false, .. } => {
+                self.lookup(parameter)
+            }
+            UseDefaultValues { parameter, indirect: false, test_type, default_value }
+            | AssignDefaultValues { parameter, indirect: false, test_type, default_value } => {
+                let default = default_value.as_deref().unwrap_or_default();
+                match (self.is_set(parameter, test_type), expression, parameter) {
+                    (Some(false), AssignDefaultValues { .. }, word::Parameter::Named(name)) => {
+                        let value = self.text(default);
+                        self.assign(name, vec![value.clone()]);
+                        Some(vec![value])
+                    }
+                    // `${NAME:-}` may only be there to quiet `set -u`.
+                    (Some(false), _, word::Parameter::Named(_))
+                        if default.is_empty() && self.variables.has_loaded_tools =>
+                    {
+                        self.lookup(parameter)
+                    }
+                    (Some(false), ..) => return self.add_word(default, quoted, fields),
+                    _ => self.lookup(parameter),
+                }
+            }
+            UseAlternativeValue { parameter, indirect: false, test_type, alternative_value } => {
+                match (self.is_set(parameter, test_type), alternative_value) {
+                    (Some(true), Some(value)) => return self.add_word(value, quoted, fields),
+                    (Some(_), _) => Some(vec![String::new()]),
+                    (None, _) => None,
+                }
+            }
+            _ => None,
+        };
+        for (index, word) in words.unwrap_or(vec![UNKNOWN.into()]).iter().enumerate() {
+            if index > 0 {
+                fields.close();
+            }
+            fields.push_value(word, quoted);
+        }
+    }
+
+    fn is_set(&self, parameter: &Parameter, test: &ParameterTestType) -> Option<bool> {
+        let Some(words) = self.lookup(parameter) else { return Some(false) };
+        let value = words.concat();
+        let may_be_empty = !value.is_empty() && value.replace(UNKNOWN, "").is_empty();
+        (!may_be_empty).then_some(!value.is_empty() || matches!(test, ParameterTestType::Unset))
+    }
+
+    /// `None` if it is unset.
+    fn lookup(&self, parameter: &Parameter) -> Option<Vec<String>> {
+        let all = |name, joined: bool| {
+            let words = self.variables.variable(name).words?;
+            Some(if joined { vec![words.join(" ")] } else { words.to_vec() })
+        };
+        let one = |name, index: usize| {
+            let words = self.variables.variable(name).words?;
+            // An unknown word may stand for any number of them.
+            let is_placed = index == 0 || words.iter().take(index).all(|word| is_known(word));
+            Some(vec![if is_placed { words.get(index)?.clone() } else { UNKNOWN.into() }])
+        };
+        match parameter {
+            Parameter::Named(name) => one(name, 0),
+            Parameter::Positional(number @ 1..) => one(ARGUMENTS, *number as usize - 1),
+            Parameter::NamedWithAllIndices { name, concatenate } => all(name, *concatenate),
+            Parameter::Special(SpecialParameter::AllPositionalParameters { concatenate }) => {
+                all(ARGUMENTS, *concatenate)
+            }
+            _ => Some(vec![UNKNOWN.into()]),
+        }
+    }
+
+    /// What `$(text)` prints, for the few commands whose output needs no running.
+    fn output_of(&mut self, text: &str) -> Option<String> {
+        match text.trim() {
+            "pwd" | "pwd -P" => return Some(self.variables.value("PWD").into()),
+            "whoami" | "id -un" => return Some(self.variables.value("USER").into()),
+            text if text.starts_with("cat") && text.contains("<<") => {}
+            _ => return None,
+        }
+        let program = super::parse(text)?;
+        let [list] = &program.complete_commands[..] else { return None };
+        let [ast::CompoundListItem(only, _)] = &list.0[..] else { return None };
+        let ([ast::Command::Simple(cat)], []) = (&only.first.seq[..], &only.additional[..]) else {
+            return None;
+        };
+        match &cat.suffix.as_ref()?.0[..] {
+            [Item::IoRedirect(IoRedirect::HereDocument(_, document))] => {
+                Some(self.here_document(document))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Facts about storage, as far as this machine can see them.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::unistd::{Group, getegid, getgroups};
+
+use super::files::{Links, Remembered, names};
+use sstage_site::config::Config;
+use sstage_site::container::enroot;
+use sstage_site::volume::tidy::is_within;
+use sstage_site::volume::{Kind, Mount, MountTable, Volume};
+
+pub struct Site<'a> {
+    pub config: &'a Config,
+    pub links: Links,
+    mounts: MountTable,
+    storages: Remembered<Storage>,
+    presences: Remembered<Presence>,
+    /// The config's volumes, by their real paths.
+    volumes: Vec<(PathBuf, &'a Volume)>,
+    home: Option<PathBuf>,
+    standing_mounts: OnceCell<Vec<PathBuf>>,
+    measured: RefCell<HashSet<PathBuf>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Shared,
+    Dataset,
+    NodeLocal,
+    /// This machine's own disk, or a file system that we do not know. Nodes may differ.
+    Unknown,
+}
+
+/// What a path lies on.
+#[derive(Clone, Debug)]
+pub struct Storage {
+    pub class: Class,
+    pub root: PathBuf,
+    pub mount_point: PathBuf,
+    /// The config names it as a volume.
+    pub is_configured: bool,
+    /// The mount is read-only here, and so most likely on the nodes.
+    pub is_read_only: bool,
+    writers: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    There,
+    /// With the first part of the path that is not there.
+    Missing(PathBuf),
+    Forbidden,
+    Unknown,
+}
+
+impl Storage {
+    pub fn is_shared(&self) -> bool {
+        matches!(self.class, Class::Shared | Class::Dataset)
+    }
+
+    /// Whether it is a dataset, and this user is not among its writers.
+    pub fn is_closed_dataset(&self) -> bool {
+        let is_mine = |gid| getegid() == gid || getgroups().is_ok_and(|mine| mine.contains(&gid));
+        let lets_me = |name: &String| {
+            Group::from_name(name)
+                .map_or(true, |group| group.is_some_and(|group| is_mine(group.gid)))
+        };
+        self.class == Class::Dataset && !self.writers.iter().any(lets_me)
+    }
+}
+
+impl<'a> Site<'a> {
+    pub fn new(config: &'a Config, mounts: MountTable, home: Option<&str>) -> Self {
+        let volumes = config
+            .volumes
+            .iter()
+            .map(|volume| (mounts.resolve_local_links(volume.path()), volume))
+            .collect();
+        Self {
+            config,
+            links: Links::default(),
+            mounts,
+            storages: Remembered::default(),
+            presences: Remembered::default(),
+            volumes,
+            home: home.map(Into::into),
+            standing_mounts: OnceCell::new(),
+            measured: RefCell::default(),
+        }
+    }
+
+    /// `path` is a real path.
+    pub fn storage(&self, path: &Path) -> Storage {
+        self.storages.or_else(path, || self.find_storage(path))
+    }
+
+    fn find_storage(&self, path: &Path) -> Storage {
+        let mount = self.mounts.holding(path);
+        let mount_point = mount.map_or("/".into(), |mount| mount.point.clone());
+        // Whatever this machine's root is, the nodes have their own.
+        let mount = mount.filter(|_| mount_point.parent().is_some());
+        let volumes = self.volumes.iter().filter(|(root, _)| is_within(path, root));
+        let volume = volumes.max_by_key(|(root, _)| root.as_os_str().len());
+        let mut temporary = self.config.tmp.sweep.iter().chain([&self.config.scratch.root]);
+        let (class, root) = match (volume, temporary.find(|dir| is_within(path, dir))) {
+            (Some((root, volume)), _) => match volume.kind {
+                Kind::Dataset => (Class::Dataset, &**root),
+                Kind::Local => (Class::NodeLocal, &**root),
+                Kind::Pfs | Kind::Sfs | Kind::Object => (Class::Shared, &**root),
+            },
+            _ if mount.is_some_and(is_network) => (Class::Shared, &*mount_point),
+            (None, Some(dir)) => (Class::NodeLocal, &**dir),
+            (None, None) => (Class::Unknown, &*mount_point),
+        };
+        Storage {
+            class,
+            root: root.into(),
+            is_configured: volume.is_some(),
+            is_read_only: class != Class::NodeLocal
+                && mount.is_some_and(|mount| mount.read_only && mount.fs_type != "autofs"),
+            writers: volume.map_or(Vec::new(), |(_, volume)| volume.writers.clone()),
+            mount_point,
+        }
+    }
+
+    /// Whether a mount or a volume starts with this text.
+    pub fn has_boundary_after(&self, start: &str) -> bool {
+        let mut boundaries = self
+            .mounts
+            .iter()
+            .map(|mount| &mount.point)
+            .chain(self.volumes.iter().map(|(root, _)| root));
+        boundaries.any(|path| path.as_os_str().as_encoded_bytes().starts_with(start.as_bytes()))
+    }
+
+    /// Whether we are in an enroot or Apptainer container, whose mounts say little of a node's.
+    pub fn is_container(&self) -> bool {
+        self.mounts.iter().any(|mount| {
+            mount.point == Path::new("/.lock") || mount.point.starts_with("/.singularity.d")
+        }) || Path::new("/.singularity.d").exists()
+    }
+
+    /// A place for results on a shared volume: the user's home, if it lies on the best one.
+    pub fn writable_dir(&self) -> PathBuf {
+        let named = self.volumes.iter().map(|(root, volume)| (Some(volume.kind), root));
+        let found = self.mounts.iter().map(|mount| (mount.kind(), &mount.point));
+        let is_open = |root: &Path| {
+            matches!(self.storage(root), Storage { class: Class::Shared, is_read_only: false, .. })
+        };
+        let best = named
+            .chain(found)
+            .filter(|(kind, root)| matches!(kind, Some(Kind::Pfs | Kind::Sfs)) && is_open(root));
+        match (best.min_by_key(|(kind, _)| *kind != Some(Kind::Pfs)), &self.home) {
+            (Some((_, root)), Some(home)) if home.starts_with(root) => home.clone(),
+            (Some((_, root)), _) => root.clone(),
+            (None, home) => home.clone().unwrap_or("$HOME".into()),
+        }
+    }
+
+    /// A file server is asked for its free space once, as no cache answers that.
+    pub fn is_first_look_at(&self, mount_point: &Path) -> bool {
+        self.measured.borrow_mut().insert(mount_point.into())
+    }
+
+    pub fn is_in_home(&self, path: &Path) -> bool {
+        self.home
+            .iter()
+            .any(|home| path.starts_with(home) || path.starts_with(self.links.real_path(home)))
+    }
+
+    pub fn standing_mounts(&self) -> &[PathBuf] {
+        let own = self.home.as_ref().map(|home| home.join(".config/enroot"));
+        self.standing_mounts
+            .get_or_init(|| enroot::standing_mounts(&self.config.containers, own.as_deref()))
+    }
+
+    /// Whether the nodes will find `path`, whose links are resolved, and may read it.
+    pub fn presence(&self, path: &Path) -> Presence {
+        self.presences.or_else(path, || self.find_presence(path))
+    }
+
+    fn find_presence(&self, path: &Path) -> Presence {
+        match fs::metadata(path).map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
+            Ok(_) => Presence::There,
+            Err(Some(Errno::EACCES)) => Presence::Forbidden,
+            Err(Some(Errno::ENOENT | Errno::ENOTDIR)) => {
+                let first =
+                    path.ancestors().take_while(|above| !above.exists()).last().unwrap_or(path);
+                if self.may_be_unmounted(path, first) {
+                    Presence::Unknown
+                } else {
+                    Presence::Missing(first.into())
+                }
+            }
+            Err(_) => Presence::Unknown,
+        }
+    }
+
+    /// Whether `dir` holds here what it holds on the nodes.
+    pub fn has_content(&self, dir: &Path) -> bool {
+        let inside = dir.join("name");
+        dir.is_dir() && !self.may_be_unmounted(&inside, &inside)
+    }
+
+    /// A volume that this machine has not mounted looks like an empty or missing directory.
+    fn may_be_unmounted(&self, path: &Path, first_missing: &Path) -> bool {
+        let Storage { root, mount_point, .. } = self.storage(path);
+        let (Some(mount), Some(parent)) = (self.mounts.holding(path), first_missing.parent())
+        else {
+            return true;
+        };
+        let is_mounted =
+            mount_point.starts_with(&root) || is_network(mount) && mount_point.parent().is_some();
+        let has_content = || parent.starts_with(&root) && names(parent).next().is_some();
+        mount.fs_type == "autofs"
+            || root.starts_with(first_missing)
+            || !(is_mounted || has_content())
+    }
+}
+
+fn is_network(mount: &Mount) -> bool {
+    matches!(mount.kind(), Some(Kind::Pfs | Kind::Sfs | Kind::Object))
+}

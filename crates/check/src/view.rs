@@ -1,0 +1,180 @@
+//! Where a path really leads, through links and a container's mounts.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::site::{Site, Storage};
+use super::text::{UNKNOWN, absolute, is_known, is_literal, may_overlap};
+use sstage_base::message::Problem;
+use sstage_site::container::mounts::Entry;
+use sstage_site::volume::tidy::{below, is_within};
+
+/// An entry of `--container-mounts`.
+#[derive(Clone, Debug)]
+pub struct Bind {
+    pub entry: Entry,
+    /// The real path of its source, if it has one whose start is known.
+    pub source: Option<PathBuf>,
+}
+
+/// The value of `--container-mounts`.
+#[derive(Clone, Debug, Default)]
+pub struct MountList {
+    pub binds: Vec<Bind>,
+    pub faults: Vec<Problem>,
+    /// An unknown part may stand for any number of other entries.
+    pub is_open: bool,
+}
+
+#[derive(Debug)]
+pub struct Container {
+    pub binds: Vec<Bind>,
+    /// Its `--container-mounts`, as written.
+    pub list: Option<String>,
+    pub may_have_home: bool,
+}
+
+/// The files that a command sees.
+#[derive(Clone, Debug)]
+pub enum View {
+    Host,
+    Container(Rc<Container>),
+    Unknown,
+}
+
+#[derive(Clone, Debug)]
+pub enum Landing {
+    Host(Spot),
+    /// In a container, under none of its mounts.
+    Unmounted(PathBuf, Rc<Container>),
+    Unknown,
+}
+
+/// A real path on the host.
+#[derive(Clone, Debug)]
+pub struct Spot {
+    pub path: PathBuf,
+    pub storage: Storage,
+    pub is_mounted_in: bool,
+    /// The container's mount that leads here, if it has `:ro`.
+    pub read_only_bind: Option<Entry>,
+    pub is_sure: bool,
+}
+
+impl MountList {
+    pub fn read(list: &str, dir: &str, site: &Site) -> Self {
+        let mut mounts = Self::default();
+        for text in list.split(',') {
+            // An unknown start is taken to be a path's.
+            let fields = text.split(':').map(|field| {
+                if field.starts_with(UNKNOWN) { format!("/{field}") } else { field.into() }
+            });
+            match Entry::parse(fields.collect::<Vec<_>>().join(":").as_bytes()) {
+                Ok(entry) if entry.flags.iter().all(|flag| is_known(flag)) => {
+                    let source = entry.path().map(|path| absolute(dir, &path.to_string_lossy()));
+                    let source = source.filter(|path| {
+                        path.starts_with('/')
+                            && !text.starts_with(UNKNOWN)
+                            && !path.contains(['$', '`', '"'])
+                    });
+                    mounts.binds.push(Bind {
+                        source: source.map(|path| site.links.real_path(path.as_ref())),
+                        entry: Entry { written: text.into(), ..entry },
+                    });
+                }
+                Err(fault) if is_known(text) => mounts.faults.push(fault),
+                _ => mounts.is_open = true,
+            }
+        }
+        mounts
+    }
+}
+
+impl Bind {
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let (source, rest) = (self.source.as_ref()?, below(path, &self.entry.target)?);
+        Some(if rest.as_os_str().is_empty() { source.clone() } else { source.join(rest) })
+    }
+
+    fn holds(&self, path: &Path) -> bool {
+        is_within(path, &self.entry.target)
+    }
+}
+
+impl View {
+    /// `path` starts with `/` unless its start is unknown.
+    pub fn locate(&self, path: &str, site: &Site) -> Landing {
+        let is_steered = path.split_once(UNKNOWN).is_some_and(|(_, rest)| rest.contains("/.."));
+        match self {
+            _ if !path.starts_with('/') || is_steered => Landing::Unknown,
+            Self::Host => on_host(site.links.real_path(path.as_ref()), site)
+                .map_or(Landing::Unknown, Landing::Host),
+            Self::Container(container) => {
+                in_container(container, path.as_ref(), site).unwrap_or(Landing::Unknown)
+            }
+            Self::Unknown => Landing::Unknown,
+        }
+    }
+}
+
+fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<Landing> {
+    let binds = &container.binds;
+    // Mounts are made in order, so a later one covers an earlier.
+    let serving = |path: &Path| binds.iter().rfind(|bind| bind.holds(path));
+    let path = site.links.follow(path, &|path| serving(path)?.on_host(path).map(Into::into));
+    let may_serve = |bind: &&Bind| {
+        bind.holds(&path)
+            || may_overlap(&bind.entry.target.to_string_lossy(), &path.to_string_lossy())
+    };
+    let Some(bind) = binds.iter().rfind(may_serve) else {
+        return Some(Landing::Unmounted(path, container.clone()));
+    };
+    if !is_known(&bind.entry.target.to_string_lossy()) {
+        return None;
+    }
+    let mut spot = on_host(bind.on_host(&path)?, site)?;
+    spot.is_mounted_in = true;
+    // `ro` does not reach the mounts beneath its source.
+    let is_covered = is_within(bind.source.as_ref()?, &spot.storage.mount_point);
+    spot.read_only_bind = (bind.entry.is_read_only() && is_covered).then(|| bind.entry.clone());
+    let is_deeper = |other: &Bind| other.holds(&path) && !other.holds(&bind.entry.target);
+    spot.is_sure &= !binds.iter().any(is_deeper);
+    Some(Landing::Host(spot))
+}
+
+fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
+    let is_in = |dir: &str| is_within(&path, dir.as_ref());
+    if is_in("/dev") && !is_in("/dev/shm") || is_in("/proc") || is_in("/sys") {
+        return None;
+    }
+    let text = path.to_string_lossy();
+    let known_start = known_start(&text);
+    if known_start.is_some_and(|start| site.has_boundary_after(start)) {
+        return None;
+    }
+    Some(Spot {
+        storage: site.storage(&path),
+        is_mounted_in: false,
+        read_only_bind: None,
+        is_sure: known_start.is_none(),
+        path,
+    })
+}
+
+/// The text before the first part that could turn out to be a link or a mount, if there is one.
+/// A job's id makes a new name, and a pattern in the last name makes a file.
+fn known_start(path: &str) -> Option<&str> {
+    let names_the_job = |rest: &str| {
+        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['j', 'J', 'A'])
+    };
+    let patterns = path
+        .match_indices('%')
+        .map(|(at, _)| at)
+        .filter(|at| !names_the_job(&path[at + 1..]) && path[*at..].contains('/'));
+    patterns.chain(path.find(UNKNOWN)).min().map(|at| &path[..at])
+}
+
+/// Whether `path` is the same today as when the job runs.
+pub fn is_settled(path: &Path) -> bool {
+    is_literal(&path.to_string_lossy())
+}

@@ -1,0 +1,281 @@
+//! Copies one regular file: a big one in ranges, and again if it changes meanwhile.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::{FileStat, Mode, fstat};
+
+use super::hard_links::Claim;
+use super::read::{CHUNK, Input, attributes, is_remote};
+use super::scan::{self, Entry};
+use super::tree::{Copier, Job, Original};
+use super::write::NewFile;
+use super::{BLOCK, disk_bytes, looks_sparse, problems, size};
+use crate::walk::{Kind, lock};
+use sstage_base::message::{Problem, Result};
+
+const ATTEMPTS: u32 = 4;
+
+/// What carries over when a file is read again.
+#[derive(Clone, Copy, Default)]
+pub struct Attempt {
+    earlier: u32,
+    admitted_bytes: u64,
+    /// Copy it even if it has other names.
+    unlinked: bool,
+}
+
+impl Attempt {
+    pub fn unlinked() -> Self {
+        Self { unlinked: true, ..Self::default() }
+    }
+}
+
+/// A file on its way.
+pub struct Transfer {
+    input: Input,
+    output: NewFile,
+    attempt: Attempt,
+    /// Other names wait for this copy.
+    awaited: bool,
+    /// Where the next range starts.
+    next: AtomicU64,
+    counted_bytes: AtomicU64,
+    /// Why what was read is of no use.
+    spoilt: Mutex<Option<Problem>>,
+    /// File systems take one write to a file at a time, and would have the others spin.
+    writing: Mutex<()>,
+    /// How far its blocks have been allocated, if that is done ahead of the writes.
+    allocated: Option<AtomicU64>,
+}
+
+impl Copier<'_> {
+    pub fn copy_file(&self, entry: Entry<Self>, mut attempt: Attempt) -> Result<()> {
+        let input = open(&entry, attempt.earlier > 0)?;
+        let stat = input.stat;
+        let waiter = || (entry.dir.hold(), entry.name.clone());
+        let awaited =
+            match self.hard_links.claim(&stat, entry.name.follow || attempt.unlinked, waiter) {
+                Claim::Alone => false,
+                Claim::First => true,
+                Claim::Queued => return Ok(()),
+                Claim::Copied(first) => {
+                    drop(input);
+                    return self.link_to(entry, &first, &stat);
+                }
+            };
+        // How much data a sparse file holds shows only as it is read.
+        let room = if looks_sparse(&stat) { 0 } else { disk_bytes(&stat) };
+        let more = room.saturating_sub(attempt.admitted_bytes);
+        self.writer.meter.hooks.admit(more, u64::from(attempt.earlier == 0))?;
+        attempt.admitted_bytes += more;
+
+        let (folder, name) = self.target(&entry);
+        let output = self.writer.file(folder, name, (&stat).into())?;
+        if looks_sparse(&stat) || size(&stat) > CHUNK {
+            output.set_len(size(&stat))?;
+        }
+        let (next, counted_bytes, spoilt, writing) = Default::default();
+        let allocates =
+            size(&stat) > CHUNK && !looks_sparse(&stat) && !is_remote(output.fd.as_fd());
+        let allocated = allocates.then(AtomicU64::default);
+        let transfer = Transfer {
+            input,
+            output,
+            attempt,
+            awaited,
+            next,
+            counted_bytes,
+            spoilt,
+            writing,
+            allocated,
+        };
+        self.copy_range(entry, Arc::new(transfer))
+    }
+
+    /// Copies the next range. The last thread to end one finishes the file.
+    pub fn copy_range(&self, entry: Entry<Self>, transfer: Arc<Transfer>) -> Result<()> {
+        let (input, size) = (&transfer.input, size(&transfer.input.stat));
+        let sparse = looks_sparse(&input.stat);
+        let after_last = transfer.next.load(Relaxed);
+        let start = if sparse && size > CHUNK { input.next_data(after_last) } else { after_last };
+        // A local disk reads ahead by itself, and one file takes one writer at a time anyway.
+        let alone = !input.device.remote && !sparse;
+        let length = (size / 64).next_multiple_of(CHUNK).clamp(CHUNK, 16 * CHUNK);
+        let end = if alone { size } else { size.min(start + length) };
+        self.count(&transfer, start - after_last);
+        let abandoned = || entry.walk.has_ended() || lock(&transfer.spoilt).is_some();
+        if end < size && !abandoned() {
+            transfer.next.store(end, Relaxed);
+            entry.share(Job::Range(transfer.clone()));
+        }
+        for offset in (start..end).step_by(CHUNK as usize) {
+            let length = CHUNK.min(end - offset);
+            self.writer.meter.control.throttle_unless(length, abandoned);
+            if abandoned() {
+                break;
+            }
+            if alone {
+                self.allocate(&transfer, offset + length);
+            }
+            if !(alone && input.send(transfer.output.fd.as_fd(), offset, length as usize)) {
+                // The other threads must know at once, or the last would take the file for whole.
+                self.copy_chunk(&entry, &transfer, offset, length as usize)
+                    .inspect_err(|problem| entry.walk.fail(problem.clone()))?;
+            }
+            self.count(&transfer, length);
+            if transfer.allocated.is_none() {
+                self.writer.meter.count_filled(length);
+            }
+        }
+        match Arc::into_inner(transfer) {
+            Some(transfer) if !entry.walk.has_ended() => self.finish(&entry, transfer),
+            _ => Ok(()),
+        }
+    }
+
+    fn count(&self, transfer: &Transfer, bytes: u64) {
+        if bytes > 0 {
+            transfer.counted_bytes.fetch_add(bytes, Relaxed);
+            self.writer.meter.count_bytes(bytes);
+        }
+    }
+
+    /// From the file's start on, so that ranges which arrive in any order lie in order on disk.
+    fn allocate(&self, transfer: &Transfer, end: u64) {
+        let Some(allocated) = &transfer.allocated else { return };
+        let start = allocated.fetch_max(end, Relaxed);
+        if start < end {
+            transfer.output.allocate(start, end - start);
+            self.writer.meter.count_filled(end - start);
+        }
+    }
+
+    fn copy_chunk(
+        &self,
+        entry: &Entry<Self>,
+        transfer: &Transfer,
+        offset: u64,
+        length: usize,
+    ) -> Result<()> {
+        // Asking for more than is left shows whether the file has grown.
+        let asked = (length + 1).next_multiple_of(BLOCK as usize).min(CHUNK as usize);
+        let left = size(&transfer.input.stat) - offset;
+        self.buffers.lend(asked, |buffer| {
+            let fault = match transfer.input.read(buffer, offset, length) {
+                Ok(read) if read >= length && read as u64 <= left => {
+                    return self.write_chunk(transfer, &buffer[..length], offset);
+                }
+                Ok(_) => problems::changing(&entry.label()),
+                // Only opening it again can help.
+                Err(Errno::ESTALE) => problems::reading(&entry.label(), Errno::ESTALE),
+                Err(errno) => return Err(problems::reading(&entry.label(), errno)),
+            };
+            *lock(&transfer.spoilt) = Some(fault);
+            Ok(())
+        })
+    }
+
+    fn write_chunk(&self, transfer: &Transfer, bytes: &[u8], offset: u64) -> Result<()> {
+        if !looks_sparse(&transfer.input.stat) {
+            let _turn = lock(&transfer.writing);
+            self.allocate(transfer, offset + bytes.len() as u64);
+            return transfer.output.write_at(bytes, offset);
+        }
+        // Many network file systems cannot say where the holes are, so zeros stand for them.
+        let blocks = bytes.chunks(BLOCK as usize);
+        let holes: Vec<bool> =
+            blocks.map(|block| *block == [0; BLOCK as usize][..block.len()]).collect();
+        let mut start = 0;
+        for run in holes.chunk_by(PartialEq::eq) {
+            let length = run.len() * BLOCK as usize;
+            if !run[0] {
+                self.writer.meter.hooks.admit(length as u64, 0)?;
+                let data = &bytes[start..bytes.len().min(start + length)];
+                transfer.output.write_at(data, offset + start as u64)?;
+            }
+            start += length;
+        }
+        Ok(())
+    }
+
+    fn finish(&self, entry: &Entry<Self>, transfer: Transfer) -> Result<()> {
+        let Transfer { input, output, attempt, awaited, counted_bytes, spoilt, .. } = transfer;
+        let fault = match lock(&spoilt).take().map_or_else(|| Ok(input.unchanged()), Err) {
+            Ok(Ok(true)) => None,
+            Ok(Ok(false)) => Some(problems::changing(&entry.label())),
+            Ok(Err(errno)) => Some(problems::reading(&entry.label(), errno)),
+            Err(fault) => Some(fault),
+        };
+        let Some(fault) = fault else {
+            let first = awaited.then(|| self.original(entry, &output)).transpose()?;
+            let is_named = self.writer.finish_file(output, self.origin(entry, &input.stat))?;
+            self.count_whole(entry, &input.stat);
+            if awaited {
+                self.release_waiters(entry, &input.stat, first.filter(|_| is_named));
+            }
+            return Ok(());
+        };
+        drop(output);
+        self.writer.meter.discount_bytes(counted_bytes.into_inner());
+        if attempt.earlier + 1 == ATTEMPTS {
+            return Err(fault);
+        }
+        std::thread::sleep(Duration::from_millis(50 << (2 * attempt.earlier)));
+        if awaited {
+            self.release_waiters(entry, &input.stat, None);
+        }
+        entry.defer(Job::Copy(Attempt { earlier: attempt.earlier + 1, ..attempt }));
+        Ok(())
+    }
+
+    fn original(&self, entry: &Entry<Self>, copy: &NewFile) -> Result<Arc<Original>> {
+        let (folder, name) = self.target(entry);
+        let stat = self.writer.options.merge.then(|| fstat(&copy.fd)).transpose();
+        let inode = stat.map_err(|errno| copy.failure(errno))?.map(|stat| stat.st_ino);
+        Ok(Arc::new(Original { place: folder.place.clone(), name: name.into(), inode }))
+    }
+
+    fn release_waiters(&self, entry: &Entry<Self>, stat: &FileStat, first: Option<Arc<Original>>) {
+        for (hold, name) in self.hard_links.publish(stat, first.clone()) {
+            let job = match &first {
+                Some(first) => Job::Link(first.clone(), Box::new(*stat)),
+                None => Job::Copy(Attempt::default()),
+            };
+            entry.walk.defer(hold, scan::Job::Entry(name, job));
+        }
+    }
+}
+
+fn open(entry: &Entry<Copier>, distrust_cache: bool) -> Result<Input> {
+    // Not blocking, in case a pipe has taken the file's name since it was listed.
+    let mut flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    flags.set(OFlag::O_NOFOLLOW, !entry.name.follow);
+    let (fd, stat) = entry.read(|dir, name| {
+        let fd = openat(dir, name, flags, Mode::empty())?;
+        if distrust_cache {
+            attributes(fd.as_fd(), true)?;
+        }
+        fstat(&fd).map(|stat| (fd, stat))
+    })?;
+    if Kind::of_mode(stat.st_mode) != Kind::File {
+        return Err(problems::changing(&entry.label()));
+    }
+    await_next_clock_tick(&stat);
+    let device = entry.scan.devices.of(entry.walk, fd.as_fd(), &stat);
+    Ok(Input::new(fd, stat, device))
+}
+
+/// File times advance in ticks, so a write within the tick of the last one would not show.
+fn await_next_clock_tick(stat: &FileStat) {
+    const TICK: Duration = Duration::from_millis(11);
+    let changed = Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32 % 1_000_000_000);
+    let age = SystemTime::UNIX_EPOCH.elapsed().ok().and_then(|now| now.checked_sub(changed));
+    if let Some(rest) = age.and_then(|age| TICK.checked_sub(age)) {
+        std::thread::sleep(rest);
+    }
+}

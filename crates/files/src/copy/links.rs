@@ -1,0 +1,67 @@
+//! Decides whether a symbolic link is copied as a link or as what it points to.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::sys::stat::{Mode, fstat};
+
+use super::{Identity, identity};
+use sstage_sys::path_of;
+
+/// Whether `target`, in `dir` at `depth` levels below the top, is a relative link that may not
+/// lead to the same content from a copy of the tree.
+pub fn leaves_tree(dir: BorrowedFd, mut depth: usize, target: &OsStr) -> bool {
+    let mut so_far = PathBuf::new();
+    let mut after_name = false;
+    for component in Path::new(target).components() {
+        match component {
+            Component::RootDir | Component::Prefix(_) => return false,
+            Component::CurDir => continue,
+            Component::Normal(_) => (depth, after_name) = (depth + 1, true),
+            // Going up from where another link leads can end anywhere.
+            Component::ParentDir if depth == 0 || (after_name && is_link(dir, &so_far)) => {
+                return true;
+            }
+            Component::ParentDir => depth -= 1,
+        }
+        so_far.push(component);
+    }
+    false
+}
+
+/// What becomes of a link that would dangle once a directory around the source is deleted.
+pub enum Rescue {
+    Relative(PathBuf),
+    Content,
+}
+
+/// `None` if the link `name`, in `dir` at `depth` levels below the top, leads outside `doomed`.
+pub fn rescue(dir: BorrowedFd, depth: usize, name: &OsStr, doomed: &Path) -> Option<Rescue> {
+    let here = path_of(dir).read_link().ok()?;
+    let real = here.join(name).canonicalize().ok().filter(|real| real.starts_with(doomed))?;
+    Some(match real.strip_prefix(here.ancestors().nth(depth)?) {
+        Ok(below) => {
+            let up = std::iter::repeat_n(Component::ParentDir, depth);
+            let way: PathBuf = up.chain(below.components()).collect();
+            Rescue::Relative(if way.as_os_str().is_empty() { ".".into() } else { way })
+        }
+        Err(_) => Rescue::Content,
+    })
+}
+
+fn is_link(dir: BorrowedFd, path: &Path) -> bool {
+    readlinkat(dir, path).is_ok()
+}
+
+/// Whether `candidate` is a directory above `dir`, as far up as can be seen.
+pub fn lies_above(candidate: Identity, dir: BorrowedFd) -> bool {
+    let up = |dir: BorrowedFd| -> Option<(OwnedFd, Identity)> {
+        let parent = openat(dir, "..", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+        let found = identity(&fstat(&parent).ok()?);
+        Some((parent, found))
+    };
+    std::iter::successors(up(dir), |(dir, here)| up(dir.as_fd()).filter(|(_, above)| above != here))
+        .any(|(_, found)| found == candidate)
+}

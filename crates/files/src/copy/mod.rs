@@ -1,0 +1,170 @@
+//! The copy engine. It knows nothing of Slurm.
+//!
+//! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
+//! through `read` and writing through `write`.
+
+mod archive;
+mod buffers;
+mod control;
+mod entry;
+mod exclude;
+mod file;
+mod glob;
+mod hard_links;
+mod links;
+mod placer;
+mod problems;
+mod read;
+mod sample;
+mod scan;
+mod side_by_side;
+mod source;
+mod survey;
+mod tree;
+mod write;
+
+use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+pub use control::{Control, Progress};
+pub use exclude::Excludes;
+pub use glob::{matches as glob_matches, top as glob_top};
+pub use nix::sys::stat::FileStat;
+#[doc(hidden)]
+pub use placer::{At, Origin, Placer};
+pub use sample::{Forecast, forecast};
+pub use side_by_side::side_by_side;
+pub use source::run_matches;
+pub use source::{run, survey};
+
+use sstage_base::message::{Problem, Result};
+
+/// What to copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Source {
+    pub path: PathBuf,
+    /// `path` is a pattern, whose matches land inside the destination.
+    pub glob: bool,
+    /// `path` names archives, whose members land inside the destination.
+    pub extract: bool,
+}
+
+impl Source {
+    /// A file or a tree, as it is.
+    pub fn plain(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), glob: false, extract: false }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    pub exclude: Excludes,
+    /// Write into what is already there, deleting nothing. Each file arrives under a temporary
+    /// name and is renamed over the old one. Without this, a name that exists is an error.
+    pub merge: bool,
+    /// Flush each file before it gets its name, and each directory.
+    pub flush: bool,
+    /// Keep every link below the source as a link, and leave mounts inside it out.
+    pub confined: bool,
+    /// The real path of a directory around the source that is about to be deleted. Links into it
+    /// must not dangle then: they are made relative, or their content is copied.
+    #[doc(hidden)]
+    pub doomed: Option<PathBuf>,
+    /// In a directory with a default ACL, let that decide who may use what is made there.
+    #[doc(hidden)]
+    pub obeys_default_acl: bool,
+    /// What messages call the destination's parent directory. It is never opened.
+    pub parent_label: PathBuf,
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// Regular files, by name, with the reused ones.
+    pub files: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+    pub reused_files: u64,
+    pub reused_bytes: u64,
+    pub warnings: Vec<Problem>,
+}
+
+/// The size of a source. `files` and `bytes` are what a copy's [`Progress`] will reach.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    pub files: u64,
+    pub bytes: u64,
+    /// With directories and links, and without extra hard links.
+    pub inodes: u64,
+    /// Rounded up to blocks, without holes and extra hard links.
+    pub disk_bytes: u64,
+}
+
+/// An entry that a copy would make.
+#[non_exhaustive]
+pub struct Seen<'a> {
+    /// With `name`, leads to the entry. For a top these are `AT_FDCWD` and its whole path.
+    pub dir: BorrowedFd<'a>,
+    pub name: &'a OsStr,
+    /// Below the destination name; empty for the top.
+    pub path: &'a Path,
+    /// For a link whose content is copied, that of the content.
+    pub stat: &'a FileStat,
+}
+
+/// The caller's say in a copy. Paths are below the destination name. Any thread may call.
+pub trait Hooks: Sync {
+    /// Asked before anything is created or written. It may block. An error ends the copy.
+    fn admit(&self, _disk_bytes: u64, _inodes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether to ask [`Hooks::earlier_copy`] about each regular file.
+    fn reuses(&self) -> bool {
+        false
+    }
+
+    /// A directory in which `name/path` is an up-to-date copy, to be hard-linked and not read.
+    fn earlier_copy(&self, _path: &Path, _stat: &FileStat) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// A regular file is whole, or linked. `stat` is the source's.
+    fn copied(&self, _path: &Path, _stat: &FileStat) {}
+
+    #[doc(hidden)]
+    fn placer(&self) -> Option<&dyn Placer> {
+        None
+    }
+}
+
+impl Hooks for () {}
+
+/// The block size assumed for the destination.
+pub const BLOCK: u64 = 4096;
+
+fn size(stat: &FileStat) -> u64 {
+    stat.st_size as u64
+}
+
+/// The room that a copy of a regular file takes, going by the source's own use of blocks.
+fn disk_bytes(stat: &FileStat) -> u64 {
+    let data = if looks_sparse(stat) { stat.st_blocks as u64 * 512 } else { size(stat) };
+    data.next_multiple_of(BLOCK)
+}
+
+/// Compressed files look so too, and all files on a file system that reports no blocks.
+fn looks_sparse(stat: &FileStat) -> bool {
+    (stat.st_blocks as u64).saturating_mul(512).saturating_add(BLOCK) <= size(stat)
+}
+
+/// Device and inode number.
+type Identity = (u64, u64);
+
+fn identity(stat: &FileStat) -> Identity {
+    (stat.st_dev, stat.st_ino)
+}

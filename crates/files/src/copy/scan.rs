@@ -1,0 +1,248 @@
+//! Decides what belongs to a source, so that a survey and a copy always agree.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, readlinkat};
+use nix::sys::stat::{FileStat, fstat, fstatat};
+
+use super::control::Meter;
+pub use super::entry::{Entry, Name};
+use super::links::Rescue;
+use super::read::Devices;
+use super::{Options, identity, links, problems};
+use crate::walk::{Dir, Kind, Place, Visitor, Walk, Way};
+use sstage_base::message::{Problem, Result, shown};
+
+/// A file or tree to copy. A link here is followed.
+pub struct Root {
+    pub path: PathBuf,
+    /// Its name inside the destination, or empty if it is the destination itself.
+    pub name: OsString,
+}
+
+/// What is done with the entries that belong.
+pub trait Action: Sync + Sized {
+    /// What it keeps for each directory.
+    type Made: Send + Sync;
+    type Job: Send;
+
+    /// `None` leaves the directory out.
+    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<Self::Made>>;
+    fn leave(&self, level: &Level<Self::Made>) -> Result<()>;
+    /// `stat` is given if the scan needed it anyway.
+    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()>;
+    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()>;
+    fn job(&self, entry: Entry<Self>, job: Self::Job) -> Result<()>;
+}
+
+/// A directory of the source.
+pub struct Level<M> {
+    pub made: M,
+    /// `None` for the start, which holds the roots.
+    pub stat: Option<FileStat>,
+    /// The copy's name.
+    pub name: OsString,
+    /// Levels below a root, or below the last link that was followed.
+    depth: usize,
+}
+
+pub enum Job<J> {
+    /// Visit the roots from this one on.
+    Roots(usize),
+    Entry(Name, J),
+}
+
+pub struct Scan<'a, A> {
+    action: &'a A,
+    roots: &'a [Root],
+    options: &'a Options,
+    pub meter: &'a Meter<'a>,
+    pub devices: Devices,
+}
+
+/// Walks `roots` in one pool of threads. `made` stands for the directory that holds them.
+pub fn run<A: Action>(
+    action: &A,
+    made: A::Made,
+    roots: &[Root],
+    options: &Options,
+    meter: &Meter,
+) -> Result<()> {
+    let scan = Scan { action, roots, options, meter, devices: Devices::default() };
+    let level = Level { made, stat: None, name: OsString::new(), depth: 0 };
+    let start = Dir::start(Place::working_directory(), level);
+    Walk::run(&scan, &meter.control.gauge, &start, Job::Roots(0))
+}
+
+impl<A: Action> Visitor for Scan<'_, A> {
+    type Note = Level<A::Made>;
+    type Job = Job<A::Job>;
+
+    fn entry(
+        &self,
+        walk: &Walk<Self>,
+        dir: &Arc<Dir<Self::Note>>,
+        name: OsString,
+        kind: Option<Kind>,
+    ) -> Result<()> {
+        let name = Name { source: name, renamed: None, follow: false };
+        self.visit(Entry { scan: self, walk, dir, name }, kind)
+    }
+
+    fn job(&self, walk: &Walk<Self>, dir: &Arc<Dir<Self::Note>>, job: Self::Job) -> Result<()> {
+        match job {
+            Job::Entry(name, job) => self.action.job(Entry { scan: self, walk, dir, name }, job),
+            Job::Roots(index) => {
+                let Some(root) = self.roots.get(index) else { return Ok(()) };
+                if index + 1 < self.roots.len() {
+                    walk.defer(dir.hold(), Job::Roots(index + 1));
+                }
+                let (source, renamed) = (root.path.clone().into(), Some(root.name.clone()));
+                let name = Name { source, renamed, follow: true };
+                self.visit(Entry { scan: self, walk, dir, name }, None)
+            }
+        }
+    }
+
+    fn leave(&self, dir: &Dir<Self::Note>) -> Result<()> {
+        self.action.leave(&dir.note)
+    }
+
+    fn unlistable(&self, dir: &Dir<Self::Note>, errno: Errno) -> Result<()> {
+        Err(problems::reading(&dir.place.label(""), errno))
+    }
+}
+
+impl<A: Action> Scan<'_, A> {
+    fn visit(&self, mut entry: Entry<A>, listed_as: Option<Kind>) -> Result<()> {
+        if self.excludes(&entry, listed_as) {
+            return Ok(());
+        }
+        match listed_as {
+            Some(kind) => self.dispatch(entry, kind, None),
+            None => match entry.stat() {
+                Ok(stat) => self.visit_by_stat(stat, entry),
+                // A dangling link among several roots is one entry like any other.
+                Err(problem) if entry.name.follow && !entry.new_name().is_empty() => {
+                    entry.name.follow = false;
+                    match entry.read(|dir, name| readlinkat(dir, name)) {
+                        Ok(target) if leads_nowhere(&problem) => self.action.link(&entry, &target),
+                        _ => Err(problem),
+                    }
+                }
+                Err(problem) => Err(problem),
+            },
+        }
+    }
+
+    fn excludes(&self, entry: &Entry<A>, kind: Option<Kind>) -> bool {
+        let exclude = &self.options.exclude;
+        !exclude.is_empty()
+            && !entry.new_name().is_empty()
+            && exclude.matches(&entry.path(), kind == Some(Kind::Directory))
+    }
+
+    fn visit_by_stat(&self, stat: FileStat, entry: Entry<A>) -> Result<()> {
+        match Kind::of_mode(stat.st_mode) {
+            Kind::Directory if !entry.name.follow => {
+                entry.walk.revisit_as_directory(entry.dir, &entry.name.source);
+                Ok(())
+            }
+            kind if self.excludes(&entry, Some(kind)) => Ok(()),
+            kind => self.dispatch(entry, kind, Some(stat)),
+        }
+    }
+
+    fn dispatch(&self, entry: Entry<A>, kind: Kind, stat: Option<FileStat>) -> Result<()> {
+        let special = match kind {
+            Kind::File => return self.action.file(entry, stat),
+            Kind::Directory => return self.directory(&entry),
+            Kind::Link => return self.link(entry),
+            Kind::Socket => "a socket",
+            Kind::Pipe => "a pipe",
+            Kind::Device => "a device",
+        };
+        if entry.new_name().is_empty() {
+            let cause = format!("cannot copy {}: it is {special}", shown(&entry.label()));
+            return Err(Problem::new(cause).hint("name a file or a directory"));
+        }
+        entry.warn(&format!("is {special}, and was left out"), "exclude it to silence this");
+        Ok(())
+    }
+
+    fn directory(&self, entry: &Entry<A>) -> Result<()> {
+        let way = match (entry.name.follow, self.options.confined) {
+            (true, _) => Way::Following,
+            (false, true) => Way::SameMount,
+            (false, false) => Way::Direct,
+        };
+        let unreadable = |errno| problems::reading(&entry.label(), errno);
+        let place = match entry.dir.place.child(&entry.name.source, way) {
+            Err(Errno::EXDEV) => {
+                entry.warn("is a mount, and was left out", "copy what it holds separately");
+                return Ok(());
+            }
+            opened => opened.map_err(unreadable)?,
+        };
+        let stat = place.with(|dir| fstat(dir)).map_err(unreadable)?;
+        place.with(|dir| Ok(self.devices.of(entry.walk, dir, &stat))).map_err(unreadable)?;
+        if let Some(made) = self.action.directory(entry, &stat)? {
+            let depth = if entry.name.follow { 0 } else { entry.dir.note.depth + 1 };
+            let level = Level { made, stat: Some(stat), name: entry.new_name().into(), depth };
+            entry.walk.descend(entry.dir, place, level);
+        }
+        Ok(())
+    }
+
+    fn link(&self, mut entry: Entry<A>) -> Result<()> {
+        let target = entry.read(|dir, name| readlinkat(dir, name))?;
+        let depth = entry.dir.note.depth;
+        let leaves = |dir: BorrowedFd, _: &OsStr| Ok(links::leaves_tree(dir, depth, &target));
+        let is_absolute = target.as_encoded_bytes().starts_with(b"/");
+        let rescue = match &self.options.doomed {
+            Some(doomed) if is_absolute || entry.read(leaves)? => {
+                entry.read(|dir, name| Ok(links::rescue(dir, depth, name, doomed)))?
+            }
+            _ => None,
+        };
+        match rescue {
+            Some(Rescue::Relative(way)) => return self.action.link(&entry, way.as_os_str()),
+            None if self.options.confined || !entry.read(leaves)? => {
+                return self.action.link(&entry, &target);
+            }
+            Some(Rescue::Content) | None => {}
+        }
+        match entry.read(|dir, name| fstatat(dir, name, AtFlags::empty())) {
+            Ok(stat) if self.would_loop(&entry, &stat)? => {
+                let what = "is a link to a directory that holds it, and stays a link";
+                entry.warn(what, "remove or exclude the link");
+                self.action.link(&entry, &target)
+            }
+            Ok(stat) => {
+                entry.name.follow = true;
+                self.visit_by_stat(stat, entry)
+            }
+            Err(problem) if leads_nowhere(&problem) => self.action.link(&entry, &target),
+            Err(problem) => Err(problem),
+        }
+    }
+
+    fn would_loop(&self, link: &Entry<A>, target: &FileStat) -> Result<bool> {
+        let wanted = identity(target);
+        let mut entered = link.dir.ancestors().filter_map(|dir| dir.note.stat.as_ref());
+        Ok(Kind::of_mode(target.st_mode) == Kind::Directory
+            && (entered.any(|stat| identity(stat) == wanted)
+                || link.read(|dir, _| Ok(links::lies_above(wanted, dir)))?))
+    }
+}
+
+/// Whether following a link failed because it dangles or loops.
+pub fn leads_nowhere(problem: &Problem) -> bool {
+    [Errno::ENOENT, Errno::ENOTDIR, Errno::ELOOP, Errno::ENAMETOOLONG]
+        .into_iter()
+        .any(|errno| problem.is(errno))
+}

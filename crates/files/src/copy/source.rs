@@ -1,0 +1,90 @@
+//! Chooses how a source is copied or surveyed.
+
+use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use super::control::Meter;
+use super::scan::Root;
+use super::write::Writer;
+use super::{Control, Hooks, Options, Report, Seen, Source, Totals, archive, glob, tree};
+use sstage_base::message::Result;
+
+/// Makes `parent/name` the copy of `source`. After an error, what was copied so far stays.
+///
+/// When extracting, `control` and [`Hooks::copied`] follow the archives, as a survey does, and the
+/// report counts their members.
+pub fn run(
+    source: &Source,
+    parent: BorrowedFd,
+    name: &OsStr,
+    options: &Options,
+    control: &Control,
+    hooks: &dyn Hooks,
+) -> Result<Report> {
+    let meter = Meter::new(control, hooks);
+    let writer = Writer::new(parent, name, options, &meter)?;
+    let unpacked = if source.extract {
+        Some(archive::extract(&source.paths(control)?, &writer)?)
+    } else {
+        tree::copy(&roots(source, control)?, &writer)?;
+        None
+    };
+    writer.finish()?;
+    let report = meter.into_report();
+    let (files, bytes) = unpacked.unwrap_or((report.files, report.bytes));
+    Ok(Report { files, bytes, ..report })
+}
+
+/// As [`run`] for a glob whose `matches` are known. Their last names must differ.
+pub fn run_matches(
+    matches: Vec<PathBuf>,
+    parent: BorrowedFd,
+    name: &OsStr,
+    options: &Options,
+    control: &Control,
+    hooks: &dyn Hooks,
+) -> Result<Report> {
+    let meter = Meter::new(control, hooks);
+    let writer = Writer::new(parent, name, options, &meter)?;
+    tree::copy(&named_roots(matches)?, &writer)?;
+    writer.finish()?;
+    Ok(meter.into_report())
+}
+
+/// Visits what [`run`] would read, without opening a file.
+pub fn survey(
+    source: &Source,
+    options: &Options,
+    control: &Control,
+    visit: &(dyn Fn(&Seen) -> Result<()> + Sync),
+) -> Result<Totals> {
+    if source.extract {
+        return archive::survey(&source.paths(control)?, options, control, visit);
+    }
+    super::survey::roots(&roots(source, control)?, options, control, visit)
+}
+
+impl Source {
+    /// `path` is taken as a pattern if it has wildcards and nothing has that very name.
+    pub fn named(path: PathBuf, extract: bool) -> Self {
+        Self { glob: glob::is_pattern(&path), path, extract }
+    }
+
+    pub(super) fn paths(&self, control: &Control) -> Result<Vec<PathBuf>> {
+        if self.glob { glob::expand(&self.path, control) } else { Ok(vec![self.path.clone()]) }
+    }
+}
+
+fn roots(source: &Source, control: &Control) -> Result<Vec<Root>> {
+    if source.glob {
+        return named_roots(source.paths(control)?);
+    }
+    Ok(vec![Root { path: source.path.clone(), name: Default::default() }])
+}
+
+fn named_roots(matches: Vec<PathBuf>) -> Result<Vec<Root>> {
+    glob::require_distinct_names(&matches)?;
+    let root = |path: PathBuf| Root { name: path.file_name().unwrap_or_default().into(), path };
+    Ok(matches.into_iter().map(root).collect())
+}

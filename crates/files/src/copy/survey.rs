@@ -1,0 +1,94 @@
+//! Counts what a copy would make.
+
+use std::convert::Infallible;
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::sync::Mutex;
+
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::{FileStat, Mode};
+
+use super::control::Meter;
+use super::hard_links::{Claim, HardLinks};
+use super::scan::{self, Action, Entry, Level, Root};
+use super::write::link_disk_bytes;
+use super::{BLOCK, Control, Options, Seen, Totals, disk_bytes, problems, size};
+use crate::walk::{lock, retry};
+use sstage_base::message::Result;
+
+type Visit<'a> = &'a (dyn Fn(&Seen) -> Result<()> + Sync);
+
+pub fn roots(roots: &[Root], options: &Options, control: &Control, visit: Visit) -> Result<Totals> {
+    let survey = Survey { visit, totals: Mutex::default(), hard_links: HardLinks::default() };
+    scan::run(&survey, (), roots, options, &Meter::new(control, &()))?;
+    Ok(*lock(&survey.totals))
+}
+
+struct Survey<'a> {
+    visit: Visit<'a>,
+    totals: Mutex<Totals>,
+    hard_links: HardLinks<(), ()>,
+}
+
+impl Survey<'_> {
+    fn see(&self, entry: &Entry<Self>, stat: &FileStat, adds: Totals) -> Result<()> {
+        {
+            let mut totals = lock(&self.totals);
+            totals.files += adds.files;
+            totals.inodes += adds.inodes;
+            totals.bytes = totals.bytes.saturating_add(adds.bytes);
+            totals.disk_bytes = totals.disk_bytes.saturating_add(adds.disk_bytes);
+        }
+        let dir = retry(|| entry.dir.place.open());
+        let dir = dir.map_err(|errno| problems::reading(&entry.label(), errno))?;
+        (self.visit)(&Seen {
+            dir: dir.as_fd(),
+            name: &entry.name.source,
+            path: &entry.path(),
+            stat,
+        })
+    }
+}
+
+fn one_inode(disk_bytes: u64) -> Totals {
+    Totals { inodes: 1, disk_bytes, ..Totals::default() }
+}
+
+impl Action for Survey<'_> {
+    type Made = ();
+    type Job = Infallible;
+
+    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<()>> {
+        self.see(entry, stat, one_inode(BLOCK)).map(Some)
+    }
+
+    fn leave(&self, _: &Level<()>) -> Result<()> {
+        Ok(())
+    }
+
+    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()> {
+        let stat = stat.map_or_else(|| entry.stat(), Ok)?;
+        if entry.dir.parent().is_none() && !entry.scan.devices.knows(&stat) {
+            let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+            let root = entry.read(|dir, name| openat(dir, name, flags, Mode::empty()))?;
+            entry.scan.devices.of(entry.walk, root.as_fd(), &stat);
+        }
+        let room = match self.hard_links.claim(&stat, entry.name.follow, || ()) {
+            Claim::Alone => one_inode(disk_bytes(&stat)),
+            Claim::First => {
+                self.hard_links.publish(&stat, Some(()));
+                one_inode(disk_bytes(&stat))
+            }
+            Claim::Queued | Claim::Copied(()) => Totals::default(),
+        };
+        self.see(&entry, &stat, Totals { files: 1, bytes: size(&stat), ..room })
+    }
+
+    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()> {
+        self.see(entry, &entry.stat()?, one_inode(link_disk_bytes(target)))
+    }
+
+    fn job(&self, _: Entry<Self>, job: Infallible) -> Result<()> {
+        match job {}
+    }
+}

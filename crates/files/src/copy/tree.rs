@@ -1,0 +1,253 @@
+//! Copies files and trees.
+
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::errno::Errno;
+use nix::fcntl::AtFlags;
+use nix::sys::stat::{FileStat, fstatat};
+
+use super::buffers::Buffers;
+use super::file::{Attempt, Transfer};
+use super::hard_links::{HardLinks, MAX_REMEMBERED};
+use super::read::is_remote;
+use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
+use super::write::{Folder, Writer};
+use super::{At, Origin, identity, size};
+use crate::walk::{Hold, Missing, Place, open_beneath};
+use sstage_base::message::{Problem, Result, shown};
+
+/// Copies one root with an empty name to the destination, or named roots into it.
+pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
+    let copier = Copier {
+        writer,
+        buffers: Buffers::default(),
+        hard_links: HardLinks::default(),
+        began: AtomicBool::new(false),
+        saw_python: AtomicBool::new(false),
+    };
+    let run = |folder| scan::run(&copier, folder, roots, writer.options, writer.meter);
+    if roots.iter().any(|root| root.name.is_empty()) {
+        run(writer.parent.clone())?;
+    } else {
+        let folder = writer.top_directory(None)?;
+        run(folder.clone())?;
+        writer.finish_directory(&folder)?;
+    }
+    if copier.hard_links.overflowed() {
+        let cause = format!(
+            "over {MAX_REMEMBERED} files have hard links, so some were copied once for each name"
+        );
+        writer
+            .meter
+            .warn(Problem::new(cause).hint("the content is the same; it may take more room"));
+    }
+    Ok(())
+}
+
+pub struct Copier<'a> {
+    pub writer: &'a Writer<'a>,
+    pub buffers: Buffers,
+    pub hard_links: HardLinks<Arc<Original>, (Hold<Level<Folder>>, Name)>,
+    began: AtomicBool,
+    saw_python: AtomicBool,
+}
+
+/// The first copy of a file that has several names.
+pub struct Original {
+    pub place: Arc<Place>,
+    pub name: Box<OsStr>,
+    pub inode: Option<u64>,
+}
+
+pub enum Job {
+    Copy(Attempt),
+    /// Copy the next range of a big file.
+    Range(Arc<Transfer>),
+    /// Give the first copy of a file this name too.
+    Link(Arc<Original>, Box<FileStat>),
+}
+
+impl Copier<'_> {
+    /// The directory and name of an entry's copy.
+    pub fn target<'a>(&'a self, entry: &'a Entry<Self>) -> (&'a Folder, &'a OsStr) {
+        let name = Some(entry.new_name()).filter(|name| !name.is_empty());
+        (&entry.dir.note.made, name.unwrap_or(self.writer.name))
+    }
+
+    /// What the placer is told of an entry, if there is one.
+    pub fn origin(&self, entry: &Entry<Self>, stat: &FileStat) -> Option<Origin> {
+        self.writer.meter.hooks.placer().map(|_| Origin { path: entry.path(), stat: *stat })
+    }
+
+    fn is_wanted(&self, entry: &Entry<Self>) -> Result<bool> {
+        let Some(placer) = self.writer.meter.hooks.placer() else { return Ok(true) };
+        let (origin, (folder, name)) =
+            (Origin { path: entry.path(), stat: entry.stat()? }, self.target(entry));
+        let dir = folder.place.open().map_err(folder.failure(name))?;
+        let target = At { dir: dir.as_fd(), name };
+        entry.read(|dir, name| Ok(placer.wants(&origin, At { dir, name }, target)))
+    }
+
+    /// Notes what holds for the copy as a whole.
+    fn notice(&self, entry: &Entry<Self>) {
+        if entry.dir.parent().is_none()
+            && !self.began.swap(true, Relaxed)
+            && (self.writer.options.flush
+                || entry.dir.note.made.place.with(|dir| Ok(is_remote(dir))) == Ok(true))
+        {
+            entry.walk.expect_latency();
+        }
+        let name = &entry.name.source;
+        if (name == "pyvenv.cfg" || name == "conda-meta")
+            && !self.writer.options.confined
+            && !self.saw_python.swap(true, Relaxed)
+        {
+            let place = entry.dir.place.label("");
+            let cause = "is a Python environment, which may not run from another path";
+            let hint = "run the copy's bin/python -m MODULE: its scripts name the old path";
+            self.writer.meter.warn(Problem::new(format!("{} {cause}", shown(&place))).hint(hint));
+        }
+    }
+
+    /// Hard-links the caller's earlier copy, if there is one and that works.
+    fn reuse(&self, entry: &Entry<Self>, stat: &FileStat) -> bool {
+        let (path, meter) = (entry.path(), self.writer.meter);
+        let Some(earlier) = meter.hooks.earlier_copy(&path, stat) else { return false };
+        let old = Path::new(self.writer.name).join(&path);
+        let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
+        let (folder, name) = self.target(entry);
+        let linked = open_beneath(earlier, old_dir, Missing::Fail).and_then(|dir| {
+            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None)
+        });
+        if linked.is_ok() {
+            meter.count_reused(size(stat));
+            self.count_linked(entry, stat);
+        }
+        linked.is_ok()
+    }
+
+    /// Copies the file anew where the destination has no hard links, or no more for this file.
+    pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
+        let (folder, name) = self.target(&entry);
+        let linked = first.place.open().and_then(|dir| {
+            self.writer.hard_link(
+                folder,
+                name,
+                (dir.as_fd(), &first.name),
+                first.inode,
+                self.origin(&entry, stat),
+            )
+        });
+        if linked.is_ok() {
+            self.count_linked(&entry, stat);
+            return Ok(());
+        }
+        self.copy_file(entry, Attempt::unlinked())
+    }
+
+    fn count_linked(&self, entry: &Entry<Self>, stat: &FileStat) {
+        self.writer.meter.count_bytes(size(stat));
+        self.count_whole(entry, stat);
+    }
+
+    pub fn count_whole(&self, entry: &Entry<Self>, stat: &FileStat) {
+        self.writer.meter.count_file();
+        self.writer.meter.hooks.copied(&entry.path(), stat);
+    }
+
+    /// Refuses to merge a source into itself.
+    fn require_distinct(&self, entry: &Entry<Self>, source: &FileStat) -> Result<()> {
+        let (folder, name) = self.target(entry);
+        let there = folder.place.with(|dir| fstatat(dir, name, AtFlags::empty()));
+        let root = entry.dir.ancestors().filter_map(|dir| dir.note.stat.as_ref()).last();
+        if there.is_ok_and(|there| identity(&there) == identity(root.unwrap_or(source))) {
+            let (from, to) = (entry.label(), folder.place.label(name));
+            let cause =
+                format!("cannot copy {} to {}: that is the source", shown(&from), shown(&to));
+            return Err(Problem::new(cause).hint("choose another destination"));
+        }
+        Ok(())
+    }
+}
+
+impl Action for Copier<'_> {
+    type Made = Folder;
+    type Job = Job;
+
+    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<Folder>> {
+        self.notice(entry);
+        if self.writer.top.get() == Some(&identity(stat)) {
+            entry
+                .warn("is the destination, and was left out", "copy to a place outside the source");
+            return Ok(None);
+        }
+        if self.writer.options.merge {
+            self.require_distinct(entry, stat)?;
+        }
+        match entry.new_name() {
+            name if name.is_empty() => self.writer.top_directory(Some(stat.into())),
+            name => self.writer.directory(&entry.dir.note.made, name, stat.into()),
+        }
+        .map(Some)
+    }
+
+    fn leave(&self, level: &Level<Folder>) -> Result<()> {
+        self.writer.finish_directory(&level.made)
+    }
+
+    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()> {
+        self.notice(&entry);
+        if let (Some(stat), None) = (&stat, entry.dir.parent())
+            && self.writer.options.merge
+        {
+            self.require_distinct(&entry, stat)?;
+        }
+        if !self.is_wanted(&entry)? {
+            return Ok(());
+        }
+        if self.writer.meter.hooks.reuses()
+            && self.reuse(&entry, &stat.map_or_else(|| entry.stat(), Ok)?)
+        {
+            return Ok(());
+        }
+        self.copy_file(entry, Attempt::default())
+    }
+
+    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()> {
+        if !self.writer.options.confined
+            && let Err(problem) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
+            && leads_nowhere(&problem)
+        {
+            let fault = if problem.is(Errno::ELOOP) { "forms a loop" } else { "does not exist" };
+            let what = format!("is a link to {}, which {fault}", shown(target));
+            entry.warn(&what, "it was copied as it is; repair it if it is needed");
+        }
+        let (folder, name) = self.target(entry);
+        // A link to the very file that it would replace must not destroy that file.
+        if self.writer.options.merge
+            && let Ok(there) =
+                folder.place.with(|dir| fstatat(dir, name, AtFlags::AT_SYMLINK_NOFOLLOW))
+            && let Ok(led_to) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
+            && identity(&led_to) == identity(&there)
+        {
+            return Ok(());
+        }
+        if !self.is_wanted(entry)? {
+            return Ok(());
+        }
+        let stat = entry.stat()?;
+        self.writer.link(folder, name, target, (&stat).into(), self.origin(entry, &stat))
+    }
+
+    fn job(&self, entry: Entry<Self>, job: Job) -> Result<()> {
+        match job {
+            Job::Copy(attempt) => self.copy_file(entry, attempt),
+            Job::Range(transfer) => self.copy_range(entry, transfer),
+            Job::Link(first, stat) => self.link_to(entry, &first, &stat),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Walks, copies, unpacks and deletes trees of files. Nothing here knows of Slurm.
+
+pub mod copy;
+pub mod remove;
+pub mod walk;

@@ -1,0 +1,135 @@
+//! Telling from metadata alone whether a source is still what was copied.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use nix::fcntl::AtFlags;
+use nix::sys::stat::FileStat;
+use nix::unistd::{AccessFlags, Gid, faccessat};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use sstage_base::message::{Context, Result};
+use sstage_base::stored::{self, Bytes};
+use sstage_files::copy::Seen;
+use sstage_files::walk::{lock, retry};
+use sstage_site::request::Item;
+use sstage_sys::{Owner, Unprivileged};
+
+/// Names an entry: who keeps it, what its source is, and how that is copied.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Key(pub(super) String);
+
+impl Key {
+    pub fn new(
+        keeper: &Owner,
+        groups: Option<&[Gid]>,
+        is_shared: bool,
+        real: &Path,
+        item: &Item,
+    ) -> Self {
+        let groups: Option<Vec<u32>> =
+            groups.map(|groups| groups.iter().map(|gid| gid.as_raw()).collect());
+        let facts = (
+            keeper.uid.as_raw(),
+            groups,
+            is_shared,
+            Bytes::from(real),
+            item.glob,
+            item.extract,
+            &item.exclude,
+        );
+        Self(Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts))).into())
+    }
+}
+
+/// Of one entry, or summed over a tree, so that the order of the walk does not matter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Fingerprint(pub(super) u128);
+
+impl Fingerprint {
+    /// The change time is in it because, unlike size and modification time, nobody can set it back.
+    pub fn of_entry(path: &Path, stat: &FileStat) -> Self {
+        let mut digest = Sha256::new();
+        let FileStat { st_size, st_mtime, st_mtime_nsec, st_ctime, st_ctime_nsec, .. } = *stat;
+        for number in [
+            stat.st_ino as i64,
+            stat.st_mode.into(),
+            st_size,
+            st_mtime,
+            st_mtime_nsec,
+            st_ctime,
+            st_ctime_nsec,
+        ] {
+            digest.update(number.to_le_bytes());
+        }
+        Self::of_digest(digest.chain_update(path.as_os_str().as_bytes()))
+    }
+
+    fn of_digest(digest: Sha256) -> Self {
+        Self(digest.finalize()[..16].iter().fold(0, |sum, &byte| sum << 8 | u128::from(byte)))
+    }
+}
+
+impl From<Fingerprint> for String {
+    fn from(fingerprint: Fingerprint) -> Self {
+        format!("{:032x}", fingerprint.0)
+    }
+}
+
+impl TryFrom<String> for Fingerprint {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(hex: String) -> Result<Self, Self::Error> {
+        u128::from_str_radix(&hex, 16).map(Self)
+    }
+}
+
+/// Gathers what the cache must know from a walk of the source.
+#[derive(Default)]
+pub struct Inspection(Mutex<Findings>);
+
+#[derive(Default)]
+struct Findings {
+    sum: u128,
+    has_private: bool,
+    /// When the clock of the source will have moved on from its latest change.
+    settled: Duration,
+}
+
+impl Inspection {
+    pub fn see(&self, seen: &Seen, source: &Path, _: Unprivileged) -> Result<()> {
+        let mode = seen.stat.st_mode;
+        if mode & libc::S_IFMT == libc::S_IFREG {
+            retry(|| faccessat(seen.dir, seen.name, AccessFlags::R_OK, AtFlags::empty()))
+                .on("read", source.join(seen.path).components().as_path())
+                .map_err(|problem| {
+                    problem.hint("ask its owner for access, or leave it out with --stage-exclude")
+                })?;
+        }
+        let for_all = if mode & libc::S_IFMT == libc::S_IFDIR { 0o555 } else { 0o444 };
+        // Lustre and some others keep whole seconds only.
+        let tick = Duration::from_millis(if seen.stat.st_ctime_nsec == 0 { 1100 } else { 20 });
+        let changed =
+            Duration::new(seen.stat.st_ctime.max(0) as u64, seen.stat.st_ctime_nsec as u32);
+        let fingerprint = Fingerprint::of_entry(seen.path, seen.stat);
+
+        let mut findings = lock(&self.0);
+        findings.sum = findings.sum.wrapping_add(fingerprint.0);
+        findings.has_private |= mode & for_all != for_all;
+        findings.settled = findings.settled.max(changed + tick);
+        Ok(())
+    }
+
+    /// The tree's fingerprint, and whether everyone may read it. It returns only once a further
+    /// change would get a new change time, so none can hide behind this fingerprint.
+    pub fn finish(&self) -> (Fingerprint, bool) {
+        let findings = lock(&self.0);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        std::thread::sleep(findings.settled.saturating_sub(now).min(Duration::from_millis(1100)));
+        (Fingerprint(findings.sum), !findings.has_private)
+    }
+}

@@ -1,0 +1,216 @@
+//! The node's cache: whole copies that jobs share, read-only.
+//!
+//! An *entry* is one source for one keeper. It holds numbered *versions*, which never change once
+//! they are whole. A job's use of a version is a file in the job's state, so it ends with the job.
+
+mod fingerprint;
+mod reuse;
+mod version;
+mod view;
+
+use std::collections::HashSet;
+use std::os::fd::AsFd;
+
+use crate::Scratch;
+pub use fingerprint::{Fingerprint, Inspection, Key};
+pub use reuse::Reuse;
+use sstage_base::message::{Context, Result, bytes, shown};
+use sstage_state::{Dir, Job, Lock, Node, absent_is_none, boot_id};
+use sstage_sys::Owner;
+pub use version::{About, Contents, TREE, Version, VersionId};
+pub use view::{View, hide, make_mount_points, show, try_mounting};
+
+const TURN: &str = "turn";
+const USES: &str = "uses-";
+/// An update looks for unchanged files in this many earlier versions.
+const MAX_REUSED_VERSIONS: usize = 8;
+
+pub struct Cache<'a> {
+    node: &'a Node,
+    scratch: &'a Scratch,
+    dir: Dir,
+    boot: String,
+}
+
+impl<'a> Cache<'a> {
+    pub fn open(node: &'a Node, scratch: &'a Scratch) -> Result<Self> {
+        Ok(Self { node, scratch, dir: scratch.cache()?, boot: boot_id()? })
+    }
+
+    /// The versions that the caller may see: for root, all.
+    pub fn versions(&self) -> Result<Vec<Version>> {
+        let each = self.dir.names()?.into_iter().map(|key| self.versions_of(&Key(key)));
+        Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
+    /// Oldest first.
+    fn versions_of(&self, key: &Key) -> Result<Vec<Version>> {
+        let Some(entry) = absent_is_none(self.dir.child(&key.0))? else { return Ok(Vec::new()) };
+        let open = |number| Version::open(&self.dir, VersionId { key: key.clone(), number }).ok();
+        Ok(entry.numbers()?.into_iter().filter_map(open).collect())
+    }
+
+    /// A whole version with this fingerprint, which stays until `job` ends.
+    pub fn take(
+        &self,
+        key: &Key,
+        fingerprint: Fingerprint,
+        job: &Job,
+    ) -> Result<Option<(Version, Contents)>> {
+        let _lock = self.node.lock()?;
+        for version in self.versions_of(key)?.into_iter().rev() {
+            if let Some(contents) = version
+                .contents(&self.boot)
+                .filter(|contents| contents.fingerprint == fingerprint)
+                .cloned()
+            {
+                job.dir.mark(&format!("{USES}{}", version.id))?;
+                version.touch();
+                return Ok(Some((version, contents)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The right to make the entry's next version, unless another job has it.
+    pub fn try_turn(&self, key: &Key) -> Result<Option<Lock>> {
+        let _lock = self.node.lock()?;
+        self.dir.ensure(&key.0, 0o755)?.try_lock(TURN)
+    }
+
+    /// The versions, whole or not, whose files can be trusted. For the holder of the turn.
+    pub fn reusable(&self, key: &Key) -> Result<Vec<Version>> {
+        let trusted = self
+            .versions_of(key)?
+            .into_iter()
+            .rev()
+            .filter(|version| version.is_intact(&self.boot));
+        Ok(trusted.take(MAX_REUSED_VERSIONS).collect())
+    }
+
+    pub fn begin(&self, key: &Key, about: About, keeper: &Owner) -> Result<Version> {
+        Version::create(&self.dir, key, about, keeper)
+    }
+
+    pub fn finish(&self, version: &mut Version, contents: Contents, job: &Job) -> Result<()> {
+        let _lock = self.node.lock()?;
+        job.dir.mark(&format!("{USES}{}", version.id))?;
+        version.update(|about| about.contents = Some(contents))
+    }
+
+    /// The jobs that use each version.
+    pub fn uses(&self) -> Result<Vec<(String, u32)>> {
+        let mut uses = Vec::new();
+        for job in self.node.jobs()? {
+            let names = absent_is_none(job.dir.names())?.unwrap_or_default();
+            uses.extend(
+                names.iter().filter_map(|name| Some((name.strip_prefix(USES)?.to_owned(), job.id))),
+            );
+        }
+        Ok(uses)
+    }
+
+    /// The versions that no job uses or builds on: the useless first, then the least recently used.
+    pub fn idle(&self, _: &Lock) -> Result<Vec<Version>> {
+        let mut idle = self.unused(self.versions()?)?;
+        idle.retain(|version| {
+            self.dir.child(&version.id.key.0).is_ok_and(|entry| !entry.is_locked(TURN))
+        });
+        idle.sort_by_cached_key(|version| {
+            (version.contents(&self.boot).is_some(), version.last_used())
+        });
+        Ok(idle)
+    }
+
+    fn unused(&self, mut versions: Vec<Version>) -> Result<Vec<Version>> {
+        let used: HashSet<String> = self.uses()?.into_iter().map(|(version, _)| version).collect();
+        versions.retain(|version| !used.contains(&version.id.to_string()));
+        Ok(versions)
+    }
+
+    pub fn evict(&self, version: &Version, why: &str, _: &Lock) -> Result<()> {
+        let entry = self.dir.child(&version.id.key.0)?;
+        self.scratch.discard(&entry, version.id.number.to_string())?;
+        log::info!(
+            "evicted {} ({}) from the cache: {why}",
+            shown(version.source()),
+            bytes(version.room().bytes)
+        );
+        if entry.numbers()?.is_empty() && !entry.is_locked(TURN) {
+            self.scratch.discard(&self.dir, &version.id.key.0)?;
+        }
+        Ok(())
+    }
+
+    /// Evicts the entry's unused versions but `spared`. For the holder of the turn.
+    pub fn drop_unused(&self, key: &Key, spared: Option<&VersionId>) -> Result<()> {
+        self.drop_where(key, "its source has changed", |version| Some(&version.id) != spared)
+    }
+
+    pub fn drop_unfinished(&self, key: &Key) -> Result<()> {
+        self.drop_where(key, "its copy failed", |version| version.contents(&self.boot).is_none())
+    }
+
+    fn drop_where(&self, key: &Key, why: &str, goes: impl Fn(&Version) -> bool) -> Result<()> {
+        let lock = self.node.lock()?;
+        let unused = self.unused(self.versions_of(key)?)?;
+        unused
+            .iter()
+            .filter(|version| goes(version))
+            .try_for_each(|version| self.evict(version, why, &lock))
+    }
+
+    /// The idle versions that should go, each with the reason.
+    pub fn surplus(&self, lock: &Lock) -> Result<Vec<(Version, &'static str)>> {
+        let all = self.versions()?;
+        let limit = self.node.config.cache.max_size.of(self.scratch.capacity()?);
+        let mut size: u64 = all.iter().map(|version| version.room().bytes).sum();
+        let is_replaced = |old: &Version| {
+            all.iter().any(|new| {
+                new.id.key == old.id.key
+                    && new.id.number > old.id.number
+                    && new.contents(&self.boot).is_some()
+            })
+        };
+        let (useless, useful): (Vec<_>, Vec<_>) = self
+            .idle(lock)?
+            .into_iter()
+            .partition(|version| !version.is_intact(&self.boot) || is_replaced(version));
+        let mut surplus = Vec::new();
+        for (version, is_useless) in
+            useless.into_iter().map(|v| (v, true)).chain(useful.into_iter().map(|v| (v, false)))
+        {
+            if is_useless || size > limit {
+                size = size.saturating_sub(version.room().bytes);
+                surplus.push((
+                    version,
+                    if is_useless {
+                        "it can no longer be served"
+                    } else {
+                        "the cache is above max_size"
+                    },
+                ));
+            }
+        }
+        Ok(surplus)
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        let lock = self.node.lock()?;
+        self.surplus(&lock)?.iter().try_for_each(|(version, why)| self.evict(version, why, &lock))
+    }
+
+    /// Lets new versions be served after a reboot too. It cannot be killed, so it must never run
+    /// among a step's processes, where that would drain the node.
+    pub fn flush(&self) -> Result<()> {
+        let mut fresh = self.versions()?;
+        fresh.retain(|version| version.contents(&self.boot).is_some() && !version.is_flushed());
+        if !fresh.is_empty() {
+            nix::unistd::syncfs(self.dir.as_fd()).on("flush", &self.dir.path)?;
+        }
+        for version in &mut fresh {
+            absent_is_none(version.update(|about| about.flushed = true))?;
+        }
+        Ok(())
+    }
+}

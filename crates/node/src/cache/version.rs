@@ -1,0 +1,164 @@
+//! One version on disk: `KEY/NUMBER/about.json`, and the copy in `KEY/NUMBER/sealed/data/tree`.
+//!
+//! `data` is the keeper's, but `sealed` is root's alone, so no path of any user's leads there.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fingerprint, Key};
+use sstage_base::amount::Amount;
+use sstage_base::amount::Room;
+use sstage_base::message::{Context, Problem, Result};
+use sstage_base::stored::{Bytes, Format};
+use sstage_state::{Dir, boot_id};
+use sstage_sys::Owner;
+
+pub const TREE: &str = "tree";
+const ABOUT: &str = "about.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VersionId {
+    pub key: Key,
+    pub number: u32,
+}
+
+impl fmt::Display for VersionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.key.0, self.number)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct About {
+    pub source: Bytes,
+    pub uid: u32,
+    pub shared: bool,
+    /// Until it is flushed, a version is trusted only in the boot that wrote it.
+    pub boot: String,
+    pub flushed: bool,
+    pub expected: Room,
+    /// `None` until the copy is whole.
+    pub contents: Option<Contents>,
+}
+
+impl Format for About {
+    const NAME: &str = "cache entry";
+    const VERSION: u32 = 1;
+}
+
+impl About {
+    pub fn unfinished(source: &Path, keeper: &Owner, shared: bool, expected: Room) -> Result<Self> {
+        let uid = keeper.uid.as_raw();
+        Ok(Self {
+            source: source.into(),
+            uid,
+            shared,
+            boot: boot_id()?,
+            flushed: false,
+            expected,
+            contents: None,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    pub fingerprint: Fingerprint,
+    pub amount: Amount,
+    pub room: Room,
+    pub warnings: Vec<Problem>,
+}
+
+/// It holds no descriptor, as a cache may have more versions than a process may have of those.
+pub struct Version {
+    pub id: VersionId,
+    /// `None` if it cannot be read. Such a version is never served.
+    pub about: Option<About>,
+    pub path: std::path::PathBuf,
+}
+
+impl Version {
+    pub(super) fn open(cache: &Dir, id: VersionId) -> Result<Self> {
+        let dir = cache.child(&id.key.0)?.child(id.number.to_string())?;
+        Ok(Self { id, about: dir.read(ABOUT).ok().flatten(), path: dir.path })
+    }
+
+    pub(super) fn create(cache: &Dir, key: &Key, about: About, keeper: &Owner) -> Result<Self> {
+        let entry = cache.child(&key.0)?;
+        let id = VersionId {
+            key: key.clone(),
+            number: entry.numbers()?.last().map_or(1, |last| last + 1),
+        };
+        let (uid, gid) = (keeper.uid.as_raw(), keeper.gid.as_raw());
+        let dir =
+            entry.make(&id.number.to_string(), 0, gid, if about.shared { 0o755 } else { 0o750 })?;
+        dir.make("sealed", 0, 0, 0o700)?.make("data", uid, gid, 0o700)?;
+        dir.write(ABOUT, &about)?;
+        Ok(Self { id, about: Some(about), path: dir.path })
+    }
+
+    pub(super) fn update(&mut self, change: impl FnOnce(&mut About)) -> Result<()> {
+        let dir = Dir::open(&self.path)?;
+        // The number may have gone to a new version since this one was opened.
+        match &mut self.about {
+            Some(about) if dir.read(ABOUT)?.as_ref() == Some(&*about) => {
+                change(about);
+                dir.write(ABOUT, about)
+            }
+            _ => Err(nix::errno::Errno::ENOENT).on("update", &self.path),
+        }
+    }
+
+    pub fn data(&self) -> Result<Dir> {
+        Dir::open(&self.path)?.child("sealed")?.child("data")
+    }
+
+    /// A handle on the copy, which is a directory or a file.
+    pub fn tree(&self) -> Result<File> {
+        let data = self.data()?;
+        let tree = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+            .open(data.entry(TREE));
+        tree.on("open", data.path.join(TREE))
+    }
+
+    pub fn is_intact(&self, boot: &str) -> bool {
+        self.about.as_ref().is_some_and(|about| about.flushed || about.boot == boot)
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        self.about.as_ref().is_some_and(|about| about.flushed)
+    }
+
+    /// `Some` if it may be served.
+    pub fn contents(&self, boot: &str) -> Option<&Contents> {
+        self.about.as_ref()?.contents.as_ref().filter(|_| self.is_intact(boot))
+    }
+
+    pub fn source(&self) -> &OsStr {
+        self.about.as_ref().map_or("an unknown source".as_ref(), |about| &about.source)
+    }
+
+    pub fn room(&self) -> Room {
+        let about = self.about.as_ref();
+        about.map_or(Room::default(), |about| {
+            about.contents.as_ref().map_or(about.expected, |contents| contents.room)
+        })
+    }
+
+    /// The time is the directory's own, so that noting a use needs no room on a full disk.
+    pub(super) fn touch(&self) {
+        let _ = File::open(&self.path).and_then(|dir| dir.set_modified(SystemTime::now()));
+    }
+
+    pub fn last_used(&self) -> SystemTime {
+        self.path.metadata().and_then(|about| about.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+}

@@ -1,0 +1,182 @@
+//! Shows a version inside a job's scratch, as read-only mounts.
+//!
+//! The job's directory is the user's, so root reaches into it by descriptors only.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MntFlags, umount2};
+use serde::{Deserialize, Serialize};
+
+use super::{TREE, Version, VersionId};
+use crate::Scratch;
+use sstage_base::message::{Context, Problem, Result};
+use sstage_base::stored::Bytes;
+use sstage_files::walk::{Missing, open_beneath};
+use sstage_site::request::ScratchPath;
+use sstage_site::volume::{MountTable, bind, make_read_only};
+use sstage_state::{Dir, Node, Record};
+use sstage_sys::{Unprivileged, path_of};
+
+/// Where a version is made read-only before it is shown, so that it is never seen writable.
+const LOBBY: &str = "lobby";
+/// Mounts for one source that lands in the top of scratch.
+const MAX_PARTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub version: VersionId,
+    pub dest: ScratchPath,
+    /// What to mount, below the tree and below `dest`. An empty name is the tree itself.
+    pub parts: Vec<Bytes>,
+}
+
+impl View {
+    fn places(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        self.parts.iter().map(|part| (Path::new(TREE).join(&part.0), self.dest.join(&part.0)))
+    }
+}
+
+/// Makes empty stand-ins for `tree` at `work/name`, or with `spread` for each entry in it, and
+/// returns the parts to mount on them. The inner error says why it cannot be shown so.
+pub fn make_mount_points(
+    tree: BorrowedFd,
+    work: &Dir,
+    name: &str,
+    spread: bool,
+    _: Unprivileged,
+) -> Result<Result<Vec<Bytes>>> {
+    // With no access at all, a stand-in that is not mounted over cannot pass for empty data.
+    let stand_in = |path: &Path, is_dir: bool| match is_dir {
+        true => fs::DirBuilder::new().mode(0o0).create(path),
+        false => File::options().write(true).create_new(true).mode(0o0).open(path).map(drop),
+    };
+    let (tree, top) = (path_of(tree), work.entry(name));
+    let make = || -> std::io::Result<Result<Vec<Bytes>>> {
+        if !spread {
+            return stand_in(&top, tree.metadata()?.is_dir()).map(|()| Ok(vec![Bytes::default()]));
+        }
+        let entries =
+            fs::read_dir(&tree)?.take(MAX_PARTS + 1).collect::<std::io::Result<Vec<_>>>()?;
+        if entries.len() > MAX_PARTS {
+            return Ok(Err(Problem::new(format!(
+                "more than {MAX_PARTS} of its entries land in the top of scratch"
+            ))
+            .hint("give it a DEST, as in SRC:DEST")));
+        }
+        fs::create_dir(&top)?;
+        let mut parts = Vec::new();
+        for entry in entries {
+            let (kind, place) = (entry.file_type()?, top.join(entry.file_name()));
+            if kind.is_symlink() {
+                symlink(entry.path().read_link()?, place)?;
+            } else {
+                stand_in(&place, kind.is_dir())?;
+                parts.push(Bytes(entry.file_name()));
+            }
+        }
+        Ok(Ok(parts))
+    };
+    make().doing("prepare a place in scratch for the cached copy")
+}
+
+pub fn try_mounting(node: &Node, scratch: &Scratch) -> Result<()> {
+    let _lock = node.state.lock(LOBBY)?;
+    in_lobby(scratch, &scratch.cache()?, |_| Ok(()))
+}
+
+/// Mounts those of `views` that the caller's mount namespace does not show yet.
+pub fn show(node: &Node, record: &Record, views: &[View]) -> Result<()> {
+    if views.is_empty() {
+        return Ok(());
+    }
+    // Opened anew, since a descriptor stays in the namespace in which it was opened.
+    let scratch = Scratch::open(&record.scratch_root, &node.config)?;
+    let Some(job_dir) = scratch.job_dir(record) else { return Ok(()) };
+    let _lock = node.state.lock(LOBBY)?;
+    for view in views {
+        let data = Version::open(&scratch.cache()?, view.version.clone())?.data()?;
+        let unmounted: Vec<(PathBuf, File)> = view
+            .places()
+            .filter_map(|(part, place)| {
+                Some((part, handle(&job_dir, &place).ok().filter(is_stand_in)?))
+            })
+            .collect();
+        if !unmounted.is_empty() {
+            in_lobby(&scratch, &data, |read_only| {
+                unmounted.iter().try_for_each(|(part, place)| {
+                    let source = handle(read_only, part).on("open", data.path.join(part))?;
+                    bind(&path_of(&source), &path_of(place), false)
+                        .on("mount the cached copy at", &*view.dest)
+                })
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Unmounts all that the cache shows in `job_dir`, wherever it was moved, and removes the stand-ins.
+pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
+    let top = fs::read_link(path_of(job_dir)).on("locate", &job_dir.path)?;
+    let mounts = MountTable::read()?;
+    let is_cached = |root: &Path| {
+        root.iter().any(|name| name == ".sstage") && root.iter().any(|name| name == "sealed")
+    };
+    let shown = mounts
+        .iter()
+        .filter(|mount| is_cached(&mount.root))
+        .filter_map(|mount| mount.point.strip_prefix(&top).ok());
+    let recorded = views.iter().flat_map(|view| view.places().map(|(_, place)| place));
+    for place in shown.map(Path::to_owned).chain(recorded) {
+        if let Ok(mounted) = handle(job_dir, &place) {
+            let _ = umount2(&path_of(&mounted), MntFlags::MNT_DETACH);
+        }
+        if let Ok((parent, name)) = parent_of(job_dir, &place)
+            && handle(job_dir, &place).is_ok_and(|found| is_stand_in(&found))
+        {
+            let entry = path_of(&parent).join(name);
+            let _ = fs::remove_dir(&entry).or_else(|_| fs::remove_file(&entry));
+        }
+    }
+    Ok(())
+}
+
+/// Runs `work` on a read-only mount of `dir`. The caller holds the lobby's lock.
+fn in_lobby(scratch: &Scratch, dir: &Dir, work: impl FnOnce(&Dir) -> Result<()>) -> Result<()> {
+    let parent = scratch.work()?;
+    let lobby = parent.entry(LOBBY);
+    let clear =
+        || while umount2(&lobby, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {};
+    clear();
+    parent.ensure(LOBBY, 0o700)?;
+    let result = bind(&path_of(dir), &lobby, false)
+        .doing("make a bind mount")
+        .and_then(|()| make_read_only(&lobby, true).doing("make a mount read-only"))
+        .and_then(|()| work(&parent.child(LOBBY)?));
+    clear();
+    let _ = fs::remove_dir(&lobby);
+    result
+}
+
+fn parent_of<'p>(top: &Dir, path: &'p Path) -> std::io::Result<(std::os::fd::OwnedFd, &'p OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(nix::errno::Errno::EINVAL)?;
+    Ok((open_beneath(top.as_fd(), parent, Missing::Fail)?, name))
+}
+
+/// A handle on what is at `path` below `top`, reached through no link.
+fn handle(top: &Dir, path: &Path) -> std::io::Result<File> {
+    let (parent, name) = parent_of(top, path)?;
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+        .open(path_of(&parent).join(name))
+}
+
+fn is_stand_in(found: &File) -> bool {
+    found.metadata().is_ok_and(|about| {
+        about.mode() & 0o777 == 0 && (about.is_dir() || (about.is_file() && about.len() == 0))
+    })
+}

@@ -1,0 +1,148 @@
+//! Finishes the stage-out of results that were kept on this node, and frees them.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Kept;
+use super::results::judge;
+use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, mend_links, real_path, unswept};
+use sstage_base::amount::Amount;
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::stored::Bytes;
+use sstage_files::{copy, remove};
+use sstage_site::config::Config;
+use sstage_site::request::{Output, ScratchPath, TMP_DIR, names_a_directory};
+use sstage_state::Dir;
+use sstage_sys::{Owner, Unprivileged, process};
+
+#[derive(Serialize, Deserialize)]
+pub struct Fetched {
+    /// Each SRC that was copied, with its DEST.
+    pub copied: Vec<(Output, Amount)>,
+    pub warnings: Vec<Problem>,
+    /// Why the results are still kept.
+    pub failure: Option<Problem>,
+}
+
+impl Kept {
+    /// Root does it as the owner. `dest` is absolute, and stands in for the job's own.
+    pub fn fetch(&self, config: &Config, dest: Option<&Path>) -> Result<Fetched> {
+        let run = self.run()?;
+        let fetch = |as_user| self.fetch_as_owner(config, &run, dest, as_user);
+        match Unprivileged::already() {
+            Some(as_user) => fetch(as_user),
+            None => {
+                process::as_user(&Owner::look_up(self.uid, run.job.gid)?, Duration::MAX, fetch)?
+            }
+        }
+    }
+
+    fn fetch_as_owner(
+        &self,
+        config: &Config,
+        run: &Run,
+        dest: Option<&Path>,
+        as_user: Unprivileged,
+    ) -> Result<Fetched> {
+        let dir = File::open(&self.path).on("open", &self.path)?;
+        if dir.try_lock().is_err() {
+            return Err(Problem::new(format!("{} is being fetched already", shown(&self.path)))
+                .hint("wait for that to finish"));
+        }
+        let former = config.scratch.root.join(run.job.id.to_string());
+        mend_links(run, &former, &self.path, as_user)?;
+        let outputs = &match dest {
+            Some(dest) => self.redirected(run, dest)?,
+            None if self.note.outputs.is_empty() => {
+                return Err(self.with_hint(
+                    Problem::new("it is not known where the job's results should go"),
+                    true,
+                ));
+            }
+            None => self.note.outputs.clone(),
+        };
+        let copy =
+            CopyOut { config, run, outputs, scratch: Some(&self.path), caller: Caller::Fetch };
+        let Report { outcomes, mut warnings } = copy.run(as_user);
+        let copied = outputs.iter().zip(&outcomes).filter_map(|(output, outcome)| match outcome {
+            Outcome::Copied(amount) => Some((output.clone(), *amount)),
+            _ => None,
+        });
+        let copied = copied.collect();
+        let failure = judge(run, outputs.iter().zip(outcomes))
+            .map(|unfinished| self.with_hint(unfinished.reason, unfinished.lacks_source));
+        // A job may have a /tmp of its own, which ends with it.
+        let swept = unswept::swept_dirs(config);
+        let is_temporary =
+            |output: &&Output| swept.iter().any(|dir| real_path(&output.dest).starts_with(dir));
+        match (&failure, outputs.iter().find(is_temporary)) {
+            (Some(_), _) => {}
+            (None, Some(Output { dest, .. })) => {
+                let cause = format!(
+                    "{} is temporary, so the results also stay in {}",
+                    shown(dest),
+                    shown(&self.path)
+                );
+                warnings
+                    .push(Problem::new(cause).hint("fetch them to shared storage to free them"));
+            }
+            (None, None) => {
+                run.log().withdraw(as_user);
+                warnings.extend(self.empty(as_user).err());
+            }
+        }
+        Ok(Fetched { copied, warnings, failure })
+    }
+
+    /// One entry goes to `dest` as it would have to its own. Several keep their paths below it.
+    /// If a SRC is missing, nobody knows which files are the results, so all of them go.
+    fn redirected(&self, run: &Run, dest: &Path) -> Result<Vec<Output>> {
+        let (outputs, node) = (&self.note.outputs, &run.job.node);
+        let has_slash = names_a_directory(dest.as_os_str());
+        let dest = dest.components().as_path();
+        let has_source = |output| crate::stage_out::has_source(output, &self.path);
+        if outputs.is_empty() || !outputs.iter().all(has_source) {
+            let per_node = run.job.several_nodes;
+            let dest = if per_node { dest.join(&node.0) } else { dest.into() };
+            let whole = Output::new(ScratchPath::new("".as_ref())?, dest.clone());
+            let tmp = Output::new(ScratchPath::new(TMP_DIR.as_ref())?, dest.join(TMP_DIR));
+            let tmp_counts = (outputs.is_empty() || outputs.iter().any(Output::reaches_tmp))
+                && self.path.join(TMP_DIR).read_dir().is_ok_and(|mut names| names.next().is_some());
+            let mut all = vec![Output { per_node, ..whole }];
+            all.extend(tmp_counts.then_some(tmp));
+            return Ok(all);
+        }
+        let redirect = |output: &Output| {
+            let output = output.redirected(dest, has_slash || output.inside, node);
+            if outputs.len() == 1 {
+                return output;
+            }
+            let top = copy::glob_top(&self.path.join(&*output.source));
+            let below = output.dest.iter().chain(top.strip_prefix(&self.path).unwrap_or(&top));
+            let dest: PathBuf = below.collect();
+            let common =
+                if output.is_merged() { Some(Bytes::from(&dest)) } else { output.common.clone() };
+            Output { dest, common, inside: false, per_node: false, ..output }
+        };
+        Ok(outputs.iter().map(redirect).collect())
+    }
+
+    /// Only root can remove the directory itself, which the mark lets the collector do.
+    fn empty(&self, _: Unprivileged) -> Result<()> {
+        let (dir, mark) = (Dir::open(&self.path)?, self.fetched_mark());
+        let is_marked = dir.mark(&mark).is_ok();
+        for entry in std::fs::read_dir(&self.path).on("list", &self.path)? {
+            let name = entry.on("list", &self.path)?.file_name();
+            if name != *mark {
+                // The collector removes what a container left under another uid.
+                let _ = remove::tree(dir.as_fd(), &name);
+            }
+        }
+        // A full disk has room for it now.
+        if is_marked || self.is_fetched() { Ok(()) } else { dir.mark(&mark) }
+    }
+}

@@ -1,0 +1,41 @@
+//! Frees staged data beside kept results. It is safe at its source, and may fill the disk.
+
+use std::os::fd::AsFd;
+
+use crate::Scratch;
+use crate::stage_out::Staged;
+use sstage_base::message::Result;
+use sstage_files::remove::{self, Facts, Kind};
+use sstage_files::walk::{Missing, open_beneath};
+use sstage_state::{Dir, Record};
+
+/// Returns at once.
+pub fn free_later(
+    scratch: &Scratch,
+    job_dir: &Dir,
+    record: &Record,
+    staged: &[Staged],
+) -> Result<()> {
+    let is_result = |input: &Staged| {
+        record.rebuilt || record.outputs.iter().any(|output| output.may_overlap(&input.place))
+    };
+    let inputs: Vec<&Staged> =
+        staged.iter().filter(|input| !input.shares_place && !is_result(input)).collect();
+    if inputs.is_empty() {
+        return Ok(());
+    }
+    scratch.delete_later(job_dir, || inputs.iter().try_for_each(|input| free(input, job_dir)))
+}
+
+/// Jobs write into what they staged, so only what the copy made and nobody changed goes.
+fn free(input: &Staged, job_dir: &Dir) -> Result<()> {
+    let Some((parent, name)) = input.place.parent().zip(input.place.file_name()) else {
+        return Ok(());
+    };
+    let Ok(parent) = open_beneath(job_dir.as_fd(), parent, Missing::Fail) else { return Ok(()) };
+    let may_go = |entry: &Facts| {
+        entry.kind == Kind::Directory
+            || input.is_unchanged(&input.place, entry.changed, entry.modified)
+    };
+    remove::tree_where(parent.as_fd(), name, &|_, entry| may_go(entry)).map(drop)
+}

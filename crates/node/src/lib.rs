@@ -1,0 +1,12 @@
+//! A job's data on a worker node: its scratch, staging in, the cache, staging out and clean-up.
+
+pub mod cache;
+pub mod clean;
+pub mod hook;
+mod scratch;
+pub mod stage;
+pub mod stage_out;
+mod usage;
+
+pub use scratch::Scratch;
+pub use usage::disk_usage;

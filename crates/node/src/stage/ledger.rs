@@ -1,0 +1,158 @@
+//! What the copies that run on a node have been promised: room on the disk, and shares of volumes.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::CopyDir;
+use crate::cache::Key;
+use sstage_base::amount::Room;
+use sstage_base::message::Result;
+use sstage_base::stored::{Bytes, Format};
+use sstage_state::{Lock, Node};
+
+const LEDGER: &str = "ledger.json";
+/// Copies that start this close together rank by job id, as their prologs run in no set order.
+const SAME_MOMENT_MS: u64 = 2000;
+const FROZEN_AFTER_MS: u64 = 60_000;
+
+fn now_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub began_ms: u64,
+    pub job: u32,
+    pub copy: u32,
+    pub ticked_ms: u64,
+    /// The cache entry that it makes a version of.
+    pub fills: Option<Key>,
+    /// It has yet to say how much room it needs.
+    pub sizing: bool,
+    /// It waits for later copies to give way.
+    pub starved: bool,
+    pub promised: Room,
+    pub written: Room,
+    /// The volume that it reads now, and its shares of that volume's limits.
+    pub volume: Option<Bytes>,
+    pub requests: u64,
+    pub bandwidth: u64,
+    /// Its worker says nothing, as when the user has sent it SIGSTOP.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
+}
+
+impl Claim {
+    pub fn precedes(&self, other: &Self) -> bool {
+        (self.began_ms, self.job, self.copy) < (other.began_ms, other.job, other.copy)
+    }
+
+    /// A supervisor that a task started stops when its job is suspended. Nobody waits for it then.
+    pub fn is_frozen(&self) -> bool {
+        self.stopped || now_ms() > self.ticked_ms.saturating_add(FROZEN_AFTER_MS)
+    }
+
+    /// Promised, but still counted as free by the disk.
+    pub fn outstanding(&self) -> Room {
+        self.promised - self.written
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Claims {
+    claims: Vec<Claim>,
+}
+
+impl Format for Claims {
+    const NAME: &str = "ledger";
+    const VERSION: u32 = 1;
+}
+
+/// The other live copies' claims, under the node's lock.
+pub struct Ledger<'a> {
+    node: &'a Node,
+    pub others: Vec<Claim>,
+    lock: Lock,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn open(node: &'a Node, mine: &Claim) -> Result<Self> {
+        let lock = node.lock()?;
+        // Every copy posts its claim again and again, so a damaged ledger mends itself.
+        let Claims { claims: mut others } =
+            node.state.read(LEDGER).ok().flatten().unwrap_or_default();
+        others.retain(|claim| {
+            let copy = node
+                .job(claim.job)
+                .ok()
+                .flatten()
+                .and_then(|job| CopyDir::open(&job, claim.copy).ok());
+            (claim.job, claim.copy) != (mine.job, mine.copy)
+                && copy.is_some_and(|copy| copy.is_alive())
+        });
+        Ok(Self { node, others, lock })
+    }
+
+    pub fn lock(&self) -> &Lock {
+        &self.lock
+    }
+
+    /// Gives a new copy its place in the order.
+    pub fn join(node: &Node, job: u32, copy: u32) -> Result<Claim> {
+        let now = now_ms();
+        let mut mine = Claim { job, copy, sizing: true, ..Claim::default() };
+        let ledger = Ledger::open(node, &mine)?;
+        let latest = ledger.others.iter().map(|claim| claim.began_ms).max();
+        mine.began_ms = latest.filter(|&latest| now < latest + SAME_MOMENT_MS).unwrap_or(now);
+        ledger.post(Some(&mine)).map(|()| mine)
+    }
+
+    pub fn post(self, mine: Option<&Claim>) -> Result<()> {
+        let mine = mine.map(|mine| Claim { ticked_ms: now_ms(), ..mine.clone() });
+        let claims = self.others.into_iter().chain(mine).collect();
+        self.node.state.write(LEDGER, &Claims { claims })
+    }
+}
+
+/// An equal share of `limit`, as far as the others, who hold `held`, have let go of it.
+pub fn fair_share(limit: u64, held: impl Iterator<Item = u64>) -> u64 {
+    let (sharers, taken) =
+        held.fold((1, 0u64), |(count, sum), one| (count + 1, sum.saturating_add(one)));
+    (limit / sharers).max(1).min(limit.saturating_sub(taken))
+}
+
+/// Whether `mine` must stop so that an earlier copy can have its room. The latest goes first.
+pub fn must_give_way_to<'c>(mine: &Claim, others: &'c [Claim]) -> Option<&'c Claim> {
+    let holds_room = |claim: &Claim| claim.promised != Room::default();
+    let is_latest =
+        holds_room(mine) && !others.iter().any(|other| mine.precedes(other) && holds_room(other));
+    others.iter().find(|other| is_latest && other.starved && other.precedes(mine))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_never_add_up_to_more_than_the_limit() {
+        assert_eq!(fair_share(128, [].into_iter()), 128);
+        assert_eq!(fair_share(128, [128].into_iter()), 0);
+        assert_eq!(fair_share(128, [0].into_iter()), 64);
+        assert_eq!(fair_share(2, [1, 0].into_iter()), 1);
+        assert_eq!(fair_share(2, [1, 1].into_iter()), 0);
+    }
+
+    #[test]
+    fn only_the_latest_copy_gives_way_and_only_to_an_earlier_one() {
+        let claim = |job, starved| Claim {
+            job,
+            starved,
+            promised: Room { bytes: 1, inodes: 1 },
+            ..Claim::default()
+        };
+        let others = [claim(2, true), claim(4, false)];
+        let gives_way = |job| must_give_way_to(&claim(job, false), &others).map(|to| to.job);
+        assert_eq!([1, 3, 5].map(gives_way), [None, None, Some(2)]);
+    }
+}

@@ -1,0 +1,180 @@
+//! How a copy stands: what its supervisor writes, and what tasks and `sstage status` read.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::View;
+use sstage_base::amount::Amount;
+use sstage_base::amount::Room;
+use sstage_base::message::{Problem, Result, bytes, counted};
+use sstage_base::stored::Format;
+use sstage_site::request::Item;
+use sstage_state::{Dir, Job, Lock};
+
+const STATUS: &str = "status.json";
+const ALIVE: &str = "alive";
+const LISTENER: &str = "first-listener";
+
+pub type Period = std::ops::Range<SystemTime>;
+
+/// One copy's directory, inside its job's.
+pub struct CopyDir {
+    pub number: u32,
+    pub(super) dir: Dir,
+}
+
+impl CopyDir {
+    pub fn all(job: &Job) -> Result<Vec<Self>> {
+        job.dir.numbers()?.into_iter().map(|number| Self::open(job, number)).collect()
+    }
+
+    pub(super) fn open(job: &Job, number: u32) -> Result<Self> {
+        Ok(Self { number, dir: job.dir.child(number.to_string())? })
+    }
+
+    pub(super) fn add(job: &Job) -> Result<Self> {
+        let number = job.dir.numbers()?.last().map_or(0, |last| last + 1);
+        Ok(Self { number, dir: job.dir.ensure(&number.to_string(), 0o755)? })
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        self.dir.read(STATUS)?.ok_or_else(|| Problem::new("the copy's status is missing"))
+    }
+
+    pub(super) fn save(&self, status: &Status) -> Result<()> {
+        self.dir.write(STATUS, status)
+    }
+
+    pub(super) fn lock(&self) -> Result<Lock> {
+        self.dir.lock(ALIVE)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.dir.is_locked(ALIVE)
+    }
+
+    /// From its start to its last status, by the clock that stamps files.
+    pub fn period(&self) -> Option<Period> {
+        let written = |name| self.dir.about_entry(name)?.modified().ok();
+        Some(written(ALIVE)?..written(STATUS)?)
+    }
+
+    /// The first step that learned how the copy ended.
+    pub(super) fn first_listener(&self) -> Option<u32> {
+        self.dir.text(LISTENER)?.parse().ok()
+    }
+
+    /// Notes that `step` has learned how the copy ended, and says whether it is the first.
+    pub fn is_news_to(&self, job: &Job, step: u32) -> Result<bool> {
+        if self.first_listener().is_none() {
+            let _lock = job.lock()?;
+            if self.first_listener().is_none() {
+                self.dir.replace(LISTENER, &step.to_string())?;
+            }
+        }
+        Ok(self.first_listener() == Some(step))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub items: Vec<Item>,
+    /// How often a supervisor has been started.
+    pub attempts: u32,
+    #[serde(flatten)]
+    pub state: State,
+}
+
+impl Format for Status {
+    const NAME: &str = "copy's status";
+    const VERSION: u32 = 1;
+}
+
+impl Status {
+    pub(super) fn new(items: Vec<Item>) -> Self {
+        Self { items, attempts: 1, state: State::Sizing { found: 0 } }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "lowercase")]
+pub enum State {
+    Sizing {
+        found: u64,
+    },
+    Waiting {
+        reason: String,
+    },
+    Copying {
+        done: Amount,
+        total: Amount,
+    },
+    /// Moving the whole copy into the job's directory.
+    Publishing,
+    Ready {
+        summary: Summary,
+    },
+    Failed {
+        problem: Problem,
+    },
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sizing { found } => {
+                write!(f, "sizing the sources: {} so far", counted(*found, "file"))
+            }
+            Self::Waiting { reason } => write!(f, "waiting for {reason}"),
+            Self::Copying { done, total }
+                if done.files > total.files || done.bytes > total.bytes =>
+            {
+                write!(f, "staging: {done} so far")
+            }
+            Self::Copying { done, total } => write!(f, "staging: {done} of {total}"),
+            Self::Publishing => f.write_str("moving the copy into place"),
+            Self::Ready { summary } => summary.fmt(f),
+            Self::Failed { problem } => write!(f, "failed: {problem}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub staged: Amount,
+    /// The part that the cache already had.
+    pub reused_bytes: u64,
+    pub room: Room,
+    pub seconds: f64,
+    pub warnings: Vec<Problem>,
+    /// The cached trees that must be mounted for a task to see them.
+    pub views: Vec<View>,
+    /// The entries with the places that they got, if looking at the sources changed any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settled: Vec<Item>,
+}
+
+impl Summary {
+    pub fn absorb(&mut self, other: Self) {
+        self.staged = self.staged + other.staged;
+        self.reused_bytes += other.reused_bytes;
+        self.room = self.room + other.room;
+        self.seconds = self.seconds.max(other.seconds);
+        self.warnings.extend(other.warnings);
+        self.views.extend(other.views);
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rate = bytes((self.staged.bytes as f64 / self.seconds.max(0.001)) as u64);
+        write!(f, "staged {} in {:.2} s ({rate}/s)", self.staged, self.seconds)?;
+        if !self.views.is_empty() {
+            let read = bytes(self.staged.bytes.saturating_sub(self.reused_bytes));
+            write!(f, ", reused {} from the cache, read {read}", bytes(self.reused_bytes))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! `--stage-out` on one node, as the job's owner. The epilog and `sstage fetch` both come here.
+//!
+//! Each `entry` is copied with a `placer`, which gives a name that several files want to one of
+//! them and moves the others to `conflicts`. Nodes cannot talk once a job is over, so they leave
+//! `claims` on names, and say whether they have a SRC, in a directory of `peers` beside DEST.
+
+mod claims;
+mod compare;
+pub mod conflicts;
+mod entry;
+mod group;
+pub mod job_log;
+mod moved_links;
+mod peers;
+mod placer;
+mod private;
+mod staged;
+#[cfg(test)]
+mod tests;
+pub mod unswept;
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::stage::CopyDir;
+use claims::ClaimsByPath;
+use entry::Entry;
+pub use entry::real_path;
+use group::Group;
+pub use moved_links::mend_links;
+use sstage_base::amount::Amount;
+use sstage_base::message::{Problem, Result};
+use sstage_base::stored::Bytes;
+use sstage_site::config::Config;
+use sstage_site::request::Output;
+use sstage_slurm::Arrival;
+use sstage_slurm::{controller, host_list};
+use sstage_state::Record;
+use sstage_sys::Unprivileged;
+pub use staged::Staged;
+
+/// One run of a job on one node: what copying its results out must know, now or days later.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub job: Arrival,
+    pub began: SystemTime,
+    pub umask: Option<u32>,
+    pub log: Option<Bytes>,
+    pub staged: Vec<Staged>,
+}
+
+impl Run {
+    pub fn of(record: &Record, copies: &[CopyDir]) -> Self {
+        let Record { job, began, umask, log, .. } = record.clone();
+        Self { job, began, umask, log, staged: Staged::all(copies, record) }
+    }
+
+    pub fn log(&self) -> job_log::JobLog<'_> {
+        job_log::JobLog::new(&self.job, self.log.as_ref())
+    }
+}
+
+/// Whether the job's directory `scratch` holds the SRC of `output`.
+pub fn has_source(output: &Output, scratch: &Path) -> bool {
+    Entry::find(output, Some(scratch)).has_source()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    /// It waits up to this long to learn whether another node has a SRC that this one lacks.
+    Epilog(Duration),
+    /// The job never came to this node, which only lets the others know that it has nothing.
+    EpilogWithoutProlog,
+    Fetch,
+}
+
+pub struct CopyOut<'a> {
+    pub config: &'a Config,
+    pub run: &'a Run,
+    pub outputs: &'a [Output],
+    /// The job's directory, if it has one here.
+    pub scratch: Option<&'a Path>,
+    pub caller: Caller,
+}
+
+/// What became of one entry.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Copied(Amount),
+    Failed(Problem),
+    /// This node has no such SRC, and another has.
+    Elsewhere,
+    /// No node has.
+    Nowhere,
+    /// This node has no such SRC, and has not heard from all the others.
+    Unheard,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// One for each of the outputs.
+    pub outcomes: Vec<Outcome>,
+    pub warnings: Vec<Problem>,
+}
+
+impl CopyOut<'_> {
+    /// It sets the umask, so it needs a process of its own.
+    pub fn run(&self, _: Unprivileged) -> Report {
+        let umask = self.run.umask.unwrap_or(0o022) & 0o077;
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(umask));
+        let is_ending = LazyLock::new(|| self.caller != Caller::Fetch && self.is_ending_here());
+        self.copy_all(&|| *is_ending)
+    }
+
+    /// `is_ending` says whether this run may replace what reached DEST after it began.
+    fn copy_all(&self, is_ending: &(dyn Fn() -> bool + Sync)) -> Report {
+        let entries: Vec<Entry> =
+            self.outputs.iter().map(|output| Entry::find(output, self.scratch)).collect();
+        let groups = Group::all(self, &entries);
+        let group_of = |index| groups.iter().find(|group| group.members.contains(&index));
+        let (claims, mut warnings) = (ClaimsByPath::new(&groups), Vec::new());
+        let copy = |(index, entry): (usize, &Entry)| {
+            let group = group_of(index).filter(|_| entry.has_source())?;
+            let copied = entry.copy(self, group, &claims, index, is_ending, &mut warnings);
+            Some(copied.map_or_else(Outcome::Failed, Outcome::Copied))
+        };
+        let copied: Vec<Option<Outcome>> = entries.iter().enumerate().map(copy).collect();
+
+        let patience =
+            if let Caller::Epilog(patience) = self.caller { patience } else { Duration::ZERO };
+        let deadline = Instant::now() + patience;
+        let ask_peers = |index| match group_of(index).and_then(|group| group.peers.as_ref()) {
+            _ if !self.run.job.several_nodes || self.caller == Caller::Fetch => Outcome::Nowhere,
+            Some(Ok(peers)) => peers.who_has(&self.outputs[index], deadline),
+            _ => Outcome::Unheard,
+        };
+        let outcomes = copied.into_iter().enumerate();
+        let outcomes = outcomes.map(|(index, copied)| copied.unwrap_or_else(|| ask_peers(index)));
+        let outcomes = outcomes.collect();
+        groups.into_iter().for_each(Group::leave);
+        Report { outcomes, warnings }
+    }
+
+    /// False for the epilog of a node that was cut off, and has come back after Slurm gave it up.
+    /// Its variables are those of any requeue, so only the controller can tell.
+    fn is_ending_here(&self) -> bool {
+        let asked = || -> Result<bool> {
+            let job = controller::look_up(self.config, self.run.job.id, Duration::from_secs(20))?;
+            let Some(job) = job.filter(|job| job.state == "COMPLETING") else { return Ok(false) };
+            Ok(host_list::expand(&job.nodes)?.iter().any(|node| **node == *self.run.job.node))
+        };
+        asked().inspect_err(|problem| log::warn!("{problem}")).unwrap_or(false)
+    }
+}

@@ -1,0 +1,50 @@
+//! Prunes old checkpoints: `survey` reads a tree, `plan` decides, and `pass` acts.
+//! A job's end comes in through `epilog`, the timer through `policy`.
+
+mod claims;
+mod contents;
+mod layouts;
+pub mod live;
+pub mod name;
+pub mod notes;
+pub mod owners;
+mod pass;
+mod plan;
+mod pointer;
+pub mod policy;
+pub mod restore;
+mod run;
+mod survey;
+mod trash;
+mod verdict;
+
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use nix::unistd::{User, geteuid};
+
+pub use live::Question;
+pub use pass::{Order, Report};
+pub use plan::Rules;
+use sstage_base::message::shown;
+pub use survey::PIN;
+pub use verdict::{Fate, Plan, Reason};
+
+fn seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+/// This process's user. Nothing asks before the process has become the owner for good.
+pub fn user_name() -> &'static str {
+    static NAME: OnceLock<String> = OnceLock::new();
+    NAME.get_or_init(|| {
+        let user = User::from_uid(geteuid()).ok().flatten();
+        user.map_or_else(|| geteuid().to_string(), |user| user.name)
+    })
+}
+
+/// The logger adds the job.
+fn log_removal(verb: &str, path: &Path, bytes: u64, reason: &str) {
+    log::info!("{verb} owner={} bytes={bytes} path={} reason={reason}", user_name(), shown(path));
+}

@@ -1,0 +1,184 @@
+//! Which runs live jobs name.
+
+mod named;
+pub mod queue;
+mod words;
+
+use std::collections::{HashMap, hash_map};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use nix::unistd::{User, geteuid};
+
+pub use named::Named;
+use queue::Job;
+use sstage_base::message::{Problem, Result};
+use sstage_base::stored::Bytes;
+use sstage_site::config::Config;
+use sstage_site::request::{Fields, JobNames, Pattern};
+
+/// How long one look-up is trusted.
+const FRESH: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(300);
+/// Past this many tasks of one array, the index counts as unknown.
+const MAX_TASKS: usize = 1000;
+
+/// What to ask about live jobs.
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub config: Config,
+    /// The job that this command runs in, which is not "another job".
+    pub own_job: Option<u32>,
+    /// An array, and the directories that its request names for each of its tasks.
+    pub siblings: Option<(u32, Vec<Pattern>)>,
+}
+
+/// Looks live jobs up when that is first needed, and again once the answer is stale.
+pub struct LiveJobs {
+    question: Option<Question>,
+    answer: Option<(Instant, Result<Named>)>,
+}
+
+impl LiveJobs {
+    /// With no question, no job counts as live.
+    pub fn new(question: Option<Question>) -> Self {
+        Self { question, answer: None }
+    }
+
+    pub fn named(&mut self) -> Result<&Named> {
+        self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > FRESH);
+        let (_, answer) = self.answer.get_or_insert_with(|| {
+            let answer = self.question.clone().map_or(Ok(Named::default()), ask_patiently);
+            (Instant::now(), answer.map_err(|problem| problem.within("cannot look up live jobs")))
+        });
+        answer.as_ref().map_err(Problem::clone)
+    }
+}
+
+/// A job may name a path on a volume that hangs.
+fn ask_patiently(question: Question) -> Result<Named> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(question.ask()));
+    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(Problem::new("it took too long")))
+}
+
+impl Question {
+    fn ask(&self) -> Result<Named> {
+        let mut jobs = queue::live_jobs(&self.config)?;
+        jobs.retain(|job| Some(job.id) != self.own_job);
+        let mut named = Named::default();
+        if jobs.is_empty() {
+            return Ok(named);
+        }
+        let submit_lines = queue::submit_lines(&self.config)?;
+        let user = User::from_uid(geteuid()).ok().flatten();
+        let mut scripts = HashMap::new();
+        let mut links = Links::default();
+        let mut rooms = HashMap::new();
+        for job in &jobs {
+            let own = job.uid == geteuid().as_raw();
+            let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
+                hash_map::Entry::Occupied(seen) => seen.into_mut(),
+                hash_map::Entry::Vacant(new) if own && job.has_script => {
+                    new.insert((queue::script(&self.config, job.id)?, 0))
+                }
+                hash_map::Entry::Vacant(new) => new.insert((Vec::new(), 0)),
+            };
+            *tasks += 1;
+            let mut literal = self.requested_by(job, user.as_ref());
+            if *tasks <= MAX_TASKS {
+                let texts = job.texts.iter().chain(submit_lines.get(&job.id)).chain([&*script]);
+                let text = texts.map(Vec::as_slice).collect::<Vec<_>>().join(&b'\n');
+                let variables = variables(job, user.as_ref().filter(|_| own), *tasks < MAX_TASKS);
+                // All the jobs of another user share one allowance.
+                let room = rooms.entry(job.uid).or_insert(words::MAX_BYTES);
+                if own {
+                    *room = words::MAX_BYTES;
+                }
+                let paths = words::paths(&text, &job.work_dir, variables, room);
+                if own && paths.is_none() {
+                    return Err(Problem::new(format!("job {} names too many paths", job.id)));
+                }
+                for path in paths.unwrap_or_default() {
+                    let real = links.follow(&path);
+                    *room = room.saturating_sub(real.as_os_str().len());
+                    // Another user's wildcard could stop all pruning on the cluster.
+                    if own && path.as_os_str().as_bytes().contains(&b'*') {
+                        named.wildcards.insert(real, job.id);
+                    } else if own || *room > 0 {
+                        named.paths.insert(real, job.id);
+                    } else {
+                        break;
+                    }
+                }
+                // These fields are paths as they stand, blanks and all.
+                literal.extend(job.texts.iter().map(|t| job.work_dir.join(OsStr::from_bytes(t))));
+                literal.push(job.work_dir.clone());
+            }
+            named.paths.extend(literal.iter().map(|path| (links.follow(path), job.id)));
+        }
+        Ok(named)
+    }
+
+    fn requested_by(&self, job: &Job, user: Option<&User>) -> Vec<PathBuf> {
+        let Some(((array, task), (own, directories))) = job.array.zip(self.siblings.as_ref())
+        else {
+            return Vec::new();
+        };
+        let (array_job, array_task) = (Some(array), Some(task));
+        let names = Some(JobNames { name: Bytes(job.name.clone()), array_job, array_task });
+        let user = user.map(|user| user.name.clone().into()).unwrap_or_default();
+        let fields = Fields { job: job.id, user, node: "*".into(), names };
+        directories.iter().filter(|_| array == *own).map(|dir| dir.expand(&fields)).collect()
+    }
+}
+
+fn variables(job: &Job, user: Option<&User>, index_known: bool) -> words::Variables {
+    let mut variables = words::Variables::new();
+    let mut set = |names: &[&str], value: &OsStr| {
+        variables.extend(names.iter().map(|&name| (name.into(), value.as_bytes().into())));
+    };
+    set(&["PWD", "SLURM_SUBMIT_DIR"], job.work_dir.as_ref());
+    set(&["%x", "SLURM_JOB_NAME"], &job.name);
+    set(&["%A", "SLURM_ARRAY_JOB_ID"], job.array.map_or(job.id, |a| a.0).to_string().as_ref());
+    if index_known {
+        set(&["%j", "SLURM_JOB_ID", "SLURM_JOBID"], job.id.to_string().as_ref());
+    }
+    if let Some((_, task)) = job.array.filter(|_| index_known) {
+        set(&["%a", "SLURM_ARRAY_TASK_ID"], task.to_string().as_ref());
+    }
+    if let Some(user) = user {
+        set(&["%u", "USER", "LOGNAME", "SLURM_JOB_USER"], user.name.as_ref());
+        set(&["HOME"], user.dir.as_ref());
+    }
+    variables
+}
+
+/// Where each path that was looked at leads, or `None` if nothing is there.
+#[derive(Default)]
+struct Links(HashMap<PathBuf, Option<PathBuf>>);
+
+impl Links {
+    /// Follows links as far as `path` exists.
+    fn follow(&mut self, path: &Path) -> PathBuf {
+        let mut real = PathBuf::new();
+        let mut exists = path.is_absolute();
+        for part in path.components() {
+            if part == Component::ParentDir {
+                real.pop();
+                continue;
+            }
+            real.push(part);
+            if exists {
+                match self.0.entry(real.clone()).or_insert_with(|| real.canonicalize().ok()) {
+                    Some(target) => real.clone_from(target),
+                    None => exists = false,
+                }
+            }
+        }
+        real
+    }
+}

@@ -1,0 +1,157 @@
+//! What each owner remembers between prunes: where their trashes are, as links, and when each
+//! policy last ran, as the time of a file. Losing these loses no data.
+//!
+//! They are in `sstage-prune-UID`. Anyone can take that name first, and then they are in
+//! `sstage-prune-UID.RANDOM`, which is found by its owner.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, geteuid, symlinkat, unlinkat};
+use sha2::{Digest, Sha256};
+
+use super::trash::open_private;
+use sstage_base::message::{Context, Result};
+use sstage_files::walk::Missing;
+use sstage_site::config::prune::{Policy, Prune};
+
+const PREFIX: &str = "sstage-prune-";
+
+pub struct Notes {
+    dir: OwnedFd,
+    path: PathBuf,
+}
+
+fn usual_directory(config: &Prune, uid: u32) -> PathBuf {
+    config.state_dir.join(format!("{PREFIX}{uid}"))
+}
+
+/// The user whom `path` names, if it is a directory that only that user can change.
+fn owner_of(path: &Path) -> Option<u32> {
+    let name = path.file_name().and_then(OsStr::to_str)?.strip_prefix(PREFIX)?;
+    let uid = name.split('.').next()?.parse().ok()?;
+    let about = path.symlink_metadata().ok()?;
+    (about.is_dir() && about.uid() == uid && about.mode() & 0o022 == 0).then_some(uid)
+}
+
+/// Each owner's directories, in order.
+fn directories(config: &Prune) -> Result<BTreeSet<(u32, PathBuf)>> {
+    let entries = config.state_dir.read_dir().on("list", &config.state_dir)?.flatten();
+    Ok(entries.filter_map(|entry| Some((owner_of(&entry.path())?, entry.path()))).collect())
+}
+
+/// The directory in which `uid` writes, if there is one yet.
+fn directory(config: &Prune, uid: u32) -> Option<PathBuf> {
+    let usual = usual_directory(config, uid);
+    if owner_of(&usual).is_some() {
+        return Some(usual);
+    }
+    directories(config).ok()?.into_iter().find(|(owner, _)| *owner == uid).map(|(_, path)| path)
+}
+
+fn name(kind: &str, path: &Path) -> String {
+    let path = path.components().collect::<PathBuf>();
+    format!("{kind}-{:.16}", format!("{:x}", Sha256::digest(path.as_os_str().as_encoded_bytes())))
+}
+
+/// The users who have notes.
+pub fn owners(config: &Prune) -> BTreeSet<u32> {
+    directories(config).into_iter().flatten().map(|(owner, _)| owner).collect()
+}
+
+/// Anyone may ask, so that most jobs' ends need no sudo.
+pub fn is_due(config: &Prune, uid: u32, policy: &Policy) -> bool {
+    directory(config, uid).is_none_or(|notes| is_due_in(&notes, uid, policy))
+}
+
+fn is_due_in(notes: &Path, uid: u32, policy: &Policy) -> bool {
+    let stamp = notes.join(name("policy", &policy.root)).symlink_metadata();
+    let stamp = stamp.ok().filter(|stamp| stamp.uid() == uid && stamp.len() > 0);
+    let age = stamp.and_then(|stamp| stamp.modified().ok()?.elapsed().ok());
+    age.is_none_or(|age| age >= policy.interval.0)
+}
+
+impl Notes {
+    /// This user's notes, which are made if there are none.
+    pub fn open(config: &Prune) -> Result<Self> {
+        let uid = geteuid().as_raw();
+        let usual = usual_directory(config, uid);
+        let path = directory(config, uid).unwrap_or_else(|| usual.clone());
+        Self::at(config, path, Missing::Create(0o711)).or_else(|problem| {
+            // Without a listing, nobody would find a directory of another name again.
+            directories(config).map_err(|_| problem)?;
+            let own = usual.with_extension(format!("{:016x}", RandomState::new().hash_one(0)));
+            let made = Self::at(config, own, Missing::Create(0o711))?;
+            // Jobs that end together may each have made one, and should all use the same.
+            directory(config, uid).map_or(Ok(made), |first| Self::at(config, first, Missing::Fail))
+        })
+    }
+
+    /// All of this user's notes, as the usual name may have been taken for only a part of the time.
+    pub fn open_all(config: &Prune) -> Result<Vec<Self>> {
+        let uid = geteuid().as_raw();
+        let own = directories(config).into_iter().flatten().filter(|(owner, _)| *owner == uid);
+        let paths: BTreeSet<_> = own.map(|(_, path)| path).chain(directory(config, uid)).collect();
+        paths.into_iter().map(|path| Self::at(config, path, Missing::Fail)).collect()
+    }
+
+    fn at(config: &Prune, path: PathBuf, missing: Missing) -> Result<Self> {
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let parent =
+            open(&*config.state_dir, flags, Mode::empty()).on("open", &config.state_dir)?;
+        Ok(Self { dir: open_private(parent.as_fd(), &path, missing)?, path })
+    }
+
+    /// Of any number of jobs that end together, one gets `true`.
+    pub fn take_turn(&self, policy: &Policy) -> Result<bool> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let stamp =
+            openat(&self.dir, &*name("policy", &policy.root), flags, Mode::S_IRUSR | Mode::S_IWUSR);
+        let mut stamp = File::from(stamp.on("write in", &self.path)?);
+        stamp.lock().on("lock", &self.path)?;
+        let due = is_due_in(&self.path, geteuid().as_raw(), policy);
+        if due {
+            stamp.write_all(b"\n").on("write in", &self.path)?;
+        }
+        Ok(due)
+    }
+
+    pub fn remember(&self, trash: &Path) -> Result<()> {
+        match symlinkat(trash, &self.dir, &*name("trash", trash)) {
+            Err(Errno::EEXIST) => Ok(()),
+            made => made.on("write in", &self.path),
+        }
+    }
+
+    /// The trashes that still exist. Those that were emptied are forgotten.
+    pub fn trashes(&self) -> Vec<PathBuf> {
+        let entries = self.path.read_dir().into_iter().flatten().flatten();
+        let links =
+            entries.filter_map(|entry| Some((entry.file_name(), entry.path().read_link().ok()?)));
+        let existing = links.filter_map(|(name, trash)| {
+            // If the volume is away, the directory above is missing too.
+            if !trash.exists() && trash.parent().is_some_and(Path::exists) {
+                let _ = unlinkat(&self.dir, &*name, UnlinkatFlags::NoRemoveDir);
+            }
+            trash.exists().then_some(trash)
+        });
+        existing.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_on_disk_stay_as_released() {
+        assert_eq!(super::name("policy", "/pfs/checkpoints".as_ref()), "policy-642a97d668d9795d");
+    }
+}

@@ -1,0 +1,92 @@
+//! Root never prunes another user's files: it starts a worker as each owner in turn.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use nix::unistd::{Uid, User, geteuid};
+use serde::{Deserialize, Serialize};
+
+use super::pass::{Order, Report};
+use super::verdict::Plan;
+use sstage_base::message::{Context, Problem, Result};
+use sstage_site::config::Config;
+use sstage_sys::Owner;
+use sstage_sys::channel::Received;
+use sstage_sys::logging;
+use sstage_sys::process::Worker;
+
+const NO_GROUP: u32 = 65534;
+
+/// A worker's report, in pieces.
+#[derive(Serialize, Deserialize)]
+enum Piece {
+    Plan(Plan),
+    Warning(Problem),
+    Error(Problem),
+    End { trashed: u64, owners: BTreeSet<u32> },
+}
+
+pub fn look_up(uid: u32) -> Result<Owner> {
+    let user = User::from_uid(Uid::from_raw(uid)).doing(&format!("look up uid {uid}"))?;
+    Owner::look_up(uid, user.map_or(NO_GROUP, |user| user.gid.as_raw()))
+}
+
+/// Carries `order` out for this user or, as root, for everyone who has files in its tree.
+pub fn carry_out(order: &Order, config: &Config) -> Report {
+    if !geteuid().is_root() {
+        return order.carry_out(config);
+    }
+    let mut report = Report::default();
+    report.owners.insert(order.top.metadata().map_or(0, |top| top.uid()));
+    let mut done = BTreeSet::new();
+    while let Some(&uid) = report.owners.difference(&done).next() {
+        done.insert(uid);
+        report.absorb(as_owner(uid, order.job, config, || order.carry_out(config)));
+    }
+    report
+}
+
+pub fn as_owner(
+    uid: u32,
+    job: Option<u32>,
+    config: &Config,
+    work: impl FnOnce() -> Report,
+) -> Report {
+    let mut report = Report::default();
+    let worker = look_up(uid).and_then(|owner| {
+        Worker::start(&owner, &[], |_, channel| {
+            logging::about(job.unwrap_or(0), uid);
+            let Report { plans, warnings, errors, trashed, owners } = work();
+            let pieces = (plans.into_iter().map(Piece::Plan))
+                .chain(warnings.into_iter().map(Piece::Warning))
+                .chain(errors.into_iter().map(Piece::Error))
+                .chain([Piece::End { trashed, owners }]);
+            pieces.take_while(|piece| channel.send(piece)).for_each(drop);
+        })
+    });
+    let failure = worker.and_then(|worker| listen(worker, config, &mut report)).err();
+    report.errors.extend(failure.map(|problem| problem.within(format!("pruning as uid {uid}"))));
+    report
+}
+
+fn listen(mut worker: Worker, config: &Config, report: &mut Report) -> Result<()> {
+    let began = Instant::now();
+    while began.elapsed() < config.prune.timeout.0 {
+        match worker.channel.receive(Duration::from_secs(1)) {
+            Received::Message(Piece::Plan(plan)) => report.plans.push(plan),
+            Received::Message(Piece::Warning(problem)) => report.warnings.push(problem),
+            Received::Message(Piece::Error(problem)) => report.errors.push(problem),
+            Received::Message(Piece::End { trashed, owners }) => {
+                (report.trashed, report.owners) = (trashed, owners);
+                return Ok(());
+            }
+            Received::Nothing => {}
+            Received::Closed => {
+                return Err(Problem::new("the worker ended early").hint("see the system log"));
+            }
+        }
+    }
+    Err(Problem::new(format!("it was stopped after {}", config.prune.timeout))
+        .hint("check the volume, or raise timeout under [prune]"))
+}

@@ -1,0 +1,334 @@
+//! One pass over one tree as one user: sweep the trash, plan, and carry the plan out.
+
+use std::collections::BTreeSet;
+use std::fs::{File, TryLockError};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use nix::errno::Errno;
+
+use super::layouts::project_of;
+use super::live::{LiveJobs, Question};
+use super::notes::Notes;
+use super::plan::{Rules, plan};
+use super::run::Obstacle;
+use super::survey::{self, Survey};
+use super::trash::{self, Grace, Item, Record, Sites, Trash};
+use super::verdict::{Plan, Reason, Verdict};
+use super::{log_removal, seconds};
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_files::walk::{Gauge, Missing, open_beneath};
+use sstage_site::config::Config;
+use sstage_site::config::prune::Prune;
+use sstage_site::volume::MountTable;
+use sstage_sys::command::poll_interval;
+
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub top: PathBuf,
+    pub rules: Rules,
+    pub dry_run: bool,
+    /// `top` is a policy's root. All users' runs lie there, so naming it protects none.
+    pub shared: bool,
+    /// Trees that have rules of their own.
+    pub except: Vec<PathBuf>,
+    /// Saves written from this second on stay, as older ones make room enough.
+    pub cutoff: Option<u64>,
+    /// The job on whose behalf this is done.
+    pub job: Option<u32>,
+    /// `None` counts no job as live.
+    pub live: Option<Question>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// After a real pass, whatever is still marked for removal was removed.
+    pub plans: Vec<Plan>,
+    pub warnings: Vec<Problem>,
+    pub errors: Vec<Problem>,
+    /// After a policy's dry run, the room that emptying the trash will make on its volume.
+    pub trashed: u64,
+    /// Other users with files in the tree.
+    pub owners: BTreeSet<u32>,
+}
+
+impl Order {
+    pub fn new(top: PathBuf, rules: Rules, live: Option<Question>) -> Self {
+        let except = Vec::new();
+        Self { top, rules, dry_run: false, shared: false, except, cutoff: None, job: None, live }
+    }
+
+    /// Acts as the user of this process.
+    pub fn carry_out(&self, config: &Config) -> Report {
+        let mut report = Report::default();
+        let failure = Pass::begin(self, config).and_then(|pass| pass.run(&mut report)).err();
+        report.errors.extend(failure);
+        report
+    }
+}
+
+impl Report {
+    pub fn absorb(&mut self, other: Self) {
+        self.plans.extend(other.plans);
+        self.warnings.extend(other.warnings);
+        self.errors.extend(other.errors);
+        self.trashed = self.trashed.saturating_add(other.trashed);
+        self.owners.extend(other.owners);
+    }
+
+    /// How many saves go, and their bytes.
+    pub fn removed(&self) -> (u64, u64) {
+        let sizes = self.plans.iter().flat_map(Plan::removals).filter_map(|save| save.bytes);
+        sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
+    }
+
+    pub(super) fn sweep(&mut self, trashes: &[PathBuf], config: &Prune) {
+        let grace = Grace::of(config);
+        for trash in trashes {
+            match Trash::open(trash).and_then(|trash| trash.sweep(grace, &mut self.warnings)) {
+                Ok(()) => {}
+                Err(problem) if problem.is(Errno::ENOENT) => {}
+                Err(problem) => self.warnings.push(problem),
+            }
+        }
+    }
+}
+
+/// Opens a directory that a user named, and says where it really is.
+pub fn open_top(path: &Path) -> Result<(File, PathBuf)> {
+    let hint =
+        |problem: Problem| problem.hint("check the path, and that its volume is mounted here");
+    let real = path.canonicalize().on("open", path).map_err(hint)?;
+    let mut options = File::options();
+    let top = options.read(true).custom_flags(libc::O_DIRECTORY).open(&real);
+    Ok((top.on("open", path).map_err(hint)?, real))
+}
+
+struct Pass<'a> {
+    order: &'a Order,
+    config: &'a Config,
+    top: File,
+    path: PathBuf,
+    gauge: Gauge,
+    live: LiveJobs,
+    sites: Sites,
+}
+
+impl<'a> Pass<'a> {
+    fn begin(order: &'a Order, config: &'a Config) -> Result<Self> {
+        let (top, path) = open_top(&order.top)?;
+        let gauge = Gauge::default();
+        let volume = config.volume_of(&path, &MountTable::read()?);
+        if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
+            gauge.set_max_requests(limit.get() as usize);
+        }
+        let (live, sites) = (LiveJobs::new(order.live.clone()), Sites::default());
+        Ok(Self { order, config, top, path, gauge, live, sites })
+    }
+
+    fn run(mut self, report: &mut Report) -> Result<()> {
+        let Order { rules, dry_run, shared, .. } = self.order;
+        // Tasks that end together take turns, so that the last one sees all the others gone.
+        if !dry_run && !shared {
+            self.lock(&self.top, &self.path)?;
+        }
+        let mut survey = survey::read(self.top.as_fd(), &self.path, rules, &self.gauge)?;
+        survey::pins_above(&self.path, &mut survey.claims);
+        survey::pointers_above(&self.path, &mut survey.claims);
+        survey.trashes.extend(trash::above(&self.path));
+        report.warnings.append(&mut survey.problems);
+        report.owners.append(&mut survey.owners);
+        if !dry_run {
+            report.sweep(&survey.trashes, &self.config.prune);
+        } else if *shared {
+            let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
+            report.trashed = sizes.fold(0, u64::saturating_add);
+        }
+        let mut lookup_failure = None;
+        for mut plan in self.plans(&survey) {
+            if plan.removals().next().is_some() {
+                match self.spare_if_named(&mut plan) {
+                    Ok(()) if !dry_run => report.errors.extend(self.prune(&mut plan)),
+                    Ok(()) => {}
+                    Err(problem) => lookup_failure = Some(problem),
+                }
+            }
+            report.warnings.extend(plan.stopped.iter().map(|why| {
+                Problem::new(format!("nothing is pruned in {}: {why}", shown(&plan.path)))
+                    .hint("make that file name a whole save; training may depend on it, so do not just remove it")
+            }));
+            report.plans.push(plan);
+        }
+        lookup_failure.map_or(Ok(()), |problem| {
+            Err(Problem::new(format!("pruning stopped in {}: {problem}", shown(&self.path)))
+                .hint("check that squeue works here, and slurm_bin in sstage.toml"))
+        })
+    }
+
+    /// An owner can write any size into a record, so it counts only as far as the disk agrees.
+    fn room_in(&self, trash: &Path) -> Option<u64> {
+        let records = super::restore::records(&[trash.into()], &mut Vec::new());
+        let recorded = records.iter().map(|trashed| trashed.bytes).reduce(u64::saturating_add)?;
+        let (dir, path) = open_top(trash).ok()?;
+        if dir.metadata().ok()?.dev() != self.top.metadata().ok()?.dev() {
+            return None;
+        }
+        let survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge).ok()?;
+        Some(recorded.min(survey.disk_bytes))
+    }
+
+    fn plans(&self, survey: &Survey) -> Vec<Plan> {
+        let Order { rules, except, cutoff, .. } = self.order;
+        let except: Vec<_> = except.iter().flat_map(|root| root.canonicalize()).collect();
+        let runs = survey.runs.iter().filter(|run| {
+            run.saves.iter().any(|save| save.obstacle != Some(Obstacle::NotOwned))
+                && !except.iter().any(|root| run.path.starts_with(root))
+        });
+        let plans = runs.map(|run| {
+            let retire_after = rules.retire_after.filter(|_| run.path != self.path);
+            let rules = Rules { retire_after, ..rules.clone() };
+            let mut plan = plan(run, &survey.claims, &rules, SystemTime::now());
+            plan.spare(&Reason::EnoughRoom, |save| {
+                cutoff.is_some_and(|cutoff| save.modified >= cutoff)
+            });
+            plan
+        });
+        plans.collect()
+    }
+
+    fn spare_if_named(&mut self, plan: &mut Plan) -> Result<()> {
+        let floor = self.path.iter().count() + usize::from(self.order.shared);
+        let named = self.live.named().inspect_err(|_| plan.spare(&Reason::Stopped, |_| true))?;
+        if let Some(job) = named.job_in(&plan.path, floor) {
+            plan.spare(&Reason::LiveJob(job), |_| true);
+        }
+        Ok(())
+    }
+
+    /// Leaves `plan` saying what happened.
+    fn prune(&mut self, plan: &mut Plan) -> Vec<Problem> {
+        let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
+        let outcome = self.confirm(plan).and_then(|dir| {
+            for verdict in plan.removals() {
+                problems.extend(self.remove(&dir, plan, verdict)?.err());
+                removed.insert(verdict.name.clone());
+            }
+            Ok(())
+        });
+        plan.spare(&Reason::Stopped, |verdict| !removed.contains(&verdict.name));
+        problems.extend(outcome.err());
+        problems
+    }
+
+    /// Locks the run and reads it again, as much may have happened since the survey passed it.
+    fn confirm(&mut self, plan: &mut Plan) -> Result<File> {
+        let path = plan.path.clone();
+        let within = path.strip_prefix(&self.path).unwrap_or(&path);
+        let dir =
+            File::from(open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", &path)?);
+        if plan.removals().next().is_none() {
+            return Ok(dir);
+        }
+        if self.order.shared || path != self.path {
+            self.lock(&dir, &path)?;
+        }
+        let mut survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge)?;
+        survey::pins_above(&path, &mut survey.claims);
+        // Not beside a project, where there may be thousands of others to list for each.
+        if project_of(&path) != path {
+            survey::pointers_above(&path, &mut survey.claims);
+        }
+        let fresh = self.plans(&survey).into_iter().find(|fresh| fresh.path == path);
+        let fresh = fresh.filter(|fresh| fresh.retire == plan.retire);
+        let goes: BTreeSet<_> = fresh.iter().flat_map(Plan::removals).map(|v| &v.members).collect();
+        plan.spare(&Reason::Changed, |verdict| !goes.contains(&verdict.members));
+        self.spare_if_named(plan).map(|()| dir)
+    }
+
+    /// The inner error is that of deleting a save that has left its run. What stays of it is marked,
+    /// for the next prune to finish.
+    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Result<()>> {
+        let parent = plan.path.parent().filter(|_| plan.retire);
+        let origin = parent.unwrap_or(&plan.path);
+        let within = origin.strip_prefix(&self.path).unwrap_or(origin);
+        let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
+        let restorable = !self.config.prune.grace.0.is_zero();
+        let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
+        let deleted = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
+        {
+            // Even a trash that is emptied at once takes a directory.
+            Err(problem) if !restorable && is_full(&problem) => {
+                for member in &verdict.members {
+                    sstage_files::remove::tree(from.as_fd(), member)?;
+                }
+                Ok(())
+            }
+            moved => moved?,
+        };
+        let verb = if restorable || deleted.is_err() { "trashed" } else { "deleted" };
+        log_removal(
+            verb,
+            &origin.join(&verdict.name),
+            verdict.bytes.unwrap_or(0),
+            &verdict.reason.to_string(),
+        );
+        Ok(deleted)
+    }
+
+    /// `from` is open on `origin`, which holds the verdict's members.
+    fn through_trash(
+        &mut self,
+        run: &File,
+        from: BorrowedFd,
+        origin: &Path,
+        plan: &Plan,
+        verdict: &Verdict,
+        restorable: bool,
+    ) -> Result<Result<()>> {
+        // Another pass may remove the trash while it is still empty.
+        let mut tries = 0..5;
+        loop {
+            let trash = self.sites.trash_for(run.as_fd(), &plan.path)?;
+            let record = Record {
+                from: origin.strip_prefix(&trash.site_path).unwrap_or(origin).into(),
+                name: verdict.name.clone(),
+                members: verdict.members.iter().map(Into::into).collect(),
+                whole_run: plan.retire,
+                bytes: verdict.bytes.unwrap_or(0),
+                trashed: seconds(SystemTime::now()),
+                job: self.order.job,
+                reason: verdict.reason.to_string(),
+            };
+            let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
+            let outcome = Item::put(&trash, from, record, restorable)
+                .inspect(|item| item.note(Grace::of(&self.config.prune)))
+                .map(|item| if restorable { Ok(()) } else { item.delete() });
+            trash.vanish_if_empty();
+            if let Err(problem) = noted {
+                log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));
+            }
+            match outcome {
+                Err(problem) if problem.is(Errno::ENOENT) && tries.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn lock(&self, dir: &File, path: &Path) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            match dir.try_lock() {
+                Err(TryLockError::WouldBlock) if began.elapsed() < self.config.prune.timeout.0 => {
+                    std::thread::sleep(poll_interval(began).max(Duration::from_millis(10)));
+                }
+                Err(TryLockError::WouldBlock) => {
+                    let cause = format!("another process keeps {} locked", shown(path));
+                    return Err(Problem::new(cause).hint("find it with lslocks"));
+                }
+                locked => return locked.on("lock", path),
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The site's policies.
+
+use nix::sys::statvfs::statvfs;
+use nix::unistd::geteuid;
+
+use super::live::Question;
+use super::notes::{self, Notes};
+use super::owners;
+use super::pass::{Order, Report};
+use super::plan::Rules;
+use super::verdict::Plan;
+use sstage_base::message::{Context, Result};
+use sstage_site::config::Config;
+use sstage_site::config::prune::Policy;
+
+/// What the timer does: empties expired trash, then applies every policy.
+pub fn apply_all(config: &Config, dry_run: bool) -> Report {
+    let mut report = Report::default();
+    let sweep = || {
+        let mut report = Report::default();
+        match Notes::open_all(&config.prune) {
+            Ok(all) => all.iter().for_each(|notes| report.sweep(&notes.trashes(), &config.prune)),
+            Err(problem) => report.warnings.push(problem),
+        }
+        report
+    };
+    for uid in notes::owners(&config.prune).into_iter().filter(|_| !dry_run) {
+        if geteuid().is_root() {
+            report.absorb(owners::as_owner(uid, None, config, sweep));
+        } else if uid == geteuid().as_raw() {
+            report.absorb(sweep());
+        }
+    }
+    for policy in &config.prune.policies {
+        report.absorb(apply(policy, config, None, dry_run));
+    }
+    report
+}
+
+pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) -> Report {
+    let roots = config.prune.policies.iter().map(|other| other.root.to_path_buf());
+    let except = roots.filter(|root| root.starts_with(&*policy.root) && *root != *policy.root);
+    let live = Question { config: config.clone(), own_job: None, siblings: None };
+    let order = Order::new(policy.root.to_path_buf(), rules(policy), Some(live));
+    let order = Order { shared: true, except: except.collect(), job, dry_run, ..order };
+    let cutoff = match excess(policy) {
+        Err(problem) => return Report { errors: vec![problem], ..Report::default() },
+        Ok(None) => None,
+        Ok(Some(0)) => Some(0),
+        Ok(Some(excess)) => {
+            let rehearsal = owners::carry_out(&Order { dry_run: true, ..order.clone() }, config);
+            Some(cutoff(&rehearsal.plans, excess.saturating_sub(rehearsal.trashed)))
+        }
+    };
+    owners::carry_out(&Order { cutoff, ..order }, config)
+}
+
+fn rules(policy: &Policy) -> Rules {
+    Rules {
+        keep: policy.keep,
+        every: policy.every,
+        patterns: policy.patterns.clone(),
+        ranked: policy.ranked,
+        min_age: policy.min_age.0,
+        retire_after: policy.retire_after.map(|span| span.0),
+    }
+}
+
+/// The bytes in use beyond the policy's mark, if it has one. Fullness is counted as `df` does.
+fn excess(policy: &Policy) -> Result<Option<u64>> {
+    let Some(above) = policy.above else { return Ok(None) };
+    let volume = statvfs(&*policy.root).on("measure", &policy.root)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(volume.fragment_size());
+    let used = bytes(volume.blocks().saturating_sub(volume.blocks_free()));
+    Ok(Some(used.saturating_sub(above.of(used.saturating_add(bytes(volume.blocks_available()))))))
+}
+
+/// The time before which saves must go, oldest first, to free `wanted` bytes.
+fn cutoff(plans: &[Plan], mut wanted: u64) -> u64 {
+    let mut saves: Vec<_> = plans.iter().flat_map(Plan::removals).collect();
+    saves.sort_by_key(|save| save.modified);
+    let mut cutoff = 0;
+    for save in saves {
+        if wanted == 0 {
+            break;
+        }
+        (cutoff, wanted) = (save.modified + 1, wanted.saturating_sub(save.disk_bytes.unwrap_or(0)));
+    }
+    cutoff
+}

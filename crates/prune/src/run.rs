@@ -1,0 +1,166 @@
+//! What a directory of saves holds, as plain values for the planner.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::contents::{Contents, Evidence, File};
+use super::layouts::Layout;
+use super::name::{self, Series};
+use super::pointer::{ORBAX_METRICS, Role, TRAINER_STATE};
+use sstage_site::config::SavePattern;
+
+/// A directory that holds at least one save.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub path: PathBuf,
+    /// Ordered by series, then by number.
+    pub saves: Vec<Save>,
+    /// The names beside them.
+    pub others: Vec<OsString>,
+    pub pointers: Vec<Pointer>,
+    /// Why nothing here may be pruned.
+    pub fault: Option<String>,
+    /// When any file in or beneath it was last written.
+    pub touched: SystemTime,
+    /// When a name in it last came or went, or it was itself copied or moved here.
+    pub changed: SystemTime,
+    pub bytes: u64,
+    pub disk_bytes: u64,
+    /// All of it is the owner's and was read, and no other run lies inside.
+    pub self_contained: bool,
+}
+
+/// A link, or one target in a pointer file.
+#[derive(Clone, Debug)]
+pub struct Pointer {
+    pub file: PathBuf,
+    /// It may name saves in and beneath this directory by their last name alone.
+    pub scope: PathBuf,
+    pub role: Role,
+    pub text: PathBuf,
+    /// Where `text` leads, if that exists here. A container's path does not.
+    pub resolved: Option<PathBuf>,
+}
+
+/// A file or directory in a run.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub name: OsString,
+    pub is_directory: bool,
+    /// A link, a device or a directory of runs is no save, whatever its name.
+    pub may_be_save: bool,
+    pub modified: SystemTime,
+    pub files: Vec<File>,
+    pub obstacle: Option<Obstacle>,
+}
+
+/// Why a save must stay, however old it is. The gravest comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    NotOwned,
+    /// Part of it could not be read, or is another mount.
+    Unread,
+    HardLinked,
+}
+
+#[derive(Clone, Debug)]
+pub struct Save {
+    pub name: OsString,
+    /// The files and directories that go or stay together.
+    pub members: Vec<OsString>,
+    pub layout: &'static Layout,
+    pub series: Series,
+    pub number: (u64, u64),
+    pub bytes: u64,
+    pub disk_bytes: u64,
+    pub modified: SystemTime,
+    pub evidence: Evidence,
+    pub resumes: bool,
+    pub exported: bool,
+    pub obstacle: Option<Obstacle>,
+    pub scores: Vec<(String, f64)>,
+    /// The small file inside it that says which save is best.
+    pub record: Option<&'static str>,
+}
+
+/// Sorts a directory's entries into saves and other names.
+pub fn gather(entries: &[Entry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<OsString>) {
+    let mut groups = BTreeMap::new();
+    let mut others = Vec::new();
+    for entry in entries {
+        let parsed = name::parse(entry.name.as_bytes(), entry.is_directory, patterns)
+            .filter(|_| entry.may_be_save)
+            .filter(|name| name.layout.needs.is_none_or(|file| Contents(&entry.files).has(file)));
+        match parsed {
+            Some(name) => {
+                let key = (name.series, name.number, name.save);
+                groups.entry(key).or_insert((name.layout, Vec::new())).1.push(entry);
+            }
+            None => others.push(entry.name.clone()),
+        }
+    }
+    others.sort();
+    // Orbax writes this file last in one of its modes, and never in the other.
+    let committed = |entry: &Entry| Contents(&entry.files).has("commit_success.txt");
+    let commits = entries.iter().any(committed);
+    let saves = groups.into_iter().map(|((series, number, stem), (layout, members))| {
+        let mut save = Save::of(stem, layout, series, number, &members);
+        let marker = OsStr::from_bytes(&[stem, b"-unfinished"].concat()).to_owned();
+        if others.binary_search(&marker).is_ok() || (commits && !committed(members[0])) {
+            save.evidence = Evidence::Unfinished;
+        }
+        save
+    });
+    (saves.collect(), others)
+}
+
+impl Save {
+    fn of(
+        stem: &[u8],
+        layout: &'static Layout,
+        series: Series,
+        number: (u64, u64),
+        entries: &[&Entry],
+    ) -> Self {
+        let files: Vec<File> = entries.iter().flat_map(|entry| &entry.files).cloned().collect();
+        let contents = Contents(&files);
+        let mut members: Vec<_> = entries.iter().map(|entry| entry.name.clone()).collect();
+        // An index goes first, so that half a save never looks whole.
+        members.sort_by_key(|name| (!name.as_bytes().ends_with(b".index"), name.clone()));
+        let obstacle = entries.iter().filter_map(|entry| entry.obstacle).min();
+        let unfinished =
+            contents.being_written() || entries.iter().any(|entry| entry.files.is_empty());
+        Self {
+            name: match &members[..] {
+                [only] => only.clone(),
+                _ => OsStr::from_bytes(stem).into(),
+            },
+            members,
+            layout,
+            series,
+            number,
+            bytes: files.iter().fold(0, |sum, file| file.bytes.saturating_add(sum)),
+            disk_bytes: files.iter().fold(0, |sum, file| file.disk_bytes.saturating_add(sum)),
+            modified: files.iter().map(|file| file.modified).max().unwrap_or(entries[0].modified),
+            evidence: if unfinished { Evidence::Unfinished } else { (layout.whole)(contents) },
+            resumes: (layout.resumes)(contents),
+            exported: (layout.exported)(contents),
+            obstacle,
+            scores: name::scores(stem),
+            record: [TRAINER_STATE, ORBAX_METRICS].into_iter().find(|file| contents.has(file)),
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &OsString> {
+        self.members.iter().chain([&self.name])
+    }
+
+    /// Whether a pointer in this save's own directory means it.
+    pub fn is_named_by(&self, text: &Path) -> bool {
+        text.to_str().and_then(|text| text.parse().ok()) == Some(self.number.1)
+            || text.iter().any(|part| self.names().any(|name| name == part))
+    }
+}

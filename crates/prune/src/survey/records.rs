@@ -1,0 +1,199 @@
+//! Opens the only files that pruning reads: pointers, pins and the records of which save is best.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
+use nix::sys::stat::Mode;
+use nix::unistd::geteuid;
+
+use crate::claims::{Claims, surroundings};
+use crate::contents::Evidence;
+use crate::plan::Rules;
+use crate::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
+use crate::run::{Pointer, Save};
+use sstage_base::message::{Problem, shown};
+use sstage_files::walk::{Kind, Place};
+
+pub const PIN: &str = ".sstage.keep";
+const MAX_POINTER_BYTES: u64 = 1 << 20;
+const MAX_RECORD_BYTES: u64 = 256 << 20;
+
+fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Vec<u8>> {
+    let errno = |error: std::io::Error| Errno::try_from(error).unwrap_or(Errno::EINVAL);
+    let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let file = File::from(openat(dir, name, flags, Mode::empty())?);
+    if file.metadata().map_err(errno)?.len() > limit {
+        return Err(Errno::EFBIG);
+    }
+    let mut text = Vec::with_capacity(16 << 10);
+    file.take(limit).read_to_end(&mut text).map_err(errno)?;
+    Ok(text)
+}
+
+fn unreadable(file: &Path, errno: Errno) -> String {
+    Problem::io(format_args!("read {}", shown(file)), errno).cause
+}
+
+fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, String> {
+    let targets = targets.map_err(|why| format!("{} {why}", shown(file)))?;
+    let pointers = targets.into_iter().map(|(role, text)| Pointer {
+        resolved: (role != Role::Listed).then(|| scope.join(&text).canonicalize().ok()).flatten(),
+        file: file.into(),
+        scope: scope.into(),
+        role,
+        text,
+    });
+    Ok(pointers.collect())
+}
+
+/// What the entry at `path` in `dir` points at, if it is a link or a pointer file.
+pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer>, String> {
+    let (scope, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+    let reader = pointer::reader(name);
+    let failed = |errno| unreadable(path, errno);
+    let read = |name: &Path| dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)).map_err(failed);
+    match (kind, reader) {
+        (Kind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
+        (Kind::Link, _) => {
+            let text = dir.with(|dir| readlinkat(dir, name)).map_err(failed)?;
+            let mut pointers = resolve(path, scope, Ok(vec![(Role::Target, text.into())]))?;
+            // `latest` may be a link to a pointer file, as well as to a save.
+            let small =
+                |file: &PathBuf| file.metadata().is_ok_and(|f| f.is_file() && f.len() < 256);
+            if let (Some(reader), Some(file)) = (reader, pointers[0].resolved.clone().filter(small))
+                && !file.starts_with(scope)
+            {
+                pointers.extend(resolve(path, scope, reader(&read(&file)?))?);
+            }
+            Ok(pointers)
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// Reads the records of the saves that may count as newest. Older ones name older bests.
+pub fn inside_saves(
+    dir: &Arc<Place>,
+    path: &Path,
+    saves: &mut [Save],
+    rules: &Rules,
+    pointers: &mut Vec<Pointer>,
+) -> Result<(), String> {
+    let read = |save: &Save, record| {
+        let name = Path::new(&save.name).join(record);
+        let text = dir.with(|dir| read(dir, &name, MAX_RECORD_BYTES));
+        let file = path.join(name);
+        text.map_err(|errno| unreadable(&file, errno)).map(|text| (file, text))
+    };
+    let finished = |save: &Save| save.evidence != Evidence::Unfinished;
+    for save in saves.iter_mut().filter(|s| s.record == Some(ORBAX_METRICS) && finished(s)) {
+        let (file, text) = read(save, ORBAX_METRICS)?;
+        save.scores = (pointer::metrics(&text))
+            .ok_or_else(|| format!("{} holds more than plain numbers", shown(&file)))?;
+    }
+    let mut by_number: Vec<usize> = (0..saves.len()).rev().collect();
+    by_number.retain(|&index| saves[index].record == Some(TRAINER_STATE));
+    let mut by_time = by_number.clone();
+    by_time.sort_by_key(|&index| Reverse(saves[index].modified));
+    let mut seen = HashSet::new();
+    for order in [by_number, by_time] {
+        let mut whole = 0;
+        for index in order {
+            let save = &mut saves[index];
+            if seen.insert((index, whole == 0)) {
+                let (file, text) = read(save, TRAINER_STATE)?;
+                match pointer::trainer_state(&text) {
+                    targets if whole == 0 => pointers.extend(resolve(&file, path, targets)?),
+                    Err(_) => save.evidence = Evidence::Unfinished,
+                    Ok(_) => {}
+                }
+            }
+            whole += u32::from(finished(save));
+            if whole == rules.keep.get() {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The owner of `file`, unless that is this user or root.
+fn other_author(file: &Path) -> Option<u32> {
+    let author = file.symlink_metadata().ok()?.uid();
+    (author != 0 && author != geteuid().as_raw()).then_some(author)
+}
+
+/// Anyone can leave a file in a sticky directory, and its other users cannot remove it.
+pub fn is_stray(file: &Path) -> bool {
+    other_author(file).is_some_and(|author| {
+        let directory = file.parent().and_then(|directory| directory.metadata().ok());
+        directory.is_some_and(|about| about.mode() & libc::S_ISVTX != 0 && about.uid() != author)
+    })
+}
+
+/// What could not be read may name a save of any run beside it.
+pub fn fault(file: &Path, why: &str, claims: &mut Claims) {
+    if !is_stray(file) {
+        claims.fault(file.parent().unwrap_or(file), why.into());
+    }
+}
+
+/// A pin file keeps the paths on its lines. One that has none, or a line that names nothing,
+/// keeps the whole of its directory. Another user's reaches no further than that.
+pub fn pin(file: &Path, claims: &mut Claims) {
+    if is_stray(file) {
+        return;
+    }
+    let directory = file.parent().unwrap_or(file);
+    let foreign = other_author(file).is_some();
+    // Root opens nothing of a user's, and so must assume the most of it.
+    let text = match foreign && geteuid().is_root() {
+        true => Vec::new(),
+        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).unwrap_or_default(),
+    };
+    let targets: Option<Vec<PathBuf>> = (pointer::lines(&text))
+        .map(|line| directory.join(OsStr::from_bytes(line)).canonicalize().ok())
+        .filter(|path| !foreign || path.as_ref().is_none_or(|path| path.starts_with(directory)))
+        .collect();
+    let targets = targets.filter(|targets| !targets.is_empty());
+    for path in targets.unwrap_or_else(|| vec![directory.into()]) {
+        claims.pin(path, file);
+    }
+    claims.pin(file.into(), file);
+}
+
+pub fn pins_above(top: &Path, claims: &mut Claims) {
+    let files = top.ancestors().skip(1).map(|ancestor| ancestor.join(PIN));
+    files.filter(|file| file.symlink_metadata().is_ok()).for_each(|file| pin(&file, claims));
+}
+
+/// The links and pointers that stand beside `top`, as `best` may beside `checkpoints`.
+pub fn pointers_above(top: &Path, claims: &mut Claims) {
+    for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
+        let path = entry.path();
+        let targets = match (entry.file_type(), pointer::reader(&entry.file_name())) {
+            (Ok(kind), _) if kind.is_symlink() => {
+                Ok(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
+            }
+            (Ok(kind), Some(reader)) if kind.is_file() => {
+                read(AT_FDCWD, &path, MAX_POINTER_BYTES).map(|text| reader(&text))
+            }
+            _ => continue,
+        };
+        let targets = targets.map_err(|errno| unreadable(&path, errno));
+        match targets.and_then(|targets| resolve(&path, path.parent().unwrap_or(top), targets)) {
+            Ok(pointers) => pointers.iter().for_each(|pointer| claims.add(pointer)),
+            Err(why) => fault(&path, &why, claims),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Where pruned saves wait. A trash is a private directory above the series, with one directory
+//! for each save: its record, and its members renamed `0`, `1` and so on.
+
+mod grace;
+mod item;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::{Mode, fstat};
+use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
+
+use super::name;
+pub use grace::Grace;
+pub use item::{Item, Record};
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_files::walk::{Missing, open_beneath};
+
+const PREFIX: &str = ".sstage.trash-";
+
+/// The name of this user's trashes.
+pub fn name() -> OsString {
+    format!("{PREFIX}{}", geteuid()).into()
+}
+
+pub fn is_trash(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(PREFIX.as_bytes())
+}
+
+/// The trashes in the directories above `top`.
+pub fn above(top: &Path) -> impl Iterator<Item = PathBuf> {
+    let trashes = top.ancestors().skip(1).map(|ancestor| ancestor.join(name()));
+    trashes.filter(|trash| trash.symlink_metadata().is_ok_and(|t| t.uid() == geteuid().as_raw()))
+}
+
+pub struct Trash {
+    /// The directory that holds the trash. Records give their origins from here.
+    site: OwnedFd,
+    pub site_path: PathBuf,
+    dir: OwnedFd,
+}
+
+/// Remembers which directories hold saves, as thousands of runs may share a parent.
+#[derive(Default)]
+pub struct Sites(HashMap<PathBuf, bool>);
+
+impl Sites {
+    /// The nearest trash above `run` on its file system, outside any series: some frameworks
+    /// stumble over every strange name in theirs.
+    pub fn trash_for(&mut self, run: BorrowedFd, path: &Path) -> Result<Trash> {
+        let device = fstat(run).on("read", path)?.st_dev;
+        let mut why = Problem::new(format!("{} is the top of its file system", shown(path)));
+        for (level, site) in path.ancestors().skip(1).enumerate() {
+            if site.metadata().on("read", site)?.dev() != device {
+                break;
+            }
+            if !*self.0.entry(site.into()).or_insert_with(|| holds_saves(site)) {
+                match Trash::in_site(site, Missing::Create(0o700)) {
+                    Ok(trash) => return Ok(trash),
+                    Err(problem) if level == 0 || problem.is(Errno::ENOSPC) => why = problem,
+                    Err(_) => {}
+                }
+            }
+        }
+        Err(why
+            .within(format_args!("there is no place for a trash above {}", shown(path)))
+            .hint("keep the saves one directory further down, or free some space"))
+    }
+}
+
+fn holds_saves(directory: &Path) -> bool {
+    directory.read_dir().into_iter().flatten().flatten().any(|entry| {
+        let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|t| t.is_dir()));
+        name::parse(name.as_bytes(), is_directory, &[]).is_some_and(|n| n.layout.needs.is_none())
+    })
+}
+
+impl Trash {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::in_site(path.parent().unwrap_or(path), Missing::Fail)
+    }
+
+    fn in_site(site_path: &Path, missing: Missing) -> Result<Self> {
+        let path = site_path.join(name());
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let site = open(site_path, flags, Mode::empty()).on("open", site_path)?;
+        let dir = open_private(site.as_fd(), &path, missing)?;
+        Ok(Self { site, site_path: site_path.into(), dir })
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.site_path.join(name())
+    }
+
+    pub fn ids(&self) -> Result<Vec<OsString>> {
+        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let mut listing = (openat(&self.dir, ".", flags, Mode::empty()).and_then(Dir::from_fd))
+            .on("list", self.path())?;
+        let names = listing.iter().flatten().map(|entry| entry.file_name().to_bytes().to_vec());
+        let names = names.filter(|name| item::is_id(name));
+        Ok(names.map(|name| OsStr::from_bytes(&name).into()).collect())
+    }
+
+    /// Deletes what has waited `grace`, and mends what a killed sstage left.
+    pub fn sweep(&self, grace: Grace, problems: &mut Vec<Problem>) -> Result<()> {
+        for id in self.ids()? {
+            let swept = Item::claim(self, &id)
+                .and_then(|item| item.map_or(Ok(()), |item| item.sweep(grace)));
+            problems.extend(swept.err());
+        }
+        self.vanish_if_empty();
+        Ok(())
+    }
+
+    pub fn vanish_if_empty(&self) {
+        let _ = unlinkat(&self.site, &*name(), UnlinkatFlags::RemoveDir);
+    }
+}
+
+/// Opens a directory in `parent` that only this user can change, as `parent` may be shared.
+pub fn open_private(parent: BorrowedFd, path: &Path, missing: Missing) -> Result<OwnedFd> {
+    let name = path.file_name().unwrap_or_default();
+    let dir = open_beneath(parent, name.as_ref(), missing).on("open", path)?;
+    let about = fstat(&dir).on("open", path)?;
+    if about.st_uid != geteuid().as_raw() || about.st_mode & 0o022 != 0 {
+        let cause = format!("{} belongs to another user, or others can write to it", shown(path));
+        return Err(Problem::new(cause).hint("have it moved aside"));
+    }
+    Ok(dir)
+}

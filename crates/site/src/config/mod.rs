@@ -1,0 +1,183 @@
+//! The site's settings. Every key has a default, so the file is optional.
+
+pub mod checks;
+mod last_good;
+mod load;
+pub mod prune;
+mod save_pattern;
+pub mod units;
+mod volume;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+pub use last_good::{LAST_GOOD_CONFIG, state_path};
+pub use load::{DEFAULT_PATH, read_text};
+pub use save_pattern::SavePattern;
+use units::{AbsolutePath, Share, Span};
+pub use volume::{Kind, Volume};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub enabled: bool,
+    /// The directory that holds `squeue` and `scontrol`.
+    pub slurm_bin: AbsolutePath,
+    pub scratch: Scratch,
+    pub cache: Cache,
+    pub tmp: Tmp,
+    #[serde(rename = "volume")]
+    pub volumes: Vec<Volume>,
+    pub checks: BTreeMap<Spanned<String>, Level>,
+    pub containers: Containers,
+    pub prune: prune::Prune,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            slurm_bin: AbsolutePath::known("/usr/bin"),
+            scratch: Scratch::default(),
+            cache: Cache::default(),
+            tmp: Tmp::default(),
+            volumes: Vec::new(),
+            checks: BTreeMap::new(),
+            containers: Containers::default(),
+            prune: prune::Prune::default(),
+        }
+    }
+}
+
+impl Config {
+    /// One of Slurm's commands, with an environment that holds only the way to slurm.conf.
+    pub fn slurm_command(&self, name: &str) -> Command {
+        sstage_sys::command::clean(self.slurm_bin.join(name))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scratch {
+    pub root: AbsolutePath,
+    pub reserve: Share,
+    pub max_files: u64,
+    #[serde(deserialize_with = "units::longer_than_zero")]
+    pub stall_timeout: Span,
+    #[serde(deserialize_with = "units::longer_than_zero")]
+    pub stage_out_timeout: Span,
+    pub keep_failed: Span,
+    /// Of one user's results whose copy-out failed.
+    pub max_kept: Share,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self {
+            root: AbsolutePath::known("/scratch"),
+            reserve: Share::Percent(5.0),
+            max_files: 10_000_000,
+            stall_timeout: Span::minutes(10),
+            stage_out_timeout: Span::minutes(30),
+            keep_failed: Span::days(3),
+            max_kept: Share::Percent(25.0),
+        }
+    }
+}
+
+impl Scratch {
+    pub fn of_job(&self, job: impl std::fmt::Display) -> PathBuf {
+        self.root.join(job.to_string())
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    pub max_size: Share,
+    /// The unprivileged account that owns entries shared between users.
+    pub account: Option<String>,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { max_size: Share::Percent(50.0), account: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tmp {
+    pub sweep: Vec<AbsolutePath>,
+    #[serde(deserialize_with = "units::globs")]
+    pub keep: Vec<globset::Glob>,
+    /// Accounts below this are the system's, and their files are never swept.
+    pub min_uid: u32,
+}
+
+impl Default for Tmp {
+    fn default() -> Self {
+        Self {
+            sweep: ["/tmp", "/dev/shm"].map(AbsolutePath::known).into(),
+            keep: ["enroot*", "krb5cc*"].into_iter().flat_map(globset::Glob::new).collect(),
+            min_uid: 1000,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Containers {
+    /// For a site with no pyxis: sstage offers `--container-mounts`, and hands it to Apptainer.
+    pub offer_mounts: bool,
+    /// Where enroot's `hooks.d` and `mounts.d` may be.
+    pub enroot_config: Vec<AbsolutePath>,
+    /// Where apptainer.conf and singularity.conf may be.
+    pub apptainer_config: Vec<AbsolutePath>,
+    /// What the site mounts in every container, at the same path.
+    pub site_mounts: Vec<AbsolutePath>,
+}
+
+impl Default for Containers {
+    fn default() -> Self {
+        Self {
+            offer_mounts: false,
+            enroot_config: ["/etc/enroot", "/usr/local/etc/enroot"].map(AbsolutePath::known).into(),
+            apptainer_config: [
+                "/etc/apptainer/apptainer.conf",
+                "/etc/singularity/singularity.conf",
+                "/usr/local/etc/apptainer/apptainer.conf",
+                "/usr/local/etc/singularity/singularity.conf",
+            ]
+            .map(AbsolutePath::known)
+            .into(),
+            site_mounts: Vec::new(),
+        }
+    }
+}
+
+/// What a check's finding does to a submission, mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Level {
+    Off,
+    Warn,
+    Deny,
+}
+
+impl TryFrom<String> for Level {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "off" => Ok(Self::Off),
+            "warn" => Ok(Self::Warn),
+            "deny" => Ok(Self::Deny),
+            _ => Err(format!("`{text}` is not a level: use deny, warn or off")),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! What the site has set up, and what a job asks of it.
+
+pub mod config;
+pub mod container;
+pub mod request;
+pub mod volume;

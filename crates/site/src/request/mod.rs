@@ -1,0 +1,245 @@
+//! What a job asks of sstage. It is made at submission, and anyone can forge one.
+
+mod options;
+mod output;
+mod pattern;
+mod scratch_path;
+
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Level;
+pub use options::{JobOption, Place, names_a_directory};
+pub use output::{Output, StageOut};
+pub use pattern::{Fields, JobNames, Pattern};
+pub use scratch_path::{ScratchPath, TMP_DIR};
+use sstage_base::message::{Problem, Result, shown};
+use sstage_base::stored::{Bytes, Format};
+
+/// Slurm carries at most 128 KiB in one variable.
+pub const MAX_BYTES: usize = 96 << 10;
+pub const MAX_ENTRIES: usize = 500;
+/// The request's name for `job_control_setenv`.
+pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
+/// The name under which prologs and epilogs get it.
+pub const HOOK_VARIABLE: &str = "SPANK_SSTAGE_REQUEST";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub stage: Vec<Stage>,
+    pub out: Vec<StageOut>,
+    pub prune: Vec<Prune>,
+    pub checks: Option<Level>,
+    /// A step has added to what its job asked.
+    pub of_step: bool,
+    /// Set by the job's first step, so that `%x`, `%A` and `%a` mean the same in all the others.
+    pub names: Option<JobNames>,
+    /// The job's log, where the epilog tells of results that it could not copy out.
+    pub log: Option<Pattern>,
+    /// The submitter's, for the directories that are made for results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub umask: Option<u32>,
+}
+
+impl Format for Request {
+    const NAME: &str = "job's request";
+    const VERSION: u32 = 1;
+}
+
+/// One entry of `--stage-to-scratch`: with patterns in a request, with paths on a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage<Source = Pattern, Dest = Pattern> {
+    pub source: Source,
+    pub dest: Dest,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub glob: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub extract: bool,
+    /// DEST ends in a slash, so a SRC that turns out to be a file lands inside it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inside: bool,
+    /// `None` leaves it to the source's volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<bool>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exclude: Vec<Bytes>,
+}
+
+/// A [`Stage`] with its patterns filled in for one job on one node.
+pub type Item = Stage<Bytes, ScratchPath>;
+
+/// One entry of `--prune-checkpoints`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prune {
+    pub dir: Pattern,
+    pub keep: NonZeroU32,
+}
+
+impl Request {
+    /// Reads a request that came with a job, and repeats the checks made at submission.
+    pub fn receive(text: &[u8]) -> Result<Self> {
+        check_size(text.len())?;
+        let request = Self::decode(text)?;
+        request.validate()?;
+        Ok(request)
+    }
+
+    pub fn asks_for_nothing(&self) -> bool {
+        !self.needs_scratch() && self.prune.is_empty()
+    }
+
+    pub fn needs_scratch(&self) -> bool {
+        !self.stage.is_empty() || !self.out.is_empty()
+    }
+
+    /// Adds what a step asks for to what its job did.
+    pub fn merge(&mut self, later: Self) -> Result<()> {
+        later.stage.into_iter().for_each(|entry| self.add_stage(entry));
+        later.out.into_iter().for_each(|entry| add_once(&mut self.out, entry));
+        later.prune.into_iter().for_each(|entry| add_once(&mut self.prune, entry));
+        self.checks = later.checks.or(self.checks);
+        self.log = self.log.take().or(later.log);
+        self.umask = self.umask.or(later.umask);
+        self.of_step |= later.of_step;
+        self.validate()
+    }
+
+    /// The same request, as a step makes it.
+    pub fn of_a_step(mut self) -> Self {
+        self.out.iter_mut().for_each(|entry| entry.of_step = true);
+        Self { of_step: self.needs_scratch(), ..self }
+    }
+
+    /// A repeat counts as one with or without the slash after DEST.
+    fn add_stage(&mut self, entry: Stage) {
+        if !self.stage.contains(&Stage { inside: !entry.inside, ..entry.clone() }) {
+            add_once(&mut self.stage, entry);
+        }
+    }
+
+    /// Refuses what collides once it is known which sources are directories. `is_dir` gives `None`
+    /// where that cannot be told.
+    pub fn refuse_collisions_given(&self, is_dir: impl Fn(&Path) -> Option<bool>) -> Result<()> {
+        let mut items = self.items(&Fields::placeholders())?;
+        for item in items.iter_mut().filter(|item| item.inside) {
+            is_dir(Path::new(&*item.source)).map_or(Ok(()), |is_dir| item.settle_dest(is_dir))?;
+        }
+        refuse_collisions(&items)
+    }
+
+    /// Whether some result's place, or the log that tells of it, depends on `%x`, `%A` or `%a`.
+    pub fn results_need_names(&self) -> bool {
+        let places = self.out.iter().flat_map(|entry| [&entry.source, &entry.dest]);
+        places.chain(&self.log).any(Pattern::needs_names)
+    }
+
+    /// Without the entries that use `%x`, `%A` or `%a`.
+    pub fn without_named(mut self) -> Self {
+        let is_named =
+            |patterns: [&Pattern; 2]| patterns.iter().any(|pattern| pattern.needs_names());
+        self.stage.retain(|entry| !is_named([&entry.source, &entry.dest]));
+        self.out.retain(|entry| !is_named([&entry.source, &entry.dest]));
+        Self { log: None, ..self }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let entries = self.stage.len() + self.out.len() + self.prune.len();
+        if entries > MAX_ENTRIES {
+            return Err(Problem::new(format!(
+                "the job has {entries} entries, and the limit is {MAX_ENTRIES}"
+            ))
+            .hint("name a directory or a glob instead of each file"));
+        }
+        check_size(self.encode().len())?;
+        let placeholders = Fields::placeholders();
+        self.outputs(&placeholders, false)?;
+        self.prune.iter().try_for_each(|prune| prune.dir.absolute(&placeholders).map(drop))?;
+        refuse_collisions(&self.items(&placeholders)?)
+    }
+
+    /// The entries to stage, but for those that need a field which is not known yet.
+    pub fn items(&self, fields: &Fields) -> Result<Vec<Item>> {
+        let known = self
+            .stage
+            .iter()
+            .filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
+        known
+            .map(|Stage { source, dest, glob, extract, inside, cache, exclude }| {
+                Ok(Item {
+                    source: Bytes(source.absolute(fields)?.into()),
+                    dest: ScratchPath::for_staging(&dest.expand(fields))?,
+                    glob: *glob,
+                    extract: *extract,
+                    inside: *inside,
+                    cache: *cache,
+                    exclude: exclude.clone(),
+                })
+            })
+            .collect()
+    }
+
+    /// Where this node's results go, but for entries that need a field which is not known yet.
+    pub fn outputs(&self, fields: &Fields, several_nodes: bool) -> Result<Vec<Output>> {
+        let known =
+            self.out.iter().filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
+        known.map(|entry| entry.on_node(fields, several_nodes)).collect()
+    }
+}
+
+impl Item {
+    /// Whether DEST holds what is staged, and may be shared, instead of being its copy.
+    pub fn lands_inside(&self) -> bool {
+        self.glob || self.extract || self.inside || self.dest.is_top()
+    }
+
+    /// Makes DEST the copy's own path, once it is known whether the source is a directory.
+    pub fn settle_dest(&mut self, source_is_dir: bool) -> Result<()> {
+        let is_one_file = !(self.glob || self.extract || source_is_dir);
+        let name = Path::new(&*self.source).file_name();
+        if let Some(name) = name.filter(|_| is_one_file && self.lands_inside()) {
+            self.dest = ScratchPath::for_staging(&self.dest.join(name))?;
+        }
+        self.inside = false;
+        Ok(())
+    }
+
+    fn owns(&self, other: &Self) -> bool {
+        !self.lands_inside() && other.dest.starts_with(&*self.dest)
+    }
+}
+
+pub fn refuse_collisions(items: &[Item]) -> Result<()> {
+    for (index, later) in items.iter().enumerate() {
+        let collides =
+            |earlier: &&Item| *earlier != later && (earlier.owns(later) || later.owns(earlier));
+        if let Some(earlier) = items[..index].iter().find(collides) {
+            let [first, second] = [earlier, later]
+                .map(|item| format!("{} (DEST {})", shown(&*item.source), item.dest));
+            return Err(Problem::new(format!("{first} and {second} collide in scratch"))
+                .hint("give each a DEST of its own, as in SRC:DEST"));
+        }
+    }
+    Ok(())
+}
+
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MAX_BYTES {
+        return Err(Problem::new(format!(
+            "the job's request takes {bytes} bytes, and the limit is {MAX_BYTES}"
+        ))
+        .hint("name a directory or a glob instead of each file"));
+    }
+    Ok(())
+}
+
+pub fn add_once<T: PartialEq>(list: &mut Vec<T>, entry: T) {
+    if !list.contains(&entry) {
+        list.push(entry);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,243 @@
+//! The job options, from their text to a [`Request`].
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use super::{Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
+use crate::config::Level;
+use crate::config::prune::DEFAULT_KEEP;
+use sstage_base::message::{Problem, Result, shown};
+use sstage_base::stored::Bytes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobOption {
+    StageToScratch,
+    StageExclude,
+    StageOut,
+    PruneCheckpoints,
+    StorageChecks,
+}
+
+impl JobOption {
+    pub const ALL: [Self; 5] = [
+        Self::StageToScratch,
+        Self::StageExclude,
+        Self::StageOut,
+        Self::PruneCheckpoints,
+        Self::StorageChecks,
+    ];
+
+    /// Its name, the form of its value and its line in `--help`.
+    pub fn help(self) -> [&'static CStr; 3] {
+        match self {
+            Self::StageToScratch => [
+                c"stage-to-scratch",
+                c"SRC[:DEST[:FLAGS]],...",
+                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache.",
+            ],
+            Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
+            Self::StageOut => [
+                c"stage-out",
+                c"SRC:DEST[:merge],...",
+                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N or merge is given.",
+            ],
+            Self::PruneCheckpoints => [
+                c"prune-checkpoints",
+                c"DIR[:KEEP],...",
+                c"When the job ends, keep the newest KEEP (default 3) saves of each series under DIR.",
+            ],
+            Self::StorageChecks => [c"storage-checks", c"deny|warn|off", c"Soften the storage checks made at submission."],
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.help()[0].to_str().expect("option names are ASCII")
+    }
+
+    fn misused(self, cause: &str) -> Problem {
+        let form = self.help()[1].to_string_lossy();
+        Problem::new(cause)
+            .hint(format!("write --{}={form} (a backslash protects , and :)", self.name()))
+    }
+}
+
+/// Where relative paths and `~` start.
+pub struct Place {
+    pub work_dir: PathBuf,
+    pub home: Option<PathBuf>,
+}
+
+impl Request {
+    pub fn from_options(given: &[(JobOption, OsString)], place: &Place) -> Result<Self> {
+        let mut request = Self::default();
+        let mut exclude = Vec::new();
+        for (option, value) in given {
+            check_size(value.len())?;
+            for entry in entries(value.as_bytes(), *option == JobOption::StageExclude) {
+                request.add(*option, entry, place, &mut exclude).map_err(|problem| {
+                    problem.within(format_args!(
+                        "--{}={}",
+                        option.name(),
+                        shown(OsStr::from_bytes(entry))
+                    ))
+                })?;
+            }
+        }
+        if request.stage.is_empty() && !exclude.is_empty() {
+            return Err(Problem::new("--stage-exclude has nothing to apply to")
+                .hint("give it together with the --stage-to-scratch that it is for"));
+        }
+        check_size(request.stage.len() * exclude.iter().map(|glob| glob.len()).sum::<usize>())?;
+        request.stage.iter_mut().for_each(|stage| stage.exclude.clone_from(&exclude));
+        request.validate()?;
+        Ok(request)
+    }
+
+    fn add(
+        &mut self,
+        option: JobOption,
+        entry: &[u8],
+        place: &Place,
+        exclude: &mut Vec<Bytes>,
+    ) -> Result<()> {
+        if entry.is_empty() {
+            return Err(option.misused("an entry is empty; is a variable unset?"));
+        }
+        if option == JobOption::StageExclude {
+            let glob = unescape(entry);
+            globset::Glob::new(&glob.to_string_lossy())
+                .map_err(|error| option.misused(&error.to_string()))?;
+            add_once(exclude, Bytes(glob));
+            return Ok(());
+        }
+        if entry.windows(3).any(|three| three == b"://") {
+            return Err(Problem::new("URLs are not supported")
+                .hint("name a path where that storage is mounted"));
+        }
+        let fields: Vec<OsString> = split(entry, b':', false).into_iter().map(unescape).collect();
+        let fields: Vec<&OsStr> = fields.iter().map(OsString::as_os_str).collect();
+        let none = OsStr::new("");
+        match (option, &fields[..]) {
+            (_, [first, ..]) if first.is_empty() => return Err(option.misused("the path is empty")),
+            (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
+                let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
+                self.add_stage(stage(source, dest, flags, place)?);
+            }
+            (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
+                let merge = match flag {
+                    [] => false,
+                    [flag] if flag.eq_ignore_ascii_case("merge") => true,
+                    _ => return Err(option.misused("the only flag is `merge`")),
+                };
+                let (inside, source, dest) =
+                    (names_a_directory(dest), tidy(source), place.absolute(dest));
+                add_once(&mut self.out, StageOut { source, dest, merge, inside, of_step: false });
+            }
+            (JobOption::PruneCheckpoints, [dir, keep @ ..]) if keep.len() <= 1 => {
+                let keep =
+                    keep.first().map_or(Ok(DEFAULT_KEEP), |keep| keep.to_string_lossy().parse());
+                let keep =
+                    keep.map_err(|_| option.misused("KEEP must be a whole number, 1 or more"))?;
+                add_once(&mut self.prune, Prune { dir: place.absolute(dir), keep });
+            }
+            (JobOption::StorageChecks, [level]) => {
+                let level = Level::try_from(level.to_string_lossy().into_owned());
+                self.checks = Some(level.map_err(|why| option.misused(&why))?);
+            }
+            _ => return Err(option.misused("the entry has the wrong number of fields")),
+        }
+        // Refuses a huge list before the search for repeats becomes slow.
+        if self.stage.len() + self.out.len() + self.prune.len() > super::MAX_ENTRIES {
+            self.validate()?;
+        }
+        Ok(())
+    }
+}
+
+fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<Stage> {
+    let misused = |cause: &str| JobOption::StageToScratch.misused(cause);
+    let glob = source.as_bytes().iter().any(|byte| b"*?[".contains(byte));
+    let source = place.absolute(source);
+    let (mut extract, mut cache) = (false, None);
+    for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
+        match flag {
+            "extract" => extract = true,
+            "cache" if cache != Some(false) => cache = Some(true),
+            "nocache" if cache != Some(true) => cache = Some(false),
+            "cache" | "nocache" => {
+                return Err(misused("`cache` and `nocache` contradict each other"));
+            }
+            _ => {
+                return Err(misused(&format!(
+                    "`{flag}` is not a flag: use extract, cache or nocache"
+                )));
+            }
+        }
+    }
+    if dest == "extract" && flags.is_empty() {
+        return Err(Problem::new("`extract` stands where DEST belongs")
+            .hint("write SRC::extract to unpack it, or SRC:./extract for a DEST of that name"));
+    }
+    let inside = names_a_directory(dest) && !glob && !extract;
+    let dest = match source.as_path().file_name() {
+        _ if !dest.is_empty() => tidy(dest),
+        _ if glob || extract => Pattern::new("."),
+        Some(name) => Pattern::new(name),
+        None => return Err(misused("SRC has no last name to use as DEST")),
+    };
+    Ok(Stage { source, dest, glob, extract, inside, cache, exclude: Vec::new() })
+}
+
+impl Place {
+    fn absolute(&self, path: &OsStr) -> Pattern {
+        // No shell expands `~` in a directive, or after `=`.
+        let (base, rest) = match (Path::new(path).strip_prefix("~"), &self.home) {
+            (Ok(rest), Some(home)) => (home, rest),
+            _ => (&self.work_dir, Path::new(path)),
+        };
+        tidy(Pattern::literal(base).as_path().join(rest).as_os_str())
+    }
+}
+
+/// Whether the path is written as only a directory's can be.
+pub fn names_a_directory(path: &OsStr) -> bool {
+    path.as_bytes().ends_with(b"/") || path.as_bytes().ends_with(b"/.")
+}
+
+/// Drops `//`, `/./` and a trailing `/`, so that repeats compare equal.
+fn tidy(path: &OsStr) -> Pattern {
+    Pattern::new(Path::new(path).components().collect::<PathBuf>())
+}
+
+fn entries(value: &[u8], are_globs: bool) -> Vec<&[u8]> {
+    let mut entries = split(value, b',', are_globs);
+    if entries.len() > 1 && entries.last().is_some_and(|last| last.is_empty()) {
+        entries.pop();
+    }
+    entries
+}
+
+fn split(text: &[u8], separator: u8, braces_protect: bool) -> Vec<&[u8]> {
+    let (mut escaped, mut depth) = (false, 0usize);
+    let separates = |&byte: &u8| {
+        match byte {
+            _ if std::mem::take(&mut escaped) => {}
+            b'\\' => escaped = true,
+            b'{' if braces_protect => depth += 1,
+            b'}' => depth = depth.saturating_sub(1),
+            _ => return byte == separator && depth == 0,
+        }
+        false
+    };
+    text.split(separates).collect()
+}
+
+fn unescape(mut text: &[u8]) -> OsString {
+    let mut plain = Vec::new();
+    while let [b'\\', byte @ (b',' | b':' | b'\\'), rest @ ..] | [byte, rest @ ..] = text {
+        plain.push(*byte);
+        text = rest;
+    }
+    OsString::from_vec(plain)
+}

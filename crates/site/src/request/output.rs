@@ -1,0 +1,115 @@
+//! An entry of `--stage-out`, as it is asked for and as it stands on one node.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fields, Pattern, ScratchPath, TMP_DIR};
+use sstage_base::message::Result;
+use sstage_base::stored::{self, Bytes};
+use sstage_base::wildcards::name_may_match;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageOut {
+    pub source: Pattern,
+    pub dest: Pattern,
+    #[serde(default)]
+    pub merge: bool,
+    /// DEST ends in a slash, so a SRC that turns out to be a file lands inside it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inside: bool,
+    /// A step asked for it, so some of the job's nodes may not know of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub of_step: bool,
+}
+
+/// A [`StageOut`] with its patterns filled in for one job on one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// It is a glob if it has wildcards and nothing has that very name.
+    pub source: ScratchPath,
+    #[serde(with = "stored::path")]
+    pub dest: PathBuf,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inside: bool,
+    /// `dest` is the user's DEST with the node's name added.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub per_node: bool,
+    /// In a job on several nodes: as much of `dest` as is the same on all of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub common: Option<Bytes>,
+    /// For a step's own entry: the step's nodes as a host list, or empty until a task has told them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_nodes: Option<String>,
+    /// In a job on several nodes: the name by which they all know this entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<String>,
+}
+
+impl StageOut {
+    pub(super) fn on_node(&self, fields: &Fields, several_nodes: bool) -> Result<Output> {
+        let mut dest = self.dest.absolute(fields)?;
+        let per_node = several_nodes && !self.merge && !self.dest.uses(b"N");
+        if per_node {
+            dest.push(&fields.node);
+        }
+        Ok(Output {
+            source: ScratchPath::new(&self.source.expand(fields))?,
+            dest,
+            inside: self.inside,
+            per_node,
+            common: several_nodes.then(|| Bytes::from(&self.dest.above_node().expand(fields))),
+            step_nodes: self.of_step.then(String::new),
+            entry: several_nodes.then(|| {
+                format!("{:.16}", stored::digest(stored::json(&(&self.source, &self.dest))))
+            }),
+        })
+    }
+}
+
+impl Output {
+    pub fn new(source: ScratchPath, dest: PathBuf) -> Self {
+        Self {
+            source,
+            dest,
+            inside: false,
+            per_node: false,
+            common: None,
+            step_nodes: None,
+            entry: None,
+        }
+    }
+
+    /// Whether SRC, which may be a glob, can lie inside `place` or hold it.
+    pub fn may_overlap(&self, place: &Path) -> bool {
+        self.source.iter().zip(place).all(|(ours, theirs)| name_may_match(ours, theirs))
+    }
+
+    /// Whether it takes results from the job's `TMPDIR`, which `.` and `*` leave out.
+    pub fn reaches_tmp(&self) -> bool {
+        self.source.as_os_str().as_encoded_bytes().starts_with(b".")
+            && self.may_overlap(TMP_DIR.as_ref())
+    }
+
+    /// Whether both copy one SRC to one DEST.
+    pub fn is_repeat_of(&self, other: &Self) -> bool {
+        (&self.source, &self.dest) == (&other.source, &other.dest)
+    }
+
+    /// Whether other nodes write to the very same DEST.
+    pub fn is_merged(&self) -> bool {
+        self.common.as_ref().is_some_and(|common| Path::new(&**common) == self.dest)
+    }
+
+    /// The same entry with another DEST.
+    pub fn redirected(&self, dest: &Path, inside: bool, node: &Bytes) -> Self {
+        let per_node = self.common.is_some() && !self.is_merged();
+        Self {
+            dest: if per_node { dest.join(&node.0) } else { dest.into() },
+            inside,
+            per_node,
+            common: self.common.as_ref().map(|_| dest.into()),
+            ..self.clone()
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Read-only mounts, and making dataset volumes read-only for one task.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use nix::mount::{MsFlags, mount};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::Group;
+
+use super::{Kind, MountTable, Volume};
+use crate::config::Config;
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_sys::Owner;
+
+const VOLUME_PATIENCE: Duration = Duration::from_secs(2);
+const NONE: Option<&Path> = None;
+
+pub fn bind(source: &Path, target: &Path, with_submounts: bool) -> nix::Result<()> {
+    let depth = if with_submounts { MsFlags::MS_REC } else { MsFlags::empty() };
+    mount(Some(source), target, NONE, MsFlags::MS_BIND | depth, NONE)
+}
+
+/// Changes this one mount, not its file system, and keeps its other restrictions.
+pub fn make_read_only(point: &Path, without_privileges: bool) -> nix::Result<()> {
+    let had = statvfs(point)?.flags();
+    let mut flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+    flags.set(MsFlags::MS_NOSUID, without_privileges || had.contains(FsFlags::ST_NOSUID));
+    flags.set(MsFlags::MS_NODEV, without_privileges || had.contains(FsFlags::ST_NODEV));
+    flags.set(MsFlags::MS_NOEXEC, had.contains(FsFlags::ST_NOEXEC));
+    mount(NONE, point, NONE, flags, NONE)
+}
+
+/// Gives this process mounts of its own, which still follow the node's.
+pub fn isolate_mounts() -> Result<()> {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).doing("make a mount namespace")?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
+        .doing("detach the mount namespace")
+}
+
+impl Config {
+    /// Whether the node mounts any part of a dataset volume writable. No volume is touched.
+    pub fn has_writable_dataset(&self) -> bool {
+        let mut datasets =
+            self.volumes.iter().filter(|volume| volume.kind == Kind::Dataset).peekable();
+        datasets.peek().is_some()
+            && MountTable::read().is_ok_and(|mounts| {
+                datasets.map(|volume| mounts.resolve_local_links(volume.path())).any(|root| {
+                    let below = mounts.iter().filter(|mount| mount.point.starts_with(&root));
+                    below.chain(mounts.holding(&root)).any(|mount| !mount.read_only)
+                })
+            })
+    }
+
+    /// Makes the dataset volumes that the user may not write read-only, in a namespace made by
+    /// [`isolate_mounts`]. Returns what could not be done.
+    pub fn protect_datasets(&self, uid: u32, gid: u32) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        let is_closed =
+            |volume: &Volume| volume.kind == Kind::Dataset && !is_writer(volume, uid, gid);
+        let closed: Vec<&Path> =
+            self.volumes.iter().filter(|volume| is_closed(volume)).map(Volume::path).collect();
+        // A volume inside a dataset keeps its own rule.
+        let mounts = MountTable::read().unwrap_or_default();
+        let is_inside = |path: &Path, root: &Path| {
+            path.starts_with(root)
+                || mounts.resolve_local_links(path).starts_with(mounts.resolve_local_links(root))
+        };
+        let involved = self
+            .volumes
+            .iter()
+            .map(Volume::path)
+            .filter(|path| closed.iter().any(|root| is_inside(path, root)));
+        let mut roots: Vec<(PathBuf, bool)> = Vec::new();
+        for (path, real) in real_paths(involved.collect()) {
+            match real {
+                Ok(real) => roots.push((real, closed.contains(&path))),
+                Err(problem) => problems.push(problem),
+            }
+        }
+        roots.sort();
+        problems.extend(close(&roots).unwrap_or_else(|problem| vec![problem]));
+        problems
+    }
+}
+
+fn is_writer(volume: &Volume, uid: u32, gid: u32) -> bool {
+    !volume.writers.is_empty()
+        && Owner::look_up(uid, gid).is_ok_and(|user| {
+            let mut writers =
+                volume.writers.iter().filter_map(|name| Group::from_name(name).ok().flatten());
+            writers.any(|group| user.groups.contains(&group.gid))
+        })
+}
+
+/// Each in a thread, so that one hung volume does not leave the others writable.
+fn real_paths(paths: Vec<&Path>) -> Vec<(&Path, Result<PathBuf>)> {
+    let deadline = Instant::now() + VOLUME_PATIENCE;
+    let ask = |path: &Path| {
+        let ((answer, answered), path) = (mpsc::channel(), path.to_owned());
+        // statvfs also wakes an automounter.
+        std::thread::spawn(move || {
+            answer.send(
+                statvfs(&path)
+                    .map_err(Into::into)
+                    .and_then(|_| path.canonicalize())
+                    .on("reach", &path),
+            )
+        });
+        answered
+    };
+    let asked: Vec<_> = paths.into_iter().map(|path| (path, ask(path))).collect();
+    let hear = |(path, answered): (_, mpsc::Receiver<_>)| {
+        let answer = answered.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        (
+            path,
+            answer
+                .unwrap_or_else(|_| Err(Problem::new(format!("{} does not answer", shown(path))))),
+        )
+    };
+    asked.into_iter().map(hear).collect()
+}
+
+/// `roots` are sorted, so the last that holds a path is the innermost.
+fn close(roots: &[(PathBuf, bool)]) -> Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    let before = MountTable::read()?;
+    for (root, _) in roots
+        .iter()
+        .filter(|(root, _)| before.holding(root).is_none_or(|mount| mount.point != *root))
+    {
+        problems.extend(bind(root, root, true).on("bind", root).err());
+    }
+    for mount in MountTable::read()?.visible().filter(|mount| !mount.read_only) {
+        if roots
+            .iter()
+            .rfind(|(root, _)| mount.point.starts_with(root))
+            .is_some_and(|(_, is_closed)| *is_closed)
+        {
+            problems.extend(make_read_only(&mount.point, false).on("remount", &mount.point).err());
+        }
+    }
+    Ok(problems)
+}

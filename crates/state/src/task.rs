@@ -1,0 +1,85 @@
+//! What the plugin and a task's helper tell each other.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Node, Record};
+use sstage_base::message::Problem;
+use sstage_base::stored::Bytes;
+use sstage_site::request::Request;
+use sstage_slurm::Arrival;
+
+/// The argument with which the plugin runs the prolog helper for a task.
+pub const FOR_TASK: &str = "task";
+
+/// What the plugin tells the attendant.
+#[derive(Serialize, Deserialize)]
+pub struct Task {
+    pub job: Arrival,
+    pub step: u32,
+    /// A host list. A plugin that was loaded before an upgrade sends none.
+    #[serde(default)]
+    pub step_nodes: String,
+    #[serde(default)]
+    pub is_batch: bool,
+    pub pid: u32,
+    pub memory: Option<u64>,
+    /// As it came with the job.
+    pub request: Option<Bytes>,
+    /// Where its variables point. They were set earlier, perhaps under another config.
+    pub scratch: Option<Bytes>,
+    /// Another step reports on the copy in this one's stead.
+    pub defers: bool,
+    /// The task has a mount namespace of its own, for read-only datasets.
+    pub is_isolated: bool,
+}
+
+/// What the attendant tells the plugin.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    /// It has hold of the task's mount namespace. Until then the task must stay root's, or root
+    /// could be led into one that the user made.
+    Arrived,
+    Progress {
+        text: String,
+        part: Option<f64>,
+    },
+    Line(String),
+    Go,
+    Fail(Problem),
+}
+
+/// What this node knows of the job, for a step's environment.
+pub struct Known {
+    record: Option<Record>,
+    planned: Option<PathBuf>,
+}
+
+impl Known {
+    pub fn of(job: u32, uid: u32) -> Self {
+        let config = super::usable_config();
+        let planned = config.enabled.then(|| config.scratch.of_job(job));
+        let node = Node::existing(config).ok().flatten();
+        let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());
+        Self { record: record.filter(|record| record.job.uid == uid), planned }
+    }
+
+    pub fn request(&self) -> Option<Request> {
+        self.record.as_ref()?.request.clone()
+    }
+
+    pub fn has_room_for_tmp(&self) -> bool {
+        !self.record.as_ref().is_some_and(|record| record.no_tmp)
+    }
+
+    /// Where the job's scratch is, or if it `is_needed`, where the attendant will make it.
+    pub fn scratch(self, is_needed: bool) -> Option<PathBuf> {
+        match self.record {
+            Some(record) if record.scratch_inode.is_some() || is_needed => {
+                Some(record.scratch_path())
+            }
+            _ => self.planned.filter(|_| is_needed),
+        }
+    }
+}

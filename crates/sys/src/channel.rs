@@ -1,0 +1,80 @@
+//! Messages between two of sstage's processes: a line of JSON each.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use sstage_base::message::{Context, Result};
+use sstage_base::stored;
+
+/// Bounds what a less trusted peer can make root hold.
+const MAX_MESSAGE_BYTES: u64 = 16 << 20;
+
+pub struct Channel {
+    reader: BufReader<UnixStream>,
+    unfinished: Vec<u8>,
+}
+
+pub enum Received<T> {
+    Message(T),
+    Nothing,
+    /// The peer is gone, or sent what is no message.
+    Closed,
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self { reader: BufReader::new(socket.into()), unfinished: Vec::new() }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.get_ref().as_fd()
+    }
+}
+
+impl Channel {
+    /// One end, and the descriptor for the other process to make its end from.
+    pub fn pair() -> Result<(Self, OwnedFd)> {
+        let (near, far) = UnixStream::pair().doing("make a socket pair")?;
+        // A stopped peer must not be able to block this end for good.
+        near.set_write_timeout(Some(Duration::from_secs(10))).doing("make a socket pair")?;
+        Ok((OwnedFd::from(near).into(), far.into()))
+    }
+
+    /// Whether it was sent. A peer that is gone also shows when receiving.
+    pub fn send(&self, message: &impl Serialize) -> bool {
+        self.reader.get_ref().write_all((stored::json(message) + "\n").as_bytes()).is_ok()
+    }
+
+    /// Waits for about `timeout`, which is not zero.
+    pub fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Received<T> {
+        let room = MAX_MESSAGE_BYTES - self.unfinished.len() as u64;
+        let read =
+            self.reader.get_ref().set_read_timeout(Some(timeout)).and_then(|()| {
+                (&mut self.reader).take(room).read_until(b'\n', &mut self.unfinished)
+            });
+        match read {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Received::Nothing,
+            Err(_) => Received::Closed,
+            Ok(_) => serde_json::from_slice(&std::mem::take(&mut self.unfinished))
+                .map_or(Received::Closed, Received::Message),
+        }
+    }
+
+    /// Waits until a message comes or the peer is gone.
+    pub fn wait<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            match self.receive(Duration::from_secs(3600)) {
+                Received::Message(message) => return Some(message),
+                Received::Nothing => {}
+                Received::Closed => return None,
+            }
+        }
+    }
+}

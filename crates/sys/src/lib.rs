@@ -1,0 +1,59 @@
+//! The operating system, behind safe functions. The library's only `unsafe` is here.
+#![allow(unsafe_code)]
+
+mod anchor;
+pub mod channel;
+pub mod command;
+pub mod installed;
+pub mod logging;
+mod owner;
+pub mod process;
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, RenameFlags, renameat, renameat2};
+use nix::sys::stat::fstatat;
+
+pub use anchor::Anchor;
+pub use owner::{Owner, Unprivileged};
+pub use process::detach;
+
+/// A path to what `fd` is open on, which no rename can redirect.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// This process's umask. The system call tells it only by changing it, under other threads' feet.
+pub fn umask() -> Option<u32> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    u32::from_str_radix(status.lines().find_map(|line| line.strip_prefix("Umask:"))?.trim(), 8).ok()
+}
+
+/// Only advice. `memory` starts at a page.
+pub fn prefer_huge_pages(memory: &mut [u8]) {
+    // SAFETY: the memory is ours, and this advice changes none of its content.
+    unsafe { libc::madvise(memory.as_mut_ptr().cast(), memory.len(), libc::MADV_HUGEPAGE) };
+}
+
+/// Renames, but fails with `EEXIST` instead of replacing anything.
+pub fn rename_new(
+    from_dir: impl AsFd,
+    from: impl AsRef<OsStr>,
+    to_dir: impl AsFd,
+    to: impl AsRef<OsStr>,
+) -> nix::Result<()> {
+    let (from, to) = (from.as_ref(), to.as_ref());
+    match renameat2(&from_dir, from, &to_dir, to, RenameFlags::RENAME_NOREPLACE) {
+        // ZFS before 2.2 lacks the flag.
+        Err(Errno::EINVAL | Errno::ENOSYS) => {
+            match fstatat(&to_dir, to, AtFlags::AT_SYMLINK_NOFOLLOW) {
+                Err(Errno::ENOENT) => renameat(from_dir, from, to_dir, to),
+                found => found.and(Err(Errno::EEXIST)),
+            }
+        }
+        renamed => renamed,
+    }
+}

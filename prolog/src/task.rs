@@ -1,0 +1,197 @@
+//! A task's attendant: root's child of a task that has yet to start. It sees that the task's data
+//! is there and its mounts are right, and tells the plugin what to print and when to go.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use nix::sched::{CloneFlags, setns};
+
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::stored::Bytes;
+use sstage_node::Scratch;
+use sstage_node::stage::{self, CopyDir, State, Step, Summary};
+use sstage_node::stage_out::job_log::JobLog;
+use sstage_node::{cache, clean};
+use sstage_site::request::Request;
+use sstage_slurm::controller;
+use sstage_state::task::{Event, Task};
+use sstage_state::{Job, Node, Record, usable_config};
+use sstage_sys::channel::Channel;
+use sstage_sys::logging;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(20);
+const WITHIN_MAX_KEPT: &str = "within-max-kept";
+
+pub fn run() -> Result<()> {
+    let mut plugin =
+        Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing("reach the plugin")?);
+    let task: Task =
+        plugin.wait().ok_or_else(|| Problem::new("no task came: this is for the plugin to run"))?;
+    logging::about(task.job.id, task.job.uid);
+    // Where this is forbidden, the plugin could not make a namespace either.
+    let mounts = File::open(format!("/proc/{}/ns/mnt", task.pid)).ok();
+    if !is_waiting(&task) || !plugin.send(&Event::Arrived) {
+        return Ok(());
+    }
+    let attended = attend(&task, mounts, &plugin)
+        .map_err(|problem| problem.within(format_args!("node {}", shown(&*task.job.node))));
+    plugin.send(&attended.map_or_else(Event::Fail, |()| Event::Go));
+    Ok(())
+}
+
+fn is_waiting(task: &Task) -> bool {
+    nix::unistd::getppid().as_raw() as u32 == task.pid
+}
+
+fn attend(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
+    let request = task
+        .request
+        .as_ref()
+        .map(|text| Request::receive(text.as_bytes()))
+        .transpose()?
+        .unwrap_or_default();
+    let mut staged = None;
+    if request.needs_scratch() {
+        let node = Node::for_hook()?;
+        if node.config.enabled || task.scratch.is_some() || node.job(task.job.id)?.is_some() {
+            let outcome = stage_for(task, &request, &node, plugin);
+            staged =
+                Some((outcome.map_err(|problem| clean::say_what_fills(&node, problem))?, node));
+        } else if let Some(fault) = node.config_fault {
+            return Err(fault);
+        } else {
+            plugin.send(&Event::Line(
+                Problem::new("sstage is switched off on this node, and staged nothing")
+                    .as_warning(),
+            ));
+        }
+    }
+    let is_apart = mounts.map_or(Ok(false), enter)?;
+    if let Some(((record, summary), node)) = staged.filter(|_| is_apart) {
+        cache::show(&node, &record, &summary.views)?;
+    }
+    if task.is_isolated && is_apart {
+        for problem in usable_config().protect_datasets(task.job.uid, task.job.gid) {
+            log::warn!("a dataset stays writable: {problem}");
+        }
+    }
+    Ok(())
+}
+
+fn stage_for(
+    task: &Task,
+    request: &Request,
+    node: &Node,
+    plugin: &Channel,
+) -> Result<(Record, Summary)> {
+    let step = Step { id: task.step, memory: task.memory };
+    let (job, record, copies) = begin(task, request, node, step)?;
+    if task.is_batch {
+        let log = JobLog::new(&record.job, record.log.as_ref());
+        let earlier =
+            [log.of_earlier_runs(), log.conflicts_of_earlier_runs(&record.outputs)].concat();
+        for line in earlier.iter().flat_map(|note| note.lines()) {
+            plugin.send(&Event::Line(shown(line).to_string()));
+        }
+    }
+    // Only once, so that what another job leaves cannot fail a later step of this one.
+    if !request.out.is_empty() && !job.dir.has(WITHIN_MAX_KEPT) {
+        clean::require_within_max_kept(node, &record)?;
+        job.dir.mark(WITHIN_MAX_KEPT)?;
+    }
+    let (mut whole, mut news) = (Summary::default(), None::<Summary>);
+    let mut last_report = Instant::now();
+    for copy in &copies {
+        let outcome = stage::wait(node, &job, copy, step, |state| {
+            let is_due = last_report.elapsed() >= PROGRESS_EVERY;
+            if is_due {
+                last_report = Instant::now();
+            }
+            match !is_due || task.defers || plugin.send(&progress(state)) {
+                true if is_waiting(task) => Ok(()),
+                _ => Err(Problem::new("the task is gone").errno(nix::errno::Errno::ESRCH)),
+            }
+        });
+        let has_listener = !task.defers
+            && !outcome.as_ref().is_err_and(|problem| problem.is(nix::errno::Errno::ESRCH));
+        let is_news = has_listener && copy.is_news_to(&job, step.id).unwrap_or(true);
+        let summary = outcome?;
+        if is_news {
+            news.get_or_insert_default().absorb(summary.clone());
+        }
+        whole.absorb(summary);
+    }
+    if let Some(news) = news {
+        for warning in &news.warnings {
+            plugin.send(&Event::Line(warning.as_warning()));
+        }
+        plugin.send(&Event::Line(format!("sstage: {news}")));
+    }
+    cache::show(node, &record, &whole.views)?;
+    Ok((record, whole))
+}
+
+/// Does again what the prolog did, for a prolog that failed and for what only this step asks.
+fn begin(
+    task: &Task,
+    request: &Request,
+    node: &Node,
+    step: Step,
+) -> Result<(Job, Record, Vec<CopyDir>)> {
+    let mut arrival = task.job.clone();
+    if node.job(arrival.id)?.is_none() {
+        // Slurm skips the prolog of a job that restarts within its credential's lifetime. Only the
+        // controller then knows which run this is, and all of the job's nodes must agree on that.
+        let known = controller::look_up(&node.config, arrival.id, CONTROLLER_TIMEOUT);
+        let known = known.inspect_err(|problem| log::warn!("{problem}")).ok().flatten();
+        arrival.restarts = known.map_or(arrival.restarts, |job| job.restarts);
+    }
+    let (job, _) = node.enrol(&arrival)?;
+    let _lock = job.lock()?;
+    let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
+    if !record.is_current(&task.job)? || job.is_ending() {
+        return Err(Problem::new("an earlier run of this job still holds its scratch")
+            .hint("submit the job again"));
+    }
+    if record.rebuilt {
+        job.save(&record)?;
+    }
+    if let Some(fault) = node.config_fault.clone().filter(|_| record.scratch_inode.is_none()) {
+        return Err(fault);
+    }
+    if task.scratch != Some(Bytes::from(&record.scratch_path())) {
+        return Err(Problem::new("sstage's config changed while the job was starting")
+            .hint("submit the job again"));
+    }
+    job.note(&mut record, &task.job, request, &task.step_nodes)?;
+    Scratch::provide(node, &job, &mut record)?.back_up(&record);
+    let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
+    Ok((job, record, copies))
+}
+
+fn progress(state: &State) -> Event {
+    let part = match state {
+        State::Copying { done, total }
+            if done.bytes <= total.bytes && done.files <= total.files =>
+        {
+            Some(done.bytes as f64 / total.bytes.max(1) as f64)
+        }
+        _ => None,
+    };
+    Event::Progress { text: state.to_string(), part }
+}
+
+/// Says whether the task's mount namespace was another than ours.
+fn enter(theirs: File) -> Result<bool> {
+    let doing = "enter the task's mount namespace";
+    let is_apart = theirs.metadata().doing(doing)?.ino()
+        != std::fs::metadata("/proc/self/ns/mnt").doing(doing)?.ino();
+    if is_apart {
+        setns(theirs, CloneFlags::CLONE_NEWNS).doing(doing)?;
+    }
+    Ok(is_apart)
+}
