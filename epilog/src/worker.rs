@@ -6,7 +6,7 @@ use sstage_base::message::Result;
 use sstage_node::clean::{self, End, Sweep};
 use sstage_node::hook;
 use sstage_site::request::Request;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_slurm::controller;
 use sstage_slurm::deadline::{EPILOG_MARGIN, epilog_limit};
 use sstage_state::{Node, Record};
@@ -25,15 +25,15 @@ fn run() -> Result<()> {
         sstage_sys::process::succeed_after(theirs.map_or(ours, |theirs| theirs.min(ours)));
     };
     give_up_after(EPILOG_MARGIN);
-    let arrival = hook::arrival()?;
+    let info = hook::job_info()?;
     let node = Node::for_hook()?;
-    let Some(job) = node.job(arrival.id)? else { return answer_other_nodes(&node, &arrival) };
-    let mut record = node.record_or_rebuild(&job, Some(&arrival))?;
-    let Some(end) = end_of(&record, &arrival)? else { return Ok(()) };
+    let Some(job) = node.job(info.id)? else { return answer_other_nodes(&node, &info) };
+    let mut record = node.record_or_rebuild(&job, Some(&info))?;
+    let Some(end) = end_of(&record, &info)? else { return Ok(()) };
     if end == End::OnTime {
         // A prolog that a step started had that step's request. This is the job's.
         let request = named_request(&node, &record);
-        job.note(&mut record, &arrival, &request, "")
+        job.note(&mut record, &info, &request, "")
             .unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {
@@ -48,12 +48,12 @@ fn run() -> Result<()> {
 }
 
 /// `None` if the record is of a later run than this epilog's.
-fn end_of(record: &Record, arrival: &Arrival) -> Result<Option<End>> {
-    if !record.is_current(arrival)? {
+fn end_of(record: &Record, info: &JobInfo) -> Result<Option<End>> {
+    if !record.is_current(info)? {
         return Ok(Some(End::Late));
     }
     // Slurm counts a requeue before it runs the epilog of the run that was requeued.
-    let restarts_since = arrival.restarts.checked_sub(record.job.restarts);
+    let restarts_since = info.restarts.checked_sub(record.job.restarts);
     Ok(restarts_since.map(|count| if count <= 1 { End::OnTime } else { End::Late }))
 }
 
@@ -70,10 +70,10 @@ fn named_request(node: &Node, record: &Record) -> Request {
 }
 
 /// Without `PrologFlags=Alloc`, a node that ran no step had no prolog. The others may wait for it.
-fn answer_other_nodes(node: &Node, arrival: &Arrival) -> Result<()> {
-    if node.config.enabled && arrival.several_nodes {
-        let mut record = node.new_record(arrival.clone())?;
-        record.add(arrival, &named_request(node, &record), "")?;
+fn answer_other_nodes(node: &Node, info: &JobInfo) -> Result<()> {
+    if node.config.enabled && info.several_nodes {
+        let mut record = node.new_record(info.clone())?;
+        record.add(info, &named_request(node, &record), "")?;
         clean::report_no_results(node, &record, false);
     }
     Ok(())

@@ -8,7 +8,7 @@ use sstage_node::clean::{self, End};
 use sstage_node::hook;
 use sstage_node::stage;
 use sstage_site::request::{Output, Request};
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_state::Node;
 
 /// What a prolog leaves undone, the job's first task does.
@@ -16,7 +16,7 @@ const DEADLINE: Duration = Duration::from_secs(9);
 
 pub fn run() -> Result<()> {
     sstage_sys::process::succeed_after(DEADLINE);
-    let arrival = hook::arrival()?;
+    let info = hook::job_info()?;
     let node = Node::for_hook()?;
     if let Some(fault) = &node.config_fault {
         log::error!("{fault}");
@@ -25,19 +25,19 @@ pub fn run() -> Result<()> {
         return Ok(());
     }
     let prepared =
-        end_earlier_run(&node, &arrival).and_then(|()| prepare(&node, &arrival, &hook::request()));
+        end_earlier_run(&node, &info).and_then(|()| prepare(&node, &info, &hook::request()));
     hook::tidy_later(&node, &node.config.scratch.root, || Ok(())).and(prepared)
 }
 
 /// A job keeps its id when it is requeued, and ids return when the controller starts afresh.
-fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
+fn end_earlier_run(node: &Node, info: &JobInfo) -> Result<()> {
     if let Ok(Some(scratch)) = Scratch::existing(&node.config.scratch.root, &node.config) {
         scratch.restore_records(node).unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     let began = Instant::now();
-    while let Some(job) = node.job(arrival.id)? {
+    while let Some(job) = node.job(info.id)? {
         let record = node.record_or_rebuild(&job, None)?;
-        let is_this_run = record.is_current(arrival)? && record.job.restarts >= arrival.restarts;
+        let is_this_run = record.is_current(info)? && record.job.restarts >= info.restarts;
         if is_this_run && !job.is_ending() {
             break;
         }
@@ -49,10 +49,10 @@ fn end_earlier_run(node: &Node, arrival: &Arrival) -> Result<()> {
     Ok(())
 }
 
-fn prepare(node: &Node, arrival: &Arrival, request: &Request) -> Result<()> {
-    let (job, mut record) = node.enrol(arrival)?;
+fn prepare(node: &Node, info: &JobInfo, request: &Request) -> Result<()> {
+    let (job, mut record) = node.register(info)?;
     let _lock = job.lock()?;
-    let noted = job.note(&mut record, arrival, request, "");
+    let noted = job.note(&mut record, info, request, "");
     let is_first = record.scratch_inode.is_none();
     let scratch = Scratch::provide(node, &job, &mut record)?;
     noted?;

@@ -142,15 +142,15 @@ fn begin(
     node: &Node,
     step: Step,
 ) -> Result<(Job, Record, Vec<CopyDir>)> {
-    let mut arrival = task.job.clone();
-    if node.job(arrival.id)?.is_none() {
+    let mut info = task.job.clone();
+    if node.job(info.id)?.is_none() {
         // Slurm skips the prolog of a job that restarts within its credential's lifetime. Only the
         // controller then knows which run this is, and all of the job's nodes must agree on that.
-        let known = controller::look_up(&node.config, arrival.id, CONTROLLER_TIMEOUT);
+        let known = controller::look_up(&node.config, info.id, CONTROLLER_TIMEOUT);
         let known = known.inspect_err(|problem| log::warn!("{problem}")).ok().flatten();
-        arrival.restarts = known.map_or(arrival.restarts, |job| job.restarts);
+        info.restarts = known.map_or(info.restarts, |job| job.restarts);
     }
-    let (job, _) = node.enrol(&arrival)?;
+    let (job, _) = node.register(&info)?;
     let _lock = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
     if !record.is_current(&task.job)? || job.is_ending() {

@@ -9,7 +9,7 @@ use slurm_spank::SpankHandle;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_state::task::FOR_TASK;
 use sstage_state::task::{Event, Task};
 use sstage_sys::channel::{Channel, Received};
@@ -79,7 +79,7 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
         ("SLURM_JOB_UID", spank.job_uid()),
         ("SLURM_JOB_GID", spank.job_gid()),
     ];
-    let job = Arrival::from_env(|name| match ids.iter().find(|(id_name, _)| *id_name == name) {
+    let job = JobInfo::from_env(|name| match ids.iter().find(|(id_name, _)| *id_name == name) {
         Some((_, id)) => id.as_ref().ok().map(|id| id.to_string().into()),
         // At this point it is still that of the node where srun runs.
         None if name == "SLURMD_NODENAME" => None,

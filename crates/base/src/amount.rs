@@ -9,12 +9,12 @@ use crate::message::{bytes, counted};
 
 /// Its arithmetic stops at zero and at the largest number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Room {
+pub struct Space {
     pub bytes: u64,
     pub inodes: u64,
 }
 
-impl Room {
+impl Space {
     pub fn fits_in(self, other: Self) -> bool {
         self.bytes <= other.bytes && self.inodes <= other.inodes
     }
@@ -24,7 +24,7 @@ impl Room {
     }
 }
 
-impl Add for Room {
+impl Add for Space {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -35,7 +35,7 @@ impl Add for Room {
     }
 }
 
-impl Sub for Room {
+impl Sub for Space {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -46,7 +46,7 @@ impl Sub for Room {
     }
 }
 
-impl std::iter::Sum for Room {
+impl std::iter::Sum for Space {
     fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
         rooms.fold(Self::default(), Add::add)
     }

@@ -9,7 +9,7 @@ use crate::Scratch;
 use crate::clean::{self, Asking};
 use sstage_base::message::{Problem, Result};
 use sstage_site::request::{HOOK_VARIABLE, Request};
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_state::Node;
 use sstage_sys::logging;
 
@@ -21,8 +21,8 @@ pub fn never_fail(hook: fn() -> Result<()>) {
     }
 }
 
-pub fn arrival() -> Result<Arrival> {
-    Arrival::from_env(|name| std::env::var_os(name)).inspect(|job| logging::about(job.id, job.uid))
+pub fn job_info() -> Result<JobInfo> {
+    JobInfo::from_env(|name| std::env::var_os(name)).inspect(|job| logging::about(job.id, job.uid))
 }
 
 /// A request that cannot be read is logged here, and fails the job's tasks, which get it too.

@@ -11,14 +11,14 @@ use std::time::SystemTime;
 use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
 
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::remove;
 use sstage_site::config::Config;
 use sstage_site::config::units::Share;
 use sstage_site::request::TMP_DIR;
 use sstage_site::volume::{Kind, MountTable};
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_state::{Dir, Job, Lock, Node, Record, absent_is_none};
 
 const OWN: &str = ".sstage";
@@ -172,7 +172,7 @@ impl Scratch {
         (Some(about.ino()) == record.scratch_inode && !may_be_anothers).then_some(dir)
     }
 
-    fn prepare_job_dir(&self, job: &Arrival) -> Result<Dir> {
+    fn prepare_job_dir(&self, job: &JobInfo) -> Result<Dir> {
         let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, job.gid)?;
         made.make(TMP_DIR, job.uid, job.gid, 0o700).map(|_| made)
     }
@@ -265,12 +265,12 @@ impl Scratch {
     }
 
     /// What users may still take, less `reserve` of the bytes and the same part of the inodes.
-    pub fn free(&self, reserve: Share) -> Result<Room> {
+    pub fn free(&self, reserve: Share) -> Result<Space> {
         Self::free_in(&self.root, reserve)
     }
 
     /// As [`Scratch::free`], for a root that no job may have used yet.
-    pub fn free_in(root: &Dir, reserve: Share) -> Result<Room> {
+    pub fn free_in(root: &Dir, reserve: Share) -> Result<Space> {
         let disk = fstatvfs(root).on("measure", &root.path)?;
         let capacity = disk.blocks() * disk.fragment_size();
         let part = reserve.of(capacity) as f64 / capacity.max(1) as f64;
@@ -279,7 +279,7 @@ impl Scratch {
             0 => u64::MAX,
             _ => free.saturating_sub((total as f64 * part) as u64),
         };
-        Ok(Room {
+        Ok(Space {
             bytes: spare(disk.blocks_available() * disk.fragment_size(), capacity),
             inodes: spare(disk.files_available(), disk.files()),
         })

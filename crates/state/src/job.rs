@@ -7,7 +7,7 @@ use super::{Dir, Node, Record, boot_id};
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 
 const RECORD: &str = "job.json";
 /// A link to the job's scratch root, for when the record is damaged and the config names another.
@@ -33,12 +33,12 @@ impl Job {
     pub fn note(
         &self,
         record: &mut Record,
-        arrival: &Arrival,
+        info: &JobInfo,
         request: &Request,
         step_nodes: &str,
     ) -> Result<()> {
         let before = record.clone();
-        record.add(arrival, request, step_nodes)?;
+        record.add(info, request, step_nodes)?;
         if *record == before { Ok(()) } else { self.save(record) }
     }
 
@@ -59,15 +59,15 @@ impl Job {
 
 impl Node {
     /// Records the job, unless that is done. Its group can read the record, for `sstage status`.
-    pub fn enrol(&self, arrival: &Arrival) -> Result<(Job, Record)> {
+    pub fn register(&self, info: &JobInfo) -> Result<(Job, Record)> {
         let _lock = self.lock()?;
-        if let Some(job) = self.job(arrival.id)? {
-            let record = self.record_or_rebuild(&job, Some(arrival))?;
+        if let Some(job) = self.job(info.id)? {
+            let record = self.record_or_rebuild(&job, Some(info))?;
             return Ok((job, record));
         }
-        let mut record = self.new_record(arrival.clone())?;
+        let mut record = self.new_record(info.clone())?;
         for other in self.jobs()?.iter().filter_map(|job| job.record().ok()) {
-            if other.job.uid == arrival.uid && other.boot == record.boot {
+            if other.job.uid == info.uid && other.boot == record.boot {
                 record.user_busy_since = record.user_busy_since.min(other.user_busy_since);
             }
         }
@@ -75,7 +75,7 @@ impl Node {
     }
 
     pub fn add_job(&self, record: &Record) -> Result<Job> {
-        let Arrival { id, gid, .. } = record.job;
+        let JobInfo { id, gid, .. } = record.job;
         let job = Job {
             id,
             dir: self.state.ensure("jobs", 0o755)?.make(&id.to_string(), 0, gid, 0o750)?,
@@ -100,29 +100,29 @@ impl Node {
     }
 
     /// The record, or if it cannot be read, one made from what is left.
-    pub fn record_or_rebuild(&self, job: &Job, arrival: Option<&Arrival>) -> Result<Record> {
+    pub fn record_or_rebuild(&self, job: &Job, info: Option<&JobInfo>) -> Result<Record> {
         job.record().or_else(|problem| {
             log::warn!("{problem}; going by the job's directories");
             let linked = job.dir.entry(ROOT_LINK).read_link();
             let scratch_root = linked.unwrap_or_else(|_| self.config.scratch.root.to_path_buf());
             let scratch = scratch_root.join(job.id.to_string()).symlink_metadata().ok();
             let scratch = scratch
-                .filter(|found| found.is_dir() && arrival.is_none_or(|job| job.uid == found.uid()));
-            let guessed = Arrival {
+                .filter(|found| found.is_dir() && info.is_none_or(|job| job.uid == found.uid()));
+            let guessed = JobInfo {
                 id: job.id,
                 uid: scratch.as_ref().map_or(0, MetadataExt::uid),
                 gid: job.dir.about()?.gid(),
                 node: Bytes(nix::unistd::gethostname().unwrap_or_default()),
                 several_nodes: true,
-                ..Arrival::default()
+                ..JobInfo::default()
             };
-            let record = self.new_record(arrival.cloned().unwrap_or(guessed))?;
+            let record = self.new_record(info.cloned().unwrap_or(guessed))?;
             let scratch_inode = scratch.map(|found| found.ino());
             Ok(Record { scratch_root, scratch_inode, rebuilt: true, ..record })
         })
     }
 
-    pub fn new_record(&self, job: Arrival) -> Result<Record> {
+    pub fn new_record(&self, job: JobInfo) -> Result<Record> {
         let now = SystemTime::now();
         Ok(Record {
             job,

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use sstage_base::message::Result;
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Fields, JobNames, Output, Request};
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_slurm::host_list::distinct_nodes;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    pub job: Arrival,
+    pub job: JobInfo,
     pub boot: String,
     pub began: SystemTime,
     /// When the first of the user's jobs that overlap on this node began.
@@ -49,18 +49,18 @@ impl Record {
     }
 
     pub fn fields(&self, request: &Request) -> Fields {
-        let Arrival { id, user, node, .. } = self.job.clone();
+        let JobInfo { id, user, node, .. } = self.job.clone();
         Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
     }
 
     /// Whether this is of the same user, and made since the node last booted.
-    pub fn is_current(&self, arrival: &Arrival) -> Result<bool> {
-        Ok(self.boot == super::boot_id()? && self.job.uid == arrival.uid)
+    pub fn is_current(&self, info: &JobInfo) -> Result<bool> {
+        Ok(self.boot == super::boot_id()? && self.job.uid == info.uid)
     }
 
     /// `step_nodes` is the host list of the step that brings `request`, or empty.
-    pub fn add(&mut self, arrival: &Arrival, request: &Request, step_nodes: &str) -> Result<()> {
-        self.job.learn_from(arrival);
+    pub fn add(&mut self, info: &JobInfo, request: &Request, step_nodes: &str) -> Result<()> {
+        self.job.learn_from(info);
         if self.request.is_none() && !request.of_step && request.needs_scratch() {
             self.request = Some(request.clone());
         }

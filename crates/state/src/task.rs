@@ -8,7 +8,7 @@ use super::{Node, Record};
 use sstage_base::message::Problem;
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 
 /// The argument with which the plugin runs the prolog helper for a task.
 pub const FOR_TASK: &str = "task";
@@ -16,7 +16,7 @@ pub const FOR_TASK: &str = "task";
 /// What the plugin tells the attendant.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
-    pub job: Arrival,
+    pub job: JobInfo,
     pub step: u32,
     /// A host list. A plugin that was loaded before an upgrade sends none.
     #[serde(default)]

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fingerprint, Key};
 use sstage_base::amount::Amount;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::{Bytes, Format};
 use sstage_state::{Dir, boot_id};
@@ -42,7 +42,7 @@ pub struct About {
     /// Until it is flushed, a version is trusted only in the boot that wrote it.
     pub boot: String,
     pub flushed: bool,
-    pub expected: Room,
+    pub expected: Space,
     /// `None` until the copy is whole.
     pub contents: Option<Contents>,
 }
@@ -53,7 +53,7 @@ impl Format for About {
 }
 
 impl About {
-    pub fn unfinished(source: &Path, keeper: &Owner, shared: bool, expected: Room) -> Result<Self> {
+    pub fn unfinished(source: &Path, keeper: &Owner, shared: bool, expected: Space) -> Result<Self> {
         let uid = keeper.uid.as_raw();
         Ok(Self {
             source: source.into(),
@@ -71,7 +71,7 @@ impl About {
 pub struct Contents {
     pub fingerprint: Fingerprint,
     pub amount: Amount,
-    pub room: Room,
+    pub room: Space,
     pub warnings: Vec<Problem>,
 }
 
@@ -146,9 +146,9 @@ impl Version {
         self.about.as_ref().map_or("an unknown source".as_ref(), |about| &about.source)
     }
 
-    pub fn room(&self) -> Room {
+    pub fn room(&self) -> Space {
         let about = self.about.as_ref();
-        about.map_or(Room::default(), |about| {
+        about.map_or(Space::default(), |about| {
             about.contents.as_ref().map_or(about.expected, |contents| contents.room)
         })
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::Scratch;
 use crate::cache::Cache;
 use crate::stage::CopyDir;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_state::{Node, processes};
 
@@ -44,10 +44,10 @@ pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
             let (free, factor) = (scratch.free(reserve)?, LEAD.div_duration_f64(looked.elapsed()));
             let taken = before - free;
             let soon = |taken: u64| (taken as f64 * factor) as u64;
-            let wanted = Room { bytes: soon(taken.bytes).min(most), inodes: soon(taken.inodes) };
+            let wanted = Space { bytes: soon(taken.bytes).min(most), inodes: soon(taken.inodes) };
             if is_short(free, wanted) {
                 // A copy makes room for itself, and evicts no more than it needs.
-                let wanted = if is_staging(node)? { Room::default() } else { wanted };
+                let wanted = if is_staging(node)? { Space::default() } else { wanted };
                 make_room(node, scratch, &cache, wanted)?;
             }
             (before, looked) = (scratch.free(reserve)?, Instant::now());
@@ -55,7 +55,7 @@ pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
     }
 }
 
-fn is_short(free: Room, wanted: Room) -> bool {
+fn is_short(free: Space, wanted: Space) -> bool {
     free.bytes <= wanted.bytes || free.inodes <= wanted.inodes
 }
 
@@ -64,7 +64,7 @@ fn is_staging(node: &Node) -> Result<bool> {
     Ok(jobs.iter().flat_map(CopyDir::all).flatten().any(|copy| copy.is_alive()))
 }
 
-fn make_room(node: &Node, scratch: &Scratch, cache: &Cache, wanted: Room) -> Result<()> {
+fn make_room(node: &Node, scratch: &Scratch, cache: &Cache, wanted: Space) -> Result<()> {
     loop {
         scratch.empty_trash()?;
         if !is_short(scratch.free(node.config.scratch.reserve)?, wanted) {

@@ -13,7 +13,7 @@ use crate::stage_out::Run;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
 use sstage_base::stored::{Bytes, Format};
 use sstage_site::request::{Output, TMP_DIR};
-use sstage_slurm::{Arrival, short_host_name};
+use sstage_slurm::{JobInfo, short_host_name};
 use sstage_state::{Dir, Node, Record, absent_is_none};
 use sstage_sys::path_of;
 
@@ -144,7 +144,7 @@ impl Kept {
         }
         let about = self.path.symlink_metadata().on("read", &self.path)?;
         let (id, node) = (self.job().unwrap_or(0), self.note.node.clone());
-        let job = Arrival { id, uid: self.uid, gid: about.gid(), node, ..Arrival::default() };
+        let job = JobInfo { id, uid: self.uid, gid: about.gid(), node, ..JobInfo::default() };
         let began = about.created().unwrap_or(SystemTime::UNIX_EPOCH);
         Ok(Run { job, began, umask: None, log: None, staged: Vec::new() })
     }

@@ -9,7 +9,7 @@ use super::plan::{Plan, Survey};
 use super::supervisor::Copied;
 use super::watch::{Errand, Watch};
 use crate::cache::{self, About, Cache, Contents, Fingerprint, Key, Reuse, Version, View};
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::copy;
@@ -226,7 +226,7 @@ fn fill<'a>(
 ) -> Result<(Version, Summary)> {
     // What an update needs shows only as it goes, and an archive is always unpacked whole.
     let earlier = if plan.item.extract { &[] } else { earlier };
-    watch.reserve(if earlier.is_empty() { wanted.survey.room } else { Room::default() })?;
+    watch.reserve(if earlier.is_empty() { wanted.survey.room } else { Space::default() })?;
     let about = About::unfinished(
         &plan.location.real,
         &keeper.owner,

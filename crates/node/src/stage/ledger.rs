@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::CopyDir;
 use crate::cache::Key;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_base::stored::{Bytes, Format};
 use sstage_state::{Lock, Node};
@@ -32,8 +32,8 @@ pub struct Claim {
     pub sizing: bool,
     /// It waits for later copies to give way.
     pub starved: bool,
-    pub promised: Room,
-    pub written: Room,
+    pub promised: Space,
+    pub written: Space,
     /// The volume that it reads now, and its shares of that volume's limits.
     pub volume: Option<Bytes>,
     pub requests: u64,
@@ -54,7 +54,7 @@ impl Claim {
     }
 
     /// Promised, but still counted as free by the disk.
-    pub fn outstanding(&self) -> Room {
+    pub fn outstanding(&self) -> Space {
         self.promised - self.written
     }
 }
@@ -124,7 +124,7 @@ pub fn fair_share(limit: u64, held: impl Iterator<Item = u64>) -> u64 {
 
 /// Whether `mine` must stop so that an earlier copy can have its room. The latest goes first.
 pub fn must_give_way_to<'c>(mine: &Claim, others: &'c [Claim]) -> Option<&'c Claim> {
-    let holds_room = |claim: &Claim| claim.promised != Room::default();
+    let holds_room = |claim: &Claim| claim.promised != Space::default();
     let is_latest =
         holds_room(mine) && !others.iter().any(|other| mine.precedes(other) && holds_room(other));
     others.iter().find(|other| is_latest && other.starved && other.precedes(mine))
@@ -148,7 +148,7 @@ mod tests {
         let claim = |job, starved| Claim {
             job,
             starved,
-            promised: Room { bytes: 1, inodes: 1 },
+            promised: Space { bytes: 1, inodes: 1 },
             ..Claim::default()
         };
         let others = [claim(2, true), claim(4, false)];

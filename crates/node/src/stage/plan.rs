@@ -9,7 +9,7 @@ use super::watch::{Errand, Watch};
 use super::worker::Desk;
 use crate::cache::{Fingerprint, Inspection};
 use sstage_base::amount::Amount;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Options, Source};
@@ -37,7 +37,7 @@ pub struct Location {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Survey {
     pub amount: Amount,
-    pub room: Room,
+    pub room: Space,
     pub fingerprint: Fingerprint,
     pub is_public: bool,
 }
@@ -96,7 +96,7 @@ impl<'a> Plan<'a> {
             let inspection = Inspection::default();
             let totals =
                 copy::survey(&self.source(for_cache), &self.options()?, &desk.control, &|seen| {
-                    limits.check(Room { bytes: 0, inodes: desk.note_file() })?;
+                    limits.check(Space { bytes: 0, inodes: desk.note_file() })?;
                     if for_cache {
                         inspection.see(seen, Path::new(&*self.item.source), desk.as_user)
                     } else {
@@ -107,7 +107,7 @@ impl<'a> Plan<'a> {
             let amount = Amount { files: totals.files, bytes: totals.bytes };
             Ok(Survey {
                 amount,
-                room: Room { bytes: totals.disk_bytes, inodes: totals.inodes },
+                room: Space { bytes: totals.disk_bytes, inodes: totals.inodes },
                 fingerprint,
                 is_public,
             })

@@ -1,4 +1,4 @@
-//! Room for a copy: within the job's own limits, and beside what other copies were promised.
+//! Space for a copy: within the job's own limits, and beside what other copies were promised.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::ledger::{Claim, Ledger};
 use super::watch::Watch;
 use crate::cache::Cache;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result, bytes, shown};
 
 /// How long a big copy lets earlier ones finish sizing before it takes room that they may need.
@@ -15,7 +15,7 @@ const COURTESY: Duration = Duration::from_secs(30);
 /// The disk shows what a copy has written sooner than its claim does.
 const CLAIM_LAG: Duration = Duration::from_secs(3);
 /// An archive's size shows only as it is unpacked, so its room grows by about this much at a time.
-const HEADROOM: Room = Room { bytes: 256 << 20, inodes: 20_000 };
+const HEADROOM: Space = Space { bytes: 256 << 20, inodes: 20_000 };
 
 /// What one job may hold on this node, and what it holds beside the running copy's promise.
 #[derive(Clone, Copy)]
@@ -23,11 +23,11 @@ pub struct Limits {
     pub max_files: u64,
     /// The job's memory, where scratch is RAM.
     pub memory: Option<u64>,
-    pub held: Room,
+    pub held: Space,
 }
 
 impl Limits {
-    pub fn check(&self, more: Room) -> Result<()> {
+    pub fn check(&self, more: Space) -> Result<()> {
         let total = self.held + more;
         if total.inodes > self.max_files {
             return Err(Problem::new(format!(
@@ -55,12 +55,12 @@ enum Verdict {
     FitsForNow,
     /// `mine` is what earlier copies leave, and `later` what later ones would free by giving way.
     Short {
-        mine: Room,
-        later: Room,
+        mine: Space,
+        later: Space,
     },
 }
 
-fn judge(claim: &Claim, free: Room, others: &[Claim]) -> Verdict {
+fn judge(claim: &Claim, free: Space, others: &[Claim]) -> Verdict {
     let earlier = || others.iter().filter(|other| other.precedes(claim));
     let wanted = claim.outstanding();
     if !(wanted + others.iter().map(Claim::outstanding).sum()).fits_in(free) {
@@ -97,12 +97,12 @@ impl Watch<'_> {
 
     /// Adds `more` to the promise. To find it, it waits for deletes, evicts from the cache, and
     /// makes later copies give way, in that order.
-    pub fn reserve(&mut self, more: Room) -> Result<()> {
+    pub fn reserve(&mut self, more: Space) -> Result<()> {
         let promised = self.claim.promised + more;
         self.limits.check(promised)?;
         let (began, mut emptied_trash) = (Instant::now(), false);
         let stall_timeout = self.node.config.scratch.stall_timeout.0;
-        let (mut last_free, mut last_change) = (Room::default(), began);
+        let (mut last_free, mut last_change) = (Space::default(), began);
         loop {
             let ledger = Ledger::open(self.node, &self.claim)?;
             // Asked before the disk is measured, so that a delete cannot end unseen in between.
@@ -136,7 +136,7 @@ impl Watch<'_> {
                     let is_attainable = wish.outstanding().fits_in(attainable);
                     let may_free_more = began.elapsed() < CLAIM_LAG
                         && ledger.others.iter().any(|other| {
-                            wish.precedes(other) && other.outstanding() != Room::default()
+                            wish.precedes(other) && other.outstanding() != Space::default()
                         });
                     if !(is_attainable || may_free_more) || began.elapsed() > stall_timeout {
                         return Err(self.too_little(promised, attainable + self.claim.written));
@@ -158,7 +158,7 @@ impl Watch<'_> {
         }
     }
 
-    fn too_little(&self, needed: Room, free: Room) -> Problem {
+    fn too_little(&self, needed: Space, free: Space) -> Problem {
         let root = shown(&self.scratch.root.path);
         let problem = if needed.bytes > free.bytes {
             let (needed, free) = (bytes(needed.bytes), bytes(free.bytes));
@@ -179,8 +179,8 @@ impl Watch<'_> {
 mod tests {
     use super::*;
 
-    fn room(bytes: u64) -> Room {
-        Room { bytes, inodes: 0 }
+    fn room(bytes: u64) -> Space {
+        Space { bytes, inodes: 0 }
     }
 
     fn claim(job: u32, promised: u64, written: u64) -> Claim {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::View;
 use sstage_base::amount::Amount;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result, bytes, counted};
 use sstage_base::stored::Format;
 use sstage_site::request::Item;
@@ -146,7 +146,7 @@ pub struct Summary {
     pub staged: Amount,
     /// The part that the cache already had.
     pub reused_bytes: u64,
-    pub room: Room,
+    pub room: Space,
     pub seconds: f64,
     pub warnings: Vec<Problem>,
     /// The cached trees that must be mounted for a task to see them.

@@ -17,7 +17,7 @@ use super::{CopyDir, State, Status, Summary};
 use crate::Scratch;
 use crate::cache;
 use sstage_base::amount::Amount;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_files::copy;
 use sstage_site::request::{Item, refuse_collisions};
@@ -75,7 +75,7 @@ impl Charge<'_> {
         work: Dir,
     ) -> Result<Summary> {
         let began = Instant::now();
-        let (mut held, mut all_items) = (Room::default(), Vec::new());
+        let (mut held, mut all_items) = (Space::default(), Vec::new());
         for other in CopyDir::all(self.job)?.iter().filter_map(|copy| copy.status().ok()) {
             match other.state {
                 State::Failed { .. } => continue,
@@ -158,7 +158,7 @@ impl<'a> Supervisor<'a> {
             self.summary.settled = settled;
         }
         let (mut total, mut room, mut private_room) =
-            (Amount::default(), Room::default(), Room::default());
+            (Amount::default(), Space::default(), Space::default());
         for (route, _) in &routes {
             let survey = match route {
                 Route::Private(survey) => {
@@ -170,7 +170,7 @@ impl<'a> Supervisor<'a> {
             (total, room) = (total + survey.amount, room + survey.room);
         }
         self.watch.limits.check(room)?;
-        if private_room != Room::default() {
+        if private_room != Space::default() {
             self.watch.reserve(private_room)?;
         }
 

@@ -14,7 +14,7 @@ use super::supervisor::Charge;
 use super::worker::{self, Allowance, Beat, Desk, Report};
 use super::{CopyDir, State, Status};
 use crate::Scratch;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result};
 use sstage_site::volume::Volume;
 use sstage_state::{Job, Node};
@@ -36,7 +36,7 @@ pub struct Watch<'a> {
     pub limits: Limits,
     pub(super) claim: Claim,
     /// What finished workers have taken of the room that was promised.
-    pub(super) used: Room,
+    pub(super) used: Space,
     /// The other copies, as of the last tick.
     pub(super) others: Vec<Claim>,
     copy: &'a CopyDir,
@@ -64,7 +64,7 @@ impl<'a> Watch<'a> {
     ) -> Result<Self> {
         let claim = Ledger::join(node, job.id, copy.number)?;
         let (used, allowance, next_tick) =
-            (Room::default(), Allowance::default(), Instant::now() + TICK);
+            (Space::default(), Allowance::default(), Instant::now() + TICK);
         Ok(Self {
             node,
             job,
@@ -175,7 +175,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    fn take_in(&mut self, beat: &Beat, state_before: &State, used_before: Room) {
+    fn take_in(&mut self, beat: &Beat, state_before: &State, used_before: Space) {
         self.workers_requests = beat.requests;
         self.used = used_before + beat.wanted;
         self.claim.written = used_before + beat.filled;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use sstage_base::amount::Amount;
-use sstage_base::amount::Room;
+use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_files::copy::{BLOCK, Control, Hooks, Progress};
 use sstage_files::walk::lock;
@@ -21,7 +21,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(50);
 pub struct Allowance {
     pub requests: Option<u64>,
     pub bandwidth: Option<u64>,
-    pub room: Room,
+    pub room: Space,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -31,9 +31,9 @@ pub struct Beat {
     /// The most requests that it may have in flight, until it obeys another allowance.
     pub requests: u64,
     /// All that it has asked for. Past its allowance, it waits for more.
-    pub wanted: Room,
+    pub wanted: Space,
     /// About how much of that the disk already counts as taken.
-    pub filled: Room,
+    pub filled: Space,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,8 +55,8 @@ pub struct Desk {
 
 #[derive(Clone, Copy, Default)]
 struct Books {
-    wanted: Room,
-    allowed: Room,
+    wanted: Space,
+    allowed: Space,
     requests: u64,
 }
 
@@ -115,11 +115,11 @@ impl Desk {
         let channel = lock(&self.channel);
         let Progress { files, bytes, filled_bytes, activity, .. } = self.control.progress();
         let (noted, Books { wanted, allowed, requests }) = (*lock(&self.noted), *lock(&self.room));
-        // Room is asked for before it is filled, long before for a big file.
+        // Space is asked for before it is filled, long before for a big file.
         let inodes = wanted.inodes.min(allowed.inodes);
         let filled = filled_bytes.saturating_add(inodes.saturating_mul(BLOCK));
         channel.send(&Report::<()>::Beat(Beat {
-            filled: Room { bytes: filled.min(wanted.bytes).min(allowed.bytes), inodes },
+            filled: Space { bytes: filled.min(wanted.bytes).min(allowed.bytes), inodes },
             done: Amount { files: files + noted, bytes },
             activity: activity + noted,
             requests: requests.max(self.control.in_flight() as u64),
@@ -131,7 +131,7 @@ impl Desk {
 impl Hooks for Desk {
     fn admit(&self, bytes: u64, inodes: u64) -> Result<()> {
         let mut books = lock(&self.room);
-        books.wanted = books.wanted + Room { bytes, inodes };
+        books.wanted = books.wanted + Space { bytes, inodes };
         let wanted = books.wanted;
         if !wanted.fits_in(books.allowed) {
             drop(books);

@@ -13,7 +13,7 @@ use super::{conflicts, real_path};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Output;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_sys::{Owner, Unprivileged, process};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -21,12 +21,12 @@ const MAX_NOTES: usize = 100;
 const MAX_NOTE_BYTES: u64 = 16 << 10;
 
 pub struct JobLog<'a> {
-    job: &'a Arrival,
+    job: &'a JobInfo,
     path: Option<&'a Path>,
 }
 
 impl<'a> JobLog<'a> {
-    pub fn new(job: &'a Arrival, path: Option<&'a Bytes>) -> Self {
+    pub fn new(job: &'a JobInfo, path: Option<&'a Bytes>) -> Self {
         Self { job, path: path.map(|path| Path::new(&path.0)) }
     }
 

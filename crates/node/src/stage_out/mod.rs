@@ -36,7 +36,7 @@ use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::config::Config;
 use sstage_site::request::Output;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 use sstage_slurm::{controller, host_list};
 use sstage_state::Record;
 use sstage_sys::Unprivileged;
@@ -45,7 +45,7 @@ pub use staged::Staged;
 /// One run of a job on one node: what copying its results out must know, now or days later.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
-    pub job: Arrival,
+    pub job: JobInfo,
     pub began: SystemTime,
     pub umask: Option<u32>,
     pub log: Option<Bytes>,

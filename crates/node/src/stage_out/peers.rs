@@ -24,7 +24,7 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored;
 use sstage_files::remove;
 use sstage_site::request::Output;
-use sstage_slurm::Arrival;
+use sstage_slurm::JobInfo;
 
 /// How long a node that never saw the job looks for the others' directory.
 const SEARCH: Duration = Duration::from_secs(10);
@@ -32,7 +32,7 @@ const SEARCH: Duration = Duration::from_secs(10);
 const EARLIER_RUNS: u32 = 16;
 
 pub struct Peers<'a> {
-    job: &'a Arrival,
+    job: &'a JobInfo,
     caller: Caller,
     /// The DEST that it serves.
     dest: PathBuf,
@@ -44,7 +44,7 @@ pub struct Peers<'a> {
 }
 
 impl<'a> Peers<'a> {
-    pub fn join(job: &'a Arrival, caller: Caller, dest: &Path, count: usize) -> Result<Self> {
+    pub fn join(job: &'a JobInfo, caller: Caller, dest: &Path, count: usize) -> Result<Self> {
         let restarts = match caller {
             Caller::EpilogWithoutProlog if job.restarts > 0 => find_run(job, dest)?,
             _ => job.restarts,
@@ -52,11 +52,11 @@ impl<'a> Peers<'a> {
         Self { count, ..Self::of_run(job, caller, dest, Some(restarts)) }.make()
     }
 
-    pub fn join_fetchers(job: &'a Arrival, dest: &Path) -> Result<Self> {
+    pub fn join_fetchers(job: &'a JobInfo, dest: &Path) -> Result<Self> {
         Self::of_run(job, Caller::Fetch, dest, None).make()
     }
 
-    fn of_run(job: &'a Arrival, caller: Caller, dest: &Path, restarts: Option<u32>) -> Self {
+    fn of_run(job: &'a JobInfo, caller: Caller, dest: &Path, restarts: Option<u32>) -> Self {
         let dir = directory(job, restarts, dest);
         Self { job, caller, dest: dest.into(), restarts, dir, count: 0 }
     }
@@ -161,14 +161,14 @@ impl<'a> Peers<'a> {
     }
 }
 
-fn name(job: &Arrival, restarts: Option<u32>, dest: &Path) -> String {
+fn name(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> String {
     let dest = stored::digest(dest.file_name().unwrap_or(OsStr::new("")));
     let run = restarts.map_or("fetch".into(), |count| count.to_string());
     format!(".sstage-{}-{run}-{dest:.8}", job.het_job.unwrap_or(job.id))
 }
 
 /// It lies inside a DEST that has no place beside it, such as a home directory or a mount point.
-fn directory(job: &Arrival, restarts: Option<u32>, dest: &Path) -> PathBuf {
+fn directory(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> PathBuf {
     let parent = dest.parent().unwrap_or(dest);
     let is_unfit = |inside: fs::Metadata| {
         inside.is_dir()
@@ -179,7 +179,7 @@ fn directory(job: &Arrival, restarts: Option<u32>, dest: &Path) -> PathBuf {
 }
 
 /// After a requeue, Slurm may give an epilog the restart count of the run that is still to come.
-fn find_run(job: &Arrival, dest: &Path) -> Result<u32> {
+fn find_run(job: &JobInfo, dest: &Path) -> Result<u32> {
     let began = Instant::now();
     while began.elapsed() < SEARCH {
         let exists = |restarts: &u32| directory(job, Some(*restarts), dest).read_dir().is_ok();

@@ -30,12 +30,12 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Repo
     let fields = Fields { job: 7, user: "u".into(), node: node.clone().into(), names: None };
     let outputs = &request.unwrap().outputs(&fields, true).unwrap();
     let nodes = format!("n[0-{}]", writes.len() - 1);
-    let job = Arrival {
+    let job = JobInfo {
         id: 7,
         node: Bytes::from(&node),
         several_nodes: true,
         nodes,
-        ..Arrival::default()
+        ..JobInfo::default()
     };
     let run = &Run { job, began, umask: None, log: None, staged: Vec::new() };
     let mut config = Config::default();

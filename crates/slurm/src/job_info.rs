@@ -13,7 +13,7 @@ use sstage_site::request::Output;
 const MAX_COMPONENTS: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct JobInfo {
     pub id: u32,
     pub restarts: u32,
     pub uid: u32,
@@ -29,7 +29,7 @@ pub struct Arrival {
     pub het_job: Option<u32>,
 }
 
-impl Arrival {
+impl JobInfo {
     /// From the variables that Slurm sets for prologs, epilogs and tasks.
     pub fn from_env(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let text = |name: &str| get(name)?.into_string().ok();
