@@ -19,12 +19,13 @@ use sstage_base::stored::{Bytes, Format};
 use sstage_prune::Reason;
 use sstage_prune::Rules;
 use sstage_prune::live::Question;
-use sstage_prune::live::queue::{self, Standing};
 use sstage_prune::notes::{self, Notes};
 use sstage_prune::{Order, Report};
 use sstage_prune::{policy, user_name};
 use sstage_site::config::{Config, DEFAULT_PATH, read_text};
 use sstage_site::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
+use sstage_slurm::controller::{self, JobPhase};
+use sstage_slurm::host_list;
 use sstage_sys::logging;
 use sstage_sys::{Owner, command, process};
 
@@ -152,14 +153,14 @@ impl Ended {
         if self.uid == 0 || self.uid != geteuid().as_raw() {
             return Err(Problem::new("the epilog acts only as the job's owner, and never as root"));
         }
-        let standing = self.wait(config)?;
+        let phase = self.wait(config)?;
         let newer = config_unless_empty()?;
         let config = newer.as_ref().unwrap_or(config);
         if !config.enabled {
             return Ok(());
         }
         limit_time_and_memory(config)?;
-        if standing == Standing::Ended {
+        if phase == JobPhase::Ended {
             log_failure(self.requested(config));
         } else if !self.prune.is_empty() {
             log::info!(
@@ -175,29 +176,29 @@ impl Ended {
     }
 
     /// The job's processes may still be saving, and stage-out runs beside this epilog.
-    fn wait(&self, config: &Config) -> Result<Standing> {
+    fn wait(&self, config: &Config) -> Result<JobPhase> {
         let began = Instant::now();
         let mut failures = 0..3;
         while began.elapsed() < config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN {
             let pause = began.elapsed() / 2;
             std::thread::sleep(pause.clamp(Duration::from_millis(500), Duration::from_secs(30)));
-            match queue::standing(config, self.job) {
-                Ok(Standing::Completing) => {}
+            match controller::phase(config, self.job) {
+                Ok(JobPhase::Completing) => {}
                 Err(_) if failures.next().is_some() => {}
-                standing => return standing.map_err(|p| p.within("cannot look up live jobs")),
+                phase => return phase.map_err(|p| p.within("cannot look up live jobs")),
             }
         }
         Err(Problem::new("the job is still COMPLETING, so its results may still be arriving"))
     }
 
     /// Where entries overlap, the nearest governs, and of two for one directory the larger KEEP.
-    fn directories(&self, config: &Config) -> Result<BTreeMap<PathBuf, NonZeroU32>> {
+    fn directories(&self) -> Result<BTreeMap<PathBuf, NonZeroU32>> {
         let nodes = match self.prune.iter().any(|prune| prune.dir.uses(b"N")) {
-            true => queue::host_names(config, &self.nodes)?,
-            false => vec![OsString::new()],
+            true => host_list::expand(&self.nodes.to_string_lossy())?,
+            false => vec![String::new()],
         };
         let mut directories = BTreeMap::new();
-        for node in nodes {
+        for node in nodes.into_iter().map(OsString::from) {
             let names = Some(self.names.clone());
             let fields = Fields { job: self.job, user: user_name().into(), node, names };
             for prune in &self.prune {
@@ -211,7 +212,7 @@ impl Ended {
     }
 
     fn requested(&self, config: &Config) -> Result<()> {
-        let directories = self.directories(config)?;
+        let directories = self.directories()?;
         let patterns = self.prune.iter().map(|prune| prune.dir.clone()).collect();
         let siblings = self.names.array_job.map(|array| (array, patterns));
         let live = Question { config: config.clone(), own_job: None, siblings };

@@ -1,7 +1,6 @@
 //! Which runs live jobs name.
 
 mod named;
-pub mod queue;
 mod words;
 
 use std::collections::{HashMap, hash_map};
@@ -14,11 +13,11 @@ use std::time::{Duration, Instant};
 use nix::unistd::{User, geteuid};
 
 pub use named::Named;
-use queue::Job;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::config::Config;
 use sstage_site::request::{Fields, JobNames, Pattern};
+use sstage_slurm::controller::{self, LiveJob};
 
 /// How long one look-up is trusted.
 const FRESH: Duration = Duration::from_secs(60);
@@ -67,13 +66,13 @@ fn ask_patiently(question: Question) -> Result<Named> {
 
 impl Question {
     fn ask(&self) -> Result<Named> {
-        let mut jobs = queue::live_jobs(&self.config)?;
+        let mut jobs = controller::live_jobs(&self.config)?;
         jobs.retain(|job| Some(job.id) != self.own_job);
         let mut named = Named::default();
         if jobs.is_empty() {
             return Ok(named);
         }
-        let submit_lines = queue::submit_lines(&self.config)?;
+        let submit_lines = controller::submit_lines(&self.config)?;
         let user = User::from_uid(geteuid()).ok().flatten();
         let mut scripts = HashMap::new();
         let mut links = Links::default();
@@ -83,7 +82,7 @@ impl Question {
             let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
                 hash_map::Entry::Occupied(seen) => seen.into_mut(),
                 hash_map::Entry::Vacant(new) if own && job.has_script => {
-                    new.insert((queue::script(&self.config, job.id)?, 0))
+                    new.insert((controller::batch_script(&self.config, job.id)?, 0))
                 }
                 hash_map::Entry::Vacant(new) => new.insert((Vec::new(), 0)),
             };
@@ -123,7 +122,7 @@ impl Question {
         Ok(named)
     }
 
-    fn requested_by(&self, job: &Job, user: Option<&User>) -> Vec<PathBuf> {
+    fn requested_by(&self, job: &LiveJob, user: Option<&User>) -> Vec<PathBuf> {
         let Some(((array, task), (own, directories))) = job.array.zip(self.siblings.as_ref())
         else {
             return Vec::new();
@@ -136,7 +135,7 @@ impl Question {
     }
 }
 
-fn variables(job: &Job, user: Option<&User>, index_known: bool) -> words::Variables {
+fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::Variables {
     let mut variables = words::Variables::new();
     let mut set = |names: &[&str], value: &OsStr| {
         variables.extend(names.iter().map(|&name| (name.into(), value.as_bytes().into())));
