@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,7 +14,7 @@ use super::live::{LiveJobs, Question};
 use super::notes::Notes;
 use super::plan::{Rules, plan};
 use super::run::Obstacle;
-use super::survey::{self, Survey};
+use super::survey::{self, Survey, open_top};
 use super::trash::{self, Grace, Item, Record, Sites, Trash};
 use super::verdict::{Plan, Reason, Verdict};
 use super::{log_removal, seconds};
@@ -96,16 +96,6 @@ impl Report {
     }
 }
 
-/// Opens a directory that a user named, and says where it really is.
-pub fn open_top(path: &Path) -> Result<(File, PathBuf)> {
-    let hint =
-        |problem: Problem| problem.hint("check the path, and that its volume is mounted here");
-    let real = path.canonicalize().on("open", path).map_err(hint)?;
-    let mut options = File::options();
-    let top = options.read(true).custom_flags(libc::O_DIRECTORY).open(&real);
-    Ok((top.on("open", path).map_err(hint)?, real))
-}
-
 struct Pass<'a> {
     order: &'a Order,
     config: &'a Config,
@@ -169,7 +159,7 @@ impl<'a> Pass<'a> {
 
     /// An owner can write any size into a record, so it counts only as far as the disk agrees.
     fn room_in(&self, trash: &Path) -> Option<u64> {
-        let records = super::restore::records(&[trash.into()], &mut Vec::new());
+        let records = trash::list(&[trash.into()], &mut Vec::new());
         let recorded = records.iter().map(|trashed| trashed.bytes).reduce(u64::saturating_add)?;
         let (dir, path) = open_top(trash).ok()?;
         if dir.metadata().ok()?.dev() != self.top.metadata().ok()?.dev() {

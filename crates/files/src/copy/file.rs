@@ -1,57 +1,24 @@
 //! Copies one regular file: a big one in ranges, and again if it changes meanwhile.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
+use super::copier::{Attempt, Copier, Job, Original, Transfer};
 use super::hard_links::Claim;
 use super::read::{CHUNK, Input, attributes, is_remote};
 use super::scan::{self, Entry};
-use super::tree::{Copier, Job, Original};
 use super::write::NewFile;
 use super::{BLOCK, disk_bytes, looks_sparse, problems, size};
 use crate::walk::{Kind, lock};
-use sstage_base::message::{Problem, Result};
+use sstage_base::message::Result;
 
 const ATTEMPTS: u32 = 4;
-
-/// What carries over when a file is read again.
-#[derive(Clone, Copy, Default)]
-pub struct Attempt {
-    earlier: u32,
-    admitted_bytes: u64,
-    /// Copy it even if it has other names.
-    unlinked: bool,
-}
-
-impl Attempt {
-    pub fn unlinked() -> Self {
-        Self { unlinked: true, ..Self::default() }
-    }
-}
-
-/// A file on its way.
-pub struct Transfer {
-    input: Input,
-    output: NewFile,
-    attempt: Attempt,
-    /// Other names wait for this copy.
-    awaited: bool,
-    /// Where the next range starts.
-    next: AtomicU64,
-    counted_bytes: AtomicU64,
-    /// Why what was read is of no use.
-    spoilt: Mutex<Option<Problem>>,
-    /// File systems take one write to a file at a time, and would have the others spin.
-    writing: Mutex<()>,
-    /// How far its blocks have been allocated, if that is done ahead of the writes.
-    allocated: Option<AtomicU64>,
-}
 
 impl Copier<'_> {
     pub fn copy_file(&self, entry: Entry<Self>, mut attempt: Attempt) -> Result<()> {
@@ -95,6 +62,25 @@ impl Copier<'_> {
             allocated,
         };
         self.copy_range(entry, Arc::new(transfer))
+    }
+
+    /// Copies the file anew where the destination has no hard links, or no more for this file.
+    pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
+        let (folder, name) = self.target(&entry);
+        let linked = first.place.open().and_then(|dir| {
+            self.writer.hard_link(
+                folder,
+                name,
+                (dir.as_fd(), &first.name),
+                first.inode,
+                self.origin(&entry, stat),
+            )
+        });
+        if linked.is_ok() {
+            self.count_linked(&entry, stat);
+            return Ok(());
+        }
+        self.copy_file(entry, Attempt { unlinked: true, ..Attempt::default() })
     }
 
     /// Copies the next range. The last thread to end one finishes the file.

@@ -6,7 +6,7 @@
 mod archive;
 mod buffers;
 mod control;
-mod entry;
+mod copier;
 mod exclude;
 mod file;
 mod glob;

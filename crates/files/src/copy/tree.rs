@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
@@ -11,13 +10,13 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
 use super::buffers::Buffers;
-use super::file::{Attempt, Transfer};
+use super::copier::{Attempt, Copier, Job};
 use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
-use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
+use super::scan::{self, Action, Entry, Level, Root, leads_nowhere};
 use super::write::{Folder, Writer};
 use super::{At, Origin, identity, size};
-use crate::walk::{Hold, Missing, Place, open_beneath};
+use crate::walk::{Missing, open_beneath};
 use sstage_base::message::{Problem, Result, shown};
 
 /// Copies one root with an empty name to the destination, or named roots into it.
@@ -48,41 +47,7 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
     Ok(())
 }
 
-pub struct Copier<'a> {
-    pub writer: &'a Writer<'a>,
-    pub buffers: Buffers,
-    pub hard_links: HardLinks<Arc<Original>, (Hold<Level<Folder>>, Name)>,
-    began: AtomicBool,
-    saw_python: AtomicBool,
-}
-
-/// The first copy of a file that has several names.
-pub struct Original {
-    pub place: Arc<Place>,
-    pub name: Box<OsStr>,
-    pub inode: Option<u64>,
-}
-
-pub enum Job {
-    Copy(Attempt),
-    /// Copy the next range of a big file.
-    Range(Arc<Transfer>),
-    /// Give the first copy of a file this name too.
-    Link(Arc<Original>, Box<FileStat>),
-}
-
 impl Copier<'_> {
-    /// The directory and name of an entry's copy.
-    pub fn target<'a>(&'a self, entry: &'a Entry<Self>) -> (&'a Folder, &'a OsStr) {
-        let name = Some(entry.new_name()).filter(|name| !name.is_empty());
-        (&entry.dir.note.made, name.unwrap_or(self.writer.name))
-    }
-
-    /// What the placer is told of an entry, if there is one.
-    pub fn origin(&self, entry: &Entry<Self>, stat: &FileStat) -> Option<Origin> {
-        self.writer.meter.hooks.placer().map(|_| Origin { path: entry.path(), stat: *stat })
-    }
-
     fn is_wanted(&self, entry: &Entry<Self>) -> Result<bool> {
         let Some(placer) = self.writer.meter.hooks.placer() else { return Ok(true) };
         let (origin, (folder, name)) =
@@ -128,35 +93,6 @@ impl Copier<'_> {
             self.count_linked(entry, stat);
         }
         linked.is_ok()
-    }
-
-    /// Copies the file anew where the destination has no hard links, or no more for this file.
-    pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
-        let (folder, name) = self.target(&entry);
-        let linked = first.place.open().and_then(|dir| {
-            self.writer.hard_link(
-                folder,
-                name,
-                (dir.as_fd(), &first.name),
-                first.inode,
-                self.origin(&entry, stat),
-            )
-        });
-        if linked.is_ok() {
-            self.count_linked(&entry, stat);
-            return Ok(());
-        }
-        self.copy_file(entry, Attempt::unlinked())
-    }
-
-    fn count_linked(&self, entry: &Entry<Self>, stat: &FileStat) {
-        self.writer.meter.count_bytes(size(stat));
-        self.count_whole(entry, stat);
-    }
-
-    pub fn count_whole(&self, entry: &Entry<Self>, stat: &FileStat) {
-        self.writer.meter.count_file();
-        self.writer.meter.hooks.copied(&entry.path(), stat);
     }
 
     /// Refuses to merge a source into itself.

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -37,6 +38,16 @@ pub struct Survey {
     pub owners: BTreeSet<u32>,
     pub problems: Vec<Problem>,
     pub disk_bytes: u64,
+}
+
+/// Opens a directory that a user named, and says where it really is.
+pub fn open_top(path: &Path) -> Result<(std::fs::File, PathBuf)> {
+    let hint =
+        |problem: Problem| problem.hint("check the path, and that its volume is mounted here");
+    let real = path.canonicalize().on("open", path).map_err(hint)?;
+    let mut options = std::fs::File::options();
+    let top = options.read(true).custom_flags(libc::O_DIRECTORY).open(&real);
+    Ok((top.on("open", path).map_err(hint)?, real))
 }
 
 /// `path` is where `top` lies, with no link in it.

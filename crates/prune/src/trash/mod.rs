@@ -3,6 +3,7 @@
 
 mod grace;
 mod item;
+mod listing;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -20,6 +21,7 @@ use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 use super::name;
 pub use grace::Grace;
 pub use item::{Item, Record};
+pub use listing::{Trashed, list};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Missing, open_beneath};
 
