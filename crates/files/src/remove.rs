@@ -186,8 +186,8 @@ impl Pass<'_> {
     fn unlink(&self, dir: &Dir<Level>, name: &OsStr, how: UnlinkatFlags) -> nix::Result<()> {
         dir.place.with(|fd| match unlinkat(fd, name, how) {
             // The caller's own directory is not ours to change.
-            Err(Errno::EACCES) if dir.parent().is_some() => {
-                fchmod(fd, with_owner_access(fd)?).map_err(|_| Errno::EACCES)?;
+            Err(denied @ Errno::EACCES) if dir.parent().is_some() => {
+                fchmod(fd, with_owner_access(fd)?).map_err(|_| denied)?;
                 unlinkat(fd, name, how)
             }
             result => result,

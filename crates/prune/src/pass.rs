@@ -96,6 +96,14 @@ impl Report {
     }
 }
 
+/// What became of a save that has left its run.
+enum Removal {
+    Trashed,
+    Deleted,
+    /// What is left of it is marked in the trash, so that the next prune finishes the deletion.
+    PartlyDeleted(Problem),
+}
+
 struct Pass<'a> {
     order: &'a Order,
     config: &'a Config,
@@ -202,7 +210,9 @@ impl<'a> Pass<'a> {
         let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
             for verdict in plan.removals() {
-                problems.extend(self.remove(&dir, plan, verdict)?.err());
+                if let Removal::PartlyDeleted(problem) = self.remove(&dir, plan, verdict)? {
+                    problems.push(problem);
+                }
                 removed.insert(verdict.name.clone());
             }
             Ok(())
@@ -237,34 +247,32 @@ impl<'a> Pass<'a> {
         self.spare_if_named(plan).map(|()| dir)
     }
 
-    /// The inner error is that of deleting a save that has left its run. What stays of it is marked,
-    /// for the next prune to finish.
-    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Result<()>> {
+    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Removal> {
         let parent = plan.path.parent().filter(|_| plan.retire);
         let origin = parent.unwrap_or(&plan.path);
         let within = origin.strip_prefix(&self.path).unwrap_or(origin);
         let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
         let restorable = !self.config.prune.grace.0.is_zero();
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
-        let deleted = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
+        let removal = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
         {
             // Even a trash that is emptied at once takes a directory.
             Err(problem) if !restorable && is_full(&problem) => {
                 for member in &verdict.members {
                     sstage_files::remove::tree(from.as_fd(), member)?;
                 }
-                Ok(())
+                Removal::Deleted
             }
             moved => moved?,
         };
-        let verb = if restorable || deleted.is_err() { "trashed" } else { "deleted" };
+        let verb = if matches!(removal, Removal::Deleted) { "deleted" } else { "trashed" };
         log_removal(
             verb,
             &origin.join(&verdict.name),
             verdict.bytes.unwrap_or(0),
             &verdict.reason.to_string(),
         );
-        Ok(deleted)
+        Ok(removal)
     }
 
     /// `from` is open on `origin`, which holds the verdict's members.
@@ -276,7 +284,7 @@ impl<'a> Pass<'a> {
         plan: &Plan,
         verdict: &Verdict,
         restorable: bool,
-    ) -> Result<Result<()>> {
+    ) -> Result<Removal> {
         // Another pass may remove the trash while it is still empty.
         let mut tries = 0..5;
         loop {
@@ -294,7 +302,12 @@ impl<'a> Pass<'a> {
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
             let outcome = Item::put(&trash, from, record, restorable)
                 .inspect(|item| item.note(Grace::of(&self.config.prune)))
-                .map(|item| if restorable { Ok(()) } else { item.delete() });
+                .map(|item| match restorable {
+                    true => Removal::Trashed,
+                    false => {
+                        item.delete().map_or_else(Removal::PartlyDeleted, |()| Removal::Deleted)
+                    }
+                });
             trash.vanish_if_empty();
             if let Err(problem) = noted {
                 log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));

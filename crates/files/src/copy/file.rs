@@ -67,16 +67,11 @@ impl Copier<'_> {
     /// Copies the file anew where the destination has no hard links, or no more for this file.
     pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
         let (folder, name) = self.target(&entry);
-        let linked = first.place.open().and_then(|dir| {
-            self.writer.hard_link(
-                folder,
-                name,
-                (dir.as_fd(), &first.name),
-                first.inode,
-                self.origin(&entry, stat),
-            )
+        let linked = first.place.open().is_ok_and(|dir| {
+            let (old, origin) = ((dir.as_fd(), &*first.name), self.origin(&entry, stat));
+            self.writer.hard_link(folder, name, old, first.inode, origin) == Ok(true)
         });
-        if linked.is_ok() {
+        if linked {
             self.count_linked(&entry, stat);
             return Ok(());
         }
@@ -158,7 +153,7 @@ impl Copier<'_> {
                 }
                 Ok(_) => problems::changing(&entry.label()),
                 // Only opening it again can help.
-                Err(Errno::ESTALE) => problems::reading(&entry.label(), Errno::ESTALE),
+                Err(errno @ Errno::ESTALE) => problems::reading(&entry.label(), errno),
                 Err(errno) => return Err(problems::reading(&entry.label(), errno)),
             };
             *lock(&transfer.spoilt) = Some(fault);
@@ -191,12 +186,11 @@ impl Copier<'_> {
 
     fn finish(&self, entry: &Entry<Self>, transfer: Transfer) -> Result<()> {
         let Transfer { input, output, attempt, awaited, counted_bytes, spoilt, .. } = transfer;
-        let fault = match lock(&spoilt).take().map_or_else(|| Ok(input.unchanged()), Err) {
-            Ok(Ok(true)) => None,
-            Ok(Ok(false)) => Some(problems::changing(&entry.label())),
-            Ok(Err(errno)) => Some(problems::reading(&entry.label(), errno)),
-            Err(fault) => Some(fault),
-        };
+        let fault = lock(&spoilt).take().or_else(|| match input.unchanged() {
+            Ok(true) => None,
+            Ok(false) => Some(problems::changing(&entry.label())),
+            Err(errno) => Some(problems::reading(&entry.label(), errno)),
+        });
         let Some(fault) = fault else {
             let first = awaited.then(|| self.original(entry, &output)).transpose()?;
             let is_named = self.writer.finish_file(output, self.origin(entry, &input.stat))?;

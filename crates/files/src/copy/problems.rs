@@ -6,6 +6,8 @@ use nix::errno::Errno;
 
 use sstage_base::message::{Problem, shown};
 
+const FREE_SPACE: &str = "free space or inodes at the destination, or copy less";
+
 pub fn reading(path: &Path, errno: Errno) -> Problem {
     Problem::io(format_args!("read {}", shown(path)), errno).hint(match errno {
         Errno::EACCES | Errno::EPERM => "ask its owner for read access, or exclude it",
@@ -19,7 +21,7 @@ pub fn reading(path: &Path, errno: Errno) -> Problem {
 
 pub fn writing(path: &Path, errno: Errno) -> Problem {
     Problem::io(format_args!("write {}", shown(path)), errno).hint(match errno {
-        Errno::ENOSPC | Errno::EDQUOT => "free space or inodes at the destination, or copy less",
+        Errno::ENOSPC | Errno::EDQUOT => FREE_SPACE,
         Errno::EACCES | Errno::EPERM | Errno::EROFS => "choose a destination that you may write to",
         Errno::EEXIST | Errno::EISDIR | Errno::ENOTDIR | Errno::ENOTEMPTY => {
             "something else has that name: move it away, or choose another destination"
@@ -34,6 +36,11 @@ pub fn writing(path: &Path, errno: Errno) -> Problem {
             "the destination's file system is failing: try again, or tell its admin",
         ),
     })
+}
+
+/// Some file systems report that they are full by writing no bytes, without an error.
+pub fn nothing_written(path: &Path) -> Problem {
+    Problem::new(format!("cannot write {}: No space left on device", shown(path))).hint(FREE_SPACE)
 }
 
 fn other_hint(errno: Errno, otherwise: &str) -> &str {

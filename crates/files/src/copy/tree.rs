@@ -85,14 +85,14 @@ impl Copier<'_> {
         let old = Path::new(self.writer.name).join(&path);
         let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
         let (folder, name) = self.target(entry);
-        let linked = open_beneath(earlier, old_dir, Missing::Fail).and_then(|dir| {
-            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None)
+        let linked = open_beneath(earlier, old_dir, Missing::Fail).is_ok_and(|dir| {
+            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None) == Ok(true)
         });
-        if linked.is_ok() {
+        if linked {
             meter.count_reused(size(stat));
             self.count_linked(entry, stat);
         }
-        linked.is_ok()
+        linked
     }
 
     /// Refuses to merge a source into itself.

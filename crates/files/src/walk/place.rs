@@ -212,7 +212,8 @@ pub enum Missing {
 }
 
 /// Opens the directory `path` below `top`, one name at a time. A link on the way gives `ENOTDIR`,
-/// and a path that is absolute or holds `..` gives `EXDEV`. An empty path opens `top` anew.
+/// and a path that is absolute or holds `..` gives `EXDEV`, as with the `RESOLVE_BENEATH` of
+/// `openat2`, which older kernels lack. An empty path opens `top` anew.
 pub fn open_beneath(top: BorrowedFd, path: &Path, missing: Missing) -> nix::Result<OwnedFd> {
     let mut reached: Option<OwnedFd> = None;
     for component in path.components() {

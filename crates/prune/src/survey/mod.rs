@@ -70,6 +70,14 @@ struct Reader<'a> {
     survey: Mutex<Survey>,
 }
 
+/// The outcome of trying to enter a directory.
+enum Access {
+    Opened(Arc<Place>),
+    /// It is a mount, or another user's.
+    Skipped,
+    Failed(Problem),
+}
+
 struct Node {
     path: PathBuf,
     about: FileStat,
@@ -193,20 +201,19 @@ impl Reader<'_> {
             return Ok(());
         } else if kind == Kind::Directory {
             match self.enter(dir, &name, &about) {
-                Ok(place) => {
+                Access::Opened(place) => {
                     let in_save = dir.note.in_save
                         || name::parse(name.as_bytes(), true, &self.rules.patterns).is_some();
                     let depth = dir.note.depth + 1;
                     walk.descend(dir, place, Node { path, depth, in_save, ..Node::above(about) });
                     return Ok(());
                 }
-                Err(errno) => {
-                    let expected = obstacle.is_some() || errno == Errno::EXDEV;
-                    let problem = (!expected).then(|| Problem::io(reading(&path), errno));
-                    lock(&self.survey).problems.extend(problem);
-                    obstacle = obstacle.or(Some(Obstacle::Unread));
-                }
+                Access::Skipped => {}
+                // Nobody expects to read another user's directory.
+                Access::Failed(_) if obstacle.is_some() => {}
+                Access::Failed(problem) => lock(&self.survey).problems.push(problem),
             }
+            obstacle = obstacle.or(Some(Obstacle::Unread));
         }
         let pointers = match closed && (kind == Kind::Link || pointer::reader(&name).is_some()) {
             true => Err(format!("{} is another user's, and may name a save", shown(&path))),
@@ -239,17 +246,24 @@ impl Reader<'_> {
     }
 
     /// Another user's directory holds none of our runs, unless it is root's or we can write to it.
-    fn enter(&self, dir: &Dir<Node>, name: &OsString, about: &FileStat) -> nix::Result<Arc<Place>> {
-        if about.st_uid != self.uid && about.st_uid != 0 {
-            if self.uid == 0 || about.st_mode & 0o022 == 0 {
-                return Err(Errno::EACCES);
-            }
-            dir.place.with(|dir| faccessat(dir, &**name, AccessFlags::W_OK, AtFlags::empty()))?;
+    fn enter(&self, dir: &Dir<Node>, name: &OsString, about: &FileStat) -> Access {
+        let can_write = || {
+            let access =
+                |dir: BorrowedFd| faccessat(dir, &**name, AccessFlags::W_OK, AtFlags::empty());
+            self.uid != 0 && about.st_mode & 0o022 != 0 && dir.place.with(access).is_ok()
+        };
+        if about.st_uid != self.uid && about.st_uid != 0 && !can_write() {
+            return Access::Skipped;
         }
+        let doing = || reading(&dir.note.path.join(name));
         if dir.note.depth >= MAX_DEPTH {
-            return Err(Errno::ENAMETOOLONG);
+            return Access::Failed(Problem::new(format!("cannot {}: File name too long", doing())));
         }
-        dir.place.child(name, Way::SameMount)
+        match dir.place.child(name, Way::SameMount) {
+            Ok(place) => Access::Opened(place),
+            Err(Errno::EXDEV) => Access::Skipped,
+            Err(errno) => Access::Failed(Problem::io(doing(), errno)),
+        }
     }
 
     /// What was not read may have been a pointer.

@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +11,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, fstat};
 use nix::unistd::geteuid;
 
 use crate::claims::{Claims, surroundings};
@@ -28,16 +26,26 @@ pub const PIN: &str = ".sstage.keep";
 const MAX_POINTER_BYTES: u64 = 1 << 20;
 const MAX_RECORD_BYTES: u64 = 256 << 20;
 
-fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Vec<u8>> {
-    let errno = |error: std::io::Error| Errno::try_from(error).unwrap_or(Errno::EINVAL);
+/// Returns `None` if the file is larger than `limit`.
+fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Option<Vec<u8>>> {
     let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    let file = File::from(openat(dir, name, flags, Mode::empty())?);
-    if file.metadata().map_err(errno)?.len() > limit {
-        return Err(Errno::EFBIG);
+    let file = openat(dir, name, flags, Mode::empty())?;
+    let size = fstat(&file)?.st_size as u64;
+    let (mut text, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
+    while size.max(text.len() as u64) <= limit {
+        match nix::unistd::read(&file, &mut buffer) {
+            Ok(0) => return Ok(Some(text)),
+            Err(Errno::EINTR) => {}
+            count => text.extend(&buffer[..count?]),
+        }
     }
-    let mut text = Vec::with_capacity(16 << 10);
-    file.take(limit).read_to_end(&mut text).map_err(errno)?;
-    Ok(text)
+    Ok(None)
+}
+
+/// Words the outcome of [`read`] for the user.
+fn text_of(file: &Path, read: nix::Result<Option<Vec<u8>>>) -> Result<Vec<u8>, String> {
+    let text = read.map_err(|errno| unreadable(file, errno))?;
+    text.ok_or_else(|| format!("cannot read {}: File too large", shown(file)))
 }
 
 fn unreadable(file: &Path, errno: Errno) -> String {
@@ -61,7 +69,7 @@ pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer
     let (scope, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
     let reader = pointer::reader(name);
     let failed = |errno| unreadable(path, errno);
-    let read = |name: &Path| dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)).map_err(failed);
+    let read = |name: &Path| text_of(path, dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)));
     match (kind, reader) {
         (Kind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
         (Kind::Link, _) => {
@@ -93,7 +101,7 @@ pub fn inside_saves(
         let name = Path::new(&save.name).join(record);
         let text = dir.with(|dir| read(dir, &name, MAX_RECORD_BYTES));
         let file = path.join(name);
-        text.map_err(|errno| unreadable(&file, errno)).map(|text| (file, text))
+        text_of(&file, text).map(|text| (file, text))
     };
     let finished = |save: &Save| save.evidence != Evidence::Unfinished;
     for save in saves.iter_mut().filter(|s| s.record == Some(ORBAX_METRICS) && finished(s)) {
@@ -159,7 +167,7 @@ pub fn pin(file: &Path, claims: &mut Claims) {
     // Root opens nothing of a user's, and so must assume the most of it.
     let text = match foreign && geteuid().is_root() {
         true => Vec::new(),
-        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).unwrap_or_default(),
+        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).ok().flatten().unwrap_or_default(),
     };
     let targets: Option<Vec<PathBuf>> = (pointer::lines(&text))
         .map(|line| directory.join(OsStr::from_bytes(line)).canonicalize().ok())
@@ -181,17 +189,18 @@ pub fn pins_above(top: &Path, claims: &mut Claims) {
 pub fn pointers_above(top: &Path, claims: &mut Claims) {
     for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
         let path = entry.path();
-        let targets = match (entry.file_type(), pointer::reader(&entry.file_name())) {
+        let resolve = |targets| resolve(&path, path.parent().unwrap_or(top), targets);
+        let pointers = match (entry.file_type(), pointer::reader(&entry.file_name())) {
             (Ok(kind), _) if kind.is_symlink() => {
-                Ok(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
+                resolve(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
             }
             (Ok(kind), Some(reader)) if kind.is_file() => {
-                read(AT_FDCWD, &path, MAX_POINTER_BYTES).map(|text| reader(&text))
+                let text = text_of(&path, read(AT_FDCWD, &path, MAX_POINTER_BYTES));
+                text.and_then(|text| resolve(reader(&text)))
             }
             _ => continue,
         };
-        let targets = targets.map_err(|errno| unreadable(&path, errno));
-        match targets.and_then(|targets| resolve(&path, path.parent().unwrap_or(top), targets)) {
+        match pointers {
             Ok(pointers) => pointers.iter().for_each(|pointer| claims.add(pointer)),
             Err(why) => fault(&path, &why, claims),
         }

@@ -160,8 +160,7 @@ impl<'a> Cursor<'a> {
                     folder.place.with(|dir| unlinkat(dir, name, UnlinkatFlags::NoRemoveDir));
                 unlinked.map_err(folder.failure(name))?;
             }
-            let linked = creator.hard_link(folder, name, (old_dir.as_fd(), old_name), None, None);
-            linked.map_err(folder.failure(name))
+            creator.hard_link(folder, name, (old_dir.as_fd(), old_name), None, None)
         })?;
         self.count_file(size(&stat));
         Ok(())

@@ -121,10 +121,11 @@ impl Folder {
         options: &Options,
     ) -> Self {
         // By path, as a descriptor made with O_PATH has no attributes.
-        let size = |dir: BorrowedFd| {
-            Ok(rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default"))
+        let has_acl = |dir: BorrowedFd| {
+            let size = rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default");
+            Ok(matches!(size, Ok(1..)))
         };
-        let has_default_acl = options.obeys_default_acl && matches!(place.with(size), Ok(Ok(1..)));
+        let has_default_acl = options.obeys_default_acl && place.with(has_acl) == Ok(true);
         Self { place, attributes, has_default_acl }
     }
 
@@ -142,9 +143,9 @@ impl Folder {
         self.place.with(|dir| {
             for _ in 1..TRIES {
                 match call(dir) {
-                    Err(Errno::EACCES) if sealed => {
+                    Err(denied @ Errno::EACCES) if sealed => {
                         let open = Mode::from_bits_truncate(fstat(dir)?.st_mode) | Mode::S_IRWXU;
-                        fchmod(dir, open).map_err(|_| Errno::EACCES)?;
+                        fchmod(dir, open).map_err(|_| denied)?;
                     }
                     result => return result,
                 }

@@ -16,7 +16,7 @@ use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlin
 
 pub use self::folder::Folder;
 use super::control::Meter;
-use super::{At, BLOCK, Identity, Options, Origin};
+use super::{At, BLOCK, Identity, Options, Origin, problems};
 use crate::walk::{Kind, Place, retry};
 use sstage_base::message::{Context, Problem, Result};
 
@@ -136,8 +136,8 @@ impl<'a> Writer<'a> {
         self.settle(&mut link().map_err(folder.failure(name))?, origin).map(drop)
     }
 
-    /// Gives an existing file another name. With `inode`, only if it is still that file: another
-    /// node may have replaced it.
+    /// Gives an existing file another name. Returns false, and links nothing, if it no longer has
+    /// `inode`: another node may have replaced it.
     pub fn hard_link(
         &self,
         folder: &Folder,
@@ -145,18 +145,17 @@ impl<'a> Writer<'a> {
         (old_dir, old_name): (BorrowedFd, &OsStr),
         inode: Option<u64>,
         origin: Option<Origin>,
-    ) -> nix::Result<()> {
+    ) -> Result<bool> {
         let link =
             |dir: BorrowedFd, name: &OsStr| linkat(old_dir, old_name, dir, name, AtFlags::empty());
-        let ((), mut made) = self.make(folder, name, link)?;
+        let ((), mut made) = self.make(folder, name, link).map_err(folder.failure(name))?;
         if let Some(inode) = inode {
             let stat = |dir: BorrowedFd| fstatat(dir, made.current(), AtFlags::AT_SYMLINK_NOFOLLOW);
-            if folder.place.with(stat)?.st_ino != inode {
-                return Err(Errno::ESTALE);
+            if folder.place.with(stat).map_err(folder.failure(name))?.st_ino != inode {
+                return Ok(false);
             }
         }
-        let errno = |problem: Problem| problem.errno.map_or(Errno::EIO, Errno::from_raw);
-        self.settle(&mut made, origin).map(drop).map_err(errno)
+        self.settle(&mut made, origin).map(|_| true)
     }
 
     /// Gives what was made its name, if the placer agrees, and says whether it did.
@@ -231,7 +230,10 @@ impl NewFile {
         while !bytes.is_empty() {
             let written = match nix::sys::uio::pwrite(&self.fd, bytes, offset as i64) {
                 Err(Errno::EINTR) => 0,
-                Ok(0) => return Err(self.failure(Errno::ENOSPC)),
+                Ok(0) => {
+                    let NewName { folder, wanted, .. } = &self.name;
+                    return Err(problems::nothing_written(&folder.place.label(wanted)));
+                }
                 result => result.map_err(|errno| self.failure(errno))?,
             };
             (bytes, offset) = (&bytes[written..], offset + written as u64);
