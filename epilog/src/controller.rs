@@ -16,18 +16,13 @@ use serde::{Deserialize, Serialize};
 
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored::{Bytes, Format};
-use sstage_prune::Reason;
-use sstage_prune::Rules;
-use sstage_prune::live::Question;
 use sstage_prune::notes::{self, Notes};
-use sstage_prune::{Order, Report};
-use sstage_prune::{policy, user_name};
+use sstage_prune::{Order, PruneTask, Question, Reason, Report, Rules, policy, user_name};
 use sstage_site::config::{Config, DEFAULT_PATH, read_text};
 use sstage_site::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
 use sstage_slurm::controller::{self, JobPhase};
 use sstage_slurm::host_list;
-use sstage_sys::logging;
-use sstage_sys::{Owner, command, process};
+use sstage_sys::{Owner, Unprivileged, command, logging, process};
 
 /// The one argument that the sudoers rule allows.
 const AS_OWNER: &str = "as-owner";
@@ -150,9 +145,10 @@ fn config_unless_empty() -> Result<Option<Config>> {
 
 impl Ended {
     fn prune(&self, config: &Config) -> Result<()> {
-        if self.uid == 0 || self.uid != geteuid().as_raw() {
+        let as_user = Unprivileged::already().filter(|_| self.uid == geteuid().as_raw());
+        let Some(as_user) = as_user else {
             return Err(Problem::new("the epilog acts only as the job's owner, and never as root"));
-        }
+        };
         let phase = self.wait(config)?;
         let newer = config_unless_empty()?;
         let config = newer.as_ref().unwrap_or(config);
@@ -161,7 +157,7 @@ impl Ended {
         }
         limit_time_and_memory(config)?;
         if phase == JobPhase::Ended {
-            log_failure(self.requested(config));
+            log_failure(self.prune_requested(config, as_user));
         } else if !self.prune.is_empty() {
             log::info!(
                 "the job was requeued and may resume from any save: it is pruned at its end"
@@ -211,16 +207,17 @@ impl Ended {
         Ok(directories)
     }
 
-    fn requested(&self, config: &Config) -> Result<()> {
+    fn prune_requested(&self, config: &Config, as_user: Unprivileged) -> Result<()> {
         let directories = self.directories()?;
         let patterns = self.prune.iter().map(|prune| prune.dir.clone()).collect();
         let siblings = self.names.array_job.map(|array| (array, patterns));
-        let live = Question { config: config.clone(), own_job: None, siblings };
+        let live = Question { own_job: None, siblings };
         for (top, &keep) in &directories {
             let inner = directories.keys().filter(|dir| dir.starts_with(top) && *dir != top);
             let order = Order::new(top.clone(), Rules::keeping(keep), Some(live.clone()));
-            let order = Order { job: Some(self.job), except: inner.cloned().collect(), ..order };
-            log_report(top, &order.carry_out(config));
+            let order =
+                Order { job: Some(self.job), except: inner.map(Bytes::from).collect(), ..order };
+            log_report(top, &PruneTask::Prune(order).run(config, as_user));
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
                 min_age: args.min_age.unwrap_or_default(),
                 ..Rules::keeping(args.keep)
             };
-            let live = Question { config: config.clone(), own_job: job, siblings: None };
+            let live = Question { own_job: job, siblings: None };
             let top = std::path::absolute(dir).on("open", dir)?;
             let order = Order::new(top, rules, (!args.ignore_jobs).then_some(live));
             sstage_prune::owners::carry_out(&Order { dry_run: args.dry_run, job, ..order }, &config)

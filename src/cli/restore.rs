@@ -13,7 +13,7 @@ use sstage_base::message::{Context, Problem, Result, bytes, shown};
 use sstage_base::stored;
 use sstage_prune::restore::{self, Trashed};
 use sstage_prune::{PIN, owners};
-use sstage_sys::logging;
+use sstage_sys::{Unprivileged, logging};
 
 /// List pruned checkpoints that are still in the trash, or bring one back
 #[derive(clap::Args)]
@@ -32,14 +32,18 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let dir = restore::locate(&args.dir)?;
-    let owner = dir.ancestors().find_map(|dir| dir.metadata().ok()).map(|dir| dir.uid());
-    if let Some(uid) = owner.filter(|&uid| uid != 0 && geteuid().is_root()) {
-        owners::look_up(uid)?.assume()?;
-    }
+    let as_user = match Unprivileged::already() {
+        Some(as_user) => as_user,
+        // Root acts as the directory's owner, who may be root.
+        None => {
+            let nearest = dir.ancestors().find_map(|dir| dir.metadata().ok());
+            owners::look_up(nearest.map_or(0, |dir| dir.uid()))?.assume()?
+        }
+    };
     logging::init();
     logging::about(0, geteuid().as_raw());
     let mut warnings = Vec::new();
-    let mut found = restore::list(&dir, &mut warnings)?;
+    let mut found = restore::list(&dir, &mut warnings, as_user)?;
     warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));
     if found.is_empty() {
         dir.metadata().on("open", &args.dir)?;
@@ -62,7 +66,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let mut code = ExitCode::SUCCESS;
     for trashed in &chosen {
-        match trashed.restore() {
+        match trashed.restore(as_user) {
             Ok(()) => _ = writeln!(io::stdout(), "restored {}", shown(&trashed.path)),
             Err(problem) => {
                 eprintln!("{}", problem.as_error());

@@ -4,17 +4,20 @@
 mod claims;
 mod contents;
 mod layouts;
-pub mod live;
+mod live;
 pub mod name;
 pub mod notes;
+mod options;
 pub mod owners;
 mod pass;
 mod plan;
 mod pointer;
 pub mod policy;
+mod report;
 pub mod restore;
 mod run;
 mod survey;
+mod task;
 mod trash;
 mod verdict;
 
@@ -25,10 +28,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use nix::unistd::{User, geteuid};
 
 pub use live::Question;
-pub use pass::{Order, Report};
+pub use options::Order;
 pub use plan::Rules;
+pub use report::Report;
 use sstage_base::message::shown;
 pub use survey::PIN;
+pub use task::PruneTask;
 pub use verdict::{Fate, Plan, Reason};
 
 fn seconds(time: SystemTime) -> u64 {

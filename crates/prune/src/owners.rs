@@ -4,17 +4,19 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use nix::unistd::{Uid, User, geteuid};
+use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
-use super::pass::{Order, Report};
+use super::options::Order;
+use super::report::Report;
+use super::task::PruneTask;
 use super::verdict::Plan;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::config::Config;
-use sstage_sys::Owner;
 use sstage_sys::channel::Received;
 use sstage_sys::logging;
 use sstage_sys::process::Worker;
+use sstage_sys::{Owner, Unprivileged};
 
 const NO_GROUP: u32 = 65534;
 
@@ -34,30 +36,27 @@ pub fn look_up(uid: u32) -> Result<Owner> {
 
 /// Carries `order` out for this user or, as root, for everyone who has files in its tree.
 pub fn carry_out(order: &Order, config: &Config) -> Report {
-    if !geteuid().is_root() {
-        return order.carry_out(config);
+    let task = PruneTask::Prune(order.clone());
+    if let Some(as_user) = Unprivileged::already() {
+        return task.run(config, as_user);
     }
     let mut report = Report::default();
     report.owners.insert(order.top.metadata().map_or(0, |top| top.uid()));
     let mut done = BTreeSet::new();
     while let Some(&uid) = report.owners.difference(&done).next() {
         done.insert(uid);
-        report.absorb(as_owner(uid, order.job, config, || order.carry_out(config)));
+        report.absorb(as_owner(uid, &task, config));
     }
     report
 }
 
-pub fn as_owner(
-    uid: u32,
-    job: Option<u32>,
-    config: &Config,
-    work: impl FnOnce() -> Report,
-) -> Report {
+/// Runs `task` in a worker that has become `uid`. Only root can do this.
+pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> Report {
     let mut report = Report::default();
     let worker = look_up(uid).and_then(|owner| {
-        Worker::start(&owner, &[], |_, channel| {
-            logging::about(job.unwrap_or(0), uid);
-            let Report { plans, warnings, errors, trashed, owners } = work();
+        Worker::start(&owner, &[], |as_user, channel| {
+            logging::about(task.job().unwrap_or(0), uid);
+            let Report { plans, warnings, errors, trashed, owners } = task.run(config, as_user);
             let pieces = (plans.into_iter().map(Piece::Plan))
                 .chain(warnings.into_iter().map(Piece::Warning))
                 .chain(errors.into_iter().map(Piece::Error))

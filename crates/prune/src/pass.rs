@@ -10,90 +10,29 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::errno::Errno;
 
 use super::layouts::project_of;
-use super::live::{LiveJobs, Question};
+use super::live::LiveJobs;
 use super::notes::Notes;
+use super::options::Order;
 use super::plan::{Rules, plan};
+use super::report::Report;
 use super::run::Obstacle;
 use super::survey::{self, Survey, open_top};
-use super::trash::{self, Grace, Item, Record, Sites, Trash};
+use super::trash::{self, Grace, Item, Record, Sites};
 use super::verdict::{Plan, Reason, Verdict};
 use super::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Gauge, Missing, open_beneath};
 use sstage_site::config::Config;
-use sstage_site::config::prune::Prune;
 use sstage_site::volume::MountTable;
+use sstage_sys::Unprivileged;
 use sstage_sys::command::poll_interval;
 
-#[derive(Clone, Debug)]
-pub struct Order {
-    pub top: PathBuf,
-    pub rules: Rules,
-    pub dry_run: bool,
-    /// `top` is a policy's root. All users' runs lie there, so naming it protects none.
-    pub shared: bool,
-    /// Trees that have rules of their own.
-    pub except: Vec<PathBuf>,
-    /// Saves written from this second on stay, as older ones make room enough.
-    pub cutoff: Option<u64>,
-    /// The job on whose behalf this is done.
-    pub job: Option<u32>,
-    /// `None` counts no job as live.
-    pub live: Option<Question>,
-}
-
-#[derive(Debug, Default)]
-pub struct Report {
-    /// After a real pass, whatever is still marked for removal was removed.
-    pub plans: Vec<Plan>,
-    pub warnings: Vec<Problem>,
-    pub errors: Vec<Problem>,
-    /// After a policy's dry run, the room that emptying the trash will make on its volume.
-    pub trashed: u64,
-    /// Other users with files in the tree.
-    pub owners: BTreeSet<u32>,
-}
-
-impl Order {
-    pub fn new(top: PathBuf, rules: Rules, live: Option<Question>) -> Self {
-        let except = Vec::new();
-        Self { top, rules, dry_run: false, shared: false, except, cutoff: None, job: None, live }
-    }
-
-    /// Acts as the user of this process.
-    pub fn carry_out(&self, config: &Config) -> Report {
-        let mut report = Report::default();
-        let failure = Pass::begin(self, config).and_then(|pass| pass.run(&mut report)).err();
-        report.errors.extend(failure);
-        report
-    }
-}
-
-impl Report {
-    pub fn absorb(&mut self, other: Self) {
-        self.plans.extend(other.plans);
-        self.warnings.extend(other.warnings);
-        self.errors.extend(other.errors);
-        self.trashed = self.trashed.saturating_add(other.trashed);
-        self.owners.extend(other.owners);
-    }
-
-    /// How many saves go, and their bytes.
-    pub fn removed(&self) -> (u64, u64) {
-        let sizes = self.plans.iter().flat_map(Plan::removals).filter_map(|save| save.bytes);
-        sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
-    }
-
-    pub(super) fn sweep(&mut self, trashes: &[PathBuf], config: &Prune) {
-        let grace = Grace::of(config);
-        for trash in trashes {
-            match Trash::open(trash).and_then(|trash| trash.sweep(grace, &mut self.warnings)) {
-                Ok(()) => {}
-                Err(problem) if problem.is(Errno::ENOENT) => {}
-                Err(problem) => self.warnings.push(problem),
-            }
-        }
-    }
+/// Prunes the files of the user that this process has become.
+pub fn run(order: &Order, config: &Config, as_user: Unprivileged) -> Report {
+    let mut report = Report::default();
+    let failure = Pass::begin(order, config, as_user).and_then(|pass| pass.run(&mut report)).err();
+    report.errors.extend(failure);
+    report
 }
 
 /// What became of a save that has left its run.
@@ -110,20 +49,21 @@ struct Pass<'a> {
     top: File,
     path: PathBuf,
     gauge: Gauge,
-    live: LiveJobs,
+    live: LiveJobs<'a>,
     sites: Sites,
+    as_user: Unprivileged,
 }
 
 impl<'a> Pass<'a> {
-    fn begin(order: &'a Order, config: &'a Config) -> Result<Self> {
+    fn begin(order: &'a Order, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
         let (top, path) = open_top(&order.top)?;
         let gauge = Gauge::default();
         let volume = config.volume_of(&path, &MountTable::read()?);
         if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
             gauge.set_max_requests(limit.get() as usize);
         }
-        let (live, sites) = (LiveJobs::new(order.live.clone()), Sites::default());
-        Ok(Self { order, config, top, path, gauge, live, sites })
+        let (live, sites) = (LiveJobs::new(order.live.as_ref(), config), Sites::default());
+        Ok(Self { order, config, top, path, gauge, live, sites, as_user })
     }
 
     fn run(mut self, report: &mut Report) -> Result<()> {
@@ -139,7 +79,7 @@ impl<'a> Pass<'a> {
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
         if !dry_run {
-            report.sweep(&survey.trashes, &self.config.prune);
+            report.warnings.extend(trash::sweep(&survey.trashes, &self.config.prune, self.as_user));
         } else if *shared {
             let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
             report.trashed = sizes.fold(0, u64::saturating_add);
@@ -179,7 +119,8 @@ impl<'a> Pass<'a> {
 
     fn plans(&self, survey: &Survey) -> Vec<Plan> {
         let Order { rules, except, cutoff, .. } = self.order;
-        let except: Vec<_> = except.iter().flat_map(|root| root.canonicalize()).collect();
+        let except: Vec<_> =
+            except.iter().flat_map(|root| Path::new(&**root).canonicalize()).collect();
         let runs = survey.runs.iter().filter(|run| {
             run.saves.iter().any(|save| save.obstacle != Some(Obstacle::NotOwned))
                 && !except.iter().any(|root| run.path.starts_with(root))

@@ -7,17 +7,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::claims::Claims;
 use super::contents::{Evidence, is_temporary};
 use super::layouts::Quirk;
-use super::name::{self};
+use super::name;
 use super::pointer::Role;
 use super::run::{Obstacle, Pointer, Run, Save};
 use super::verdict::{Plan, Reason, Verdict};
 use sstage_base::message::shown;
 use sstage_site::config::SavePattern;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     pub keep: NonZeroU32,
     pub every: Option<NonZeroU64>,

@@ -4,31 +4,27 @@ use nix::sys::statvfs::statvfs;
 use nix::unistd::geteuid;
 
 use super::live::Question;
-use super::notes::{self, Notes};
-use super::owners;
-use super::pass::{Order, Report};
+use super::options::Order;
 use super::plan::Rules;
+use super::report::Report;
+use super::task::PruneTask;
 use super::verdict::Plan;
+use super::{notes, owners};
 use sstage_base::message::{Context, Result};
+use sstage_base::stored::Bytes;
 use sstage_site::config::Config;
 use sstage_site::config::prune::Policy;
+use sstage_sys::Unprivileged;
 
 /// What the timer does: empties expired trash, then applies every policy.
 pub fn apply_all(config: &Config, dry_run: bool) -> Report {
     let mut report = Report::default();
-    let sweep = || {
-        let mut report = Report::default();
-        match Notes::open_all(&config.prune) {
-            Ok(all) => all.iter().for_each(|notes| report.sweep(&notes.trashes(), &config.prune)),
-            Err(problem) => report.warnings.push(problem),
-        }
-        report
-    };
+    let task = PruneTask::EmptyExpiredTrash;
     for uid in notes::owners(&config.prune).into_iter().filter(|_| !dry_run) {
-        if geteuid().is_root() {
-            report.absorb(owners::as_owner(uid, None, config, sweep));
-        } else if uid == geteuid().as_raw() {
-            report.absorb(sweep());
+        match Unprivileged::already() {
+            None => report.absorb(owners::as_owner(uid, &task, config)),
+            Some(as_user) if uid == geteuid().as_raw() => report.absorb(task.run(config, as_user)),
+            Some(_) => {}
         }
     }
     for policy in &config.prune.policies {
@@ -40,9 +36,14 @@ pub fn apply_all(config: &Config, dry_run: bool) -> Report {
 pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) -> Report {
     let roots = config.prune.policies.iter().map(|other| other.root.to_path_buf());
     let except = roots.filter(|root| root.starts_with(&*policy.root) && *root != *policy.root);
-    let live = Question { config: config.clone(), own_job: None, siblings: None };
-    let order = Order::new(policy.root.to_path_buf(), rules(policy), Some(live));
-    let order = Order { shared: true, except: except.collect(), job, dry_run, ..order };
+    let order = Order::new(policy.root.to_path_buf(), rules(policy), Some(Question::default()));
+    let order = Order {
+        shared: true,
+        except: except.map(|root| Bytes(root.into())).collect(),
+        job,
+        dry_run,
+        ..order
+    };
     let cutoff = match excess(policy) {
         Err(problem) => return Report { errors: vec![problem], ..Report::default() },
         Ok(None) => None,

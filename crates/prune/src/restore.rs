@@ -12,6 +12,7 @@ use super::trash::{self, Item, Trash};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::Gauge;
 use sstage_site::config::prune::DEFAULT_KEEP;
+use sstage_sys::Unprivileged;
 
 /// Where `dir` really is. It may have been retired, and so not exist.
 pub fn locate(dir: &Path) -> Result<PathBuf> {
@@ -27,7 +28,7 @@ pub fn locate(dir: &Path) -> Result<PathBuf> {
 }
 
 /// What was pruned from the real path `dir` or beneath it, by path and then oldest first.
-pub fn list(dir: &Path, warnings: &mut Vec<Problem>) -> Result<Vec<Trashed>> {
+pub fn list(dir: &Path, warnings: &mut Vec<Problem>, _: Unprivileged) -> Result<Vec<Trashed>> {
     let mut trashes: Vec<PathBuf> = trash::above(dir).collect();
     if dir.exists() {
         let (top, path) = open_top(dir)?;
@@ -41,7 +42,7 @@ pub fn list(dir: &Path, warnings: &mut Vec<Problem>) -> Result<Vec<Trashed>> {
 }
 
 impl Trashed {
-    pub fn restore(&self) -> Result<()> {
+    pub fn restore(&self, _: Unprivileged) -> Result<()> {
         let (trash, id) = (Trash::open(&self.place.0)?, &self.place.1);
         // A sweep holds each lock for a moment.
         let claim = || Item::claim(&trash, id)?.ok_or(Problem::new("it is being deleted"));

@@ -11,6 +11,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{User, geteuid};
+use serde::{Deserialize, Serialize};
 
 pub use named::Named;
 use sstage_base::message::{Problem, Result};
@@ -26,9 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const MAX_TASKS: usize = 1000;
 
 /// What to ask about live jobs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
-    pub config: Config,
     /// The job that this command runs in, which is not "another job".
     pub own_job: Option<u32>,
     /// An array, and the directories that its request names for each of its tasks.
@@ -36,21 +36,24 @@ pub struct Question {
 }
 
 /// Looks live jobs up when that is first needed, and again once the answer is stale.
-pub struct LiveJobs {
-    question: Option<Question>,
+pub struct LiveJobs<'a> {
+    question: Option<&'a Question>,
+    config: &'a Config,
     answer: Option<(Instant, Result<Named>)>,
 }
 
-impl LiveJobs {
+impl<'a> LiveJobs<'a> {
     /// With no question, no job counts as live.
-    pub fn new(question: Option<Question>) -> Self {
-        Self { question, answer: None }
+    pub fn new(question: Option<&'a Question>, config: &'a Config) -> Self {
+        Self { question, config, answer: None }
     }
 
     pub fn named(&mut self) -> Result<&Named> {
         self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > FRESH);
         let (_, answer) = self.answer.get_or_insert_with(|| {
-            let answer = self.question.clone().map_or(Ok(Named::default()), ask_patiently);
+            let answer = self.question.map_or(Ok(Named::default()), |question| {
+                ask_with_timeout(question.clone(), self.config.clone())
+            });
             (Instant::now(), answer.map_err(|problem| problem.within("cannot look up live jobs")))
         });
         answer.as_ref().map_err(Problem::clone)
@@ -58,21 +61,21 @@ impl LiveJobs {
 }
 
 /// A job may name a path on a volume that hangs.
-fn ask_patiently(question: Question) -> Result<Named> {
+fn ask_with_timeout(question: Question, config: Config) -> Result<Named> {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(question.ask()));
+    std::thread::spawn(move || sender.send(question.ask(&config)));
     receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(Problem::new("it took too long")))
 }
 
 impl Question {
-    fn ask(&self) -> Result<Named> {
-        let mut jobs = controller::live_jobs(&self.config)?;
+    fn ask(&self, config: &Config) -> Result<Named> {
+        let mut jobs = controller::live_jobs(config)?;
         jobs.retain(|job| Some(job.id) != self.own_job);
         let mut named = Named::default();
         if jobs.is_empty() {
             return Ok(named);
         }
-        let submit_lines = controller::submit_lines(&self.config)?;
+        let submit_lines = controller::submit_lines(config)?;
         let user = User::from_uid(geteuid()).ok().flatten();
         let mut scripts = HashMap::new();
         let mut links = Links::default();
@@ -82,7 +85,7 @@ impl Question {
             let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
                 hash_map::Entry::Occupied(seen) => seen.into_mut(),
                 hash_map::Entry::Vacant(new) if own && job.has_script => {
-                    new.insert((controller::batch_script(&self.config, job.id)?, 0))
+                    new.insert((controller::batch_script(config, job.id)?, 0))
                 }
                 hash_map::Entry::Vacant(new) => new.insert((Vec::new(), 0)),
             };

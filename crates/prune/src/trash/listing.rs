@@ -3,10 +3,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use nix::errno::Errno;
 use serde::Serialize;
 
-use super::{Record, Trash};
+use super::{Record, open_and_list};
 use sstage_base::message::Problem;
 use sstage_base::stored;
 
@@ -30,13 +29,7 @@ pub struct Trashed {
 pub fn list(trashes: &[PathBuf], warnings: &mut Vec<Problem>) -> Vec<Trashed> {
     let mut found = Vec::new();
     for path in trashes {
-        let (ids, trash) = match Trash::open(path).and_then(|trash| Ok((trash.ids()?, trash))) {
-            Ok(opened) => opened,
-            Err(problem) => {
-                warnings.extend((!problem.is(Errno::ENOENT)).then_some(problem));
-                continue;
-            }
-        };
+        let Some((trash, ids)) = open_and_list(path, warnings) else { continue };
         for id in ids {
             match Record::of(&trash, &id) {
                 Ok(Some(Record { from, name, whole_run, bytes, trashed, job, reason, .. })) => {

@@ -24,6 +24,8 @@ pub use item::{Item, Record};
 pub use listing::{Trashed, list};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Missing, open_beneath};
+use sstage_site::config::prune::Prune;
+use sstage_sys::Unprivileged;
 
 const PREFIX: &str = ".sstage.trash-";
 
@@ -40,6 +42,27 @@ pub fn is_trash(name: &OsStr) -> bool {
 pub fn above(top: &Path) -> impl Iterator<Item = PathBuf> {
     let trashes = top.ancestors().skip(1).map(|ancestor| ancestor.join(name()));
     trashes.filter(|trash| trash.symlink_metadata().is_ok_and(|t| t.uid() == geteuid().as_raw()))
+}
+
+/// Deletes the saves whose grace has passed, and repairs what a killed sstage left. Returns warnings.
+pub fn sweep(trashes: &[PathBuf], config: &Prune, _: Unprivileged) -> Vec<Problem> {
+    let (grace, mut warnings) = (Grace::of(config), Vec::new());
+    for path in trashes {
+        let Some((trash, ids)) = open_and_list(path, &mut warnings) else { continue };
+        for id in ids {
+            let item = Item::claim(&trash, &id);
+            warnings
+                .extend(item.and_then(|item| item.map_or(Ok(()), |item| item.sweep(grace))).err());
+        }
+        trash.vanish_if_empty();
+    }
+    warnings
+}
+
+/// A trash that is gone deserves no warning, as another process may just have emptied it.
+fn open_and_list(path: &Path, warnings: &mut Vec<Problem>) -> Option<(Trash, Vec<OsString>)> {
+    let opened = Trash::open(path).and_then(|trash| trash.ids().map(|ids| (trash, ids)));
+    opened.map_err(|problem| warnings.extend((!problem.is(Errno::ENOENT)).then_some(problem))).ok()
 }
 
 pub struct Trash {
@@ -101,24 +124,13 @@ impl Trash {
         self.site_path.join(name())
     }
 
-    pub fn ids(&self) -> Result<Vec<OsString>> {
+    fn ids(&self) -> Result<Vec<OsString>> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         let mut listing = (openat(&self.dir, ".", flags, Mode::empty()).and_then(Dir::from_fd))
             .on("list", self.path())?;
         let names = listing.iter().flatten().map(|entry| entry.file_name().to_bytes().to_vec());
         let names = names.filter(|name| item::is_id(name));
         Ok(names.map(|name| OsStr::from_bytes(&name).into()).collect())
-    }
-
-    /// Deletes what has waited `grace`, and mends what a killed sstage left.
-    pub fn sweep(&self, grace: Grace, problems: &mut Vec<Problem>) -> Result<()> {
-        for id in self.ids()? {
-            let swept = Item::claim(self, &id)
-                .and_then(|item| item.map_or(Ok(()), |item| item.sweep(grace)));
-            problems.extend(swept.err());
-        }
-        self.vanish_if_empty();
-        Ok(())
     }
 
     pub fn vanish_if_empty(&self) {

@@ -1,0 +1,34 @@
+//! What pruning did, or would do.
+
+use std::collections::BTreeSet;
+
+use super::verdict::Plan;
+use sstage_base::message::Problem;
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// After a real pass, whatever is still marked for removal was removed.
+    pub plans: Vec<Plan>,
+    pub warnings: Vec<Problem>,
+    pub errors: Vec<Problem>,
+    /// After a policy's dry run, the room that emptying the trash will make on its volume.
+    pub trashed: u64,
+    /// Other users with files in the tree.
+    pub owners: BTreeSet<u32>,
+}
+
+impl Report {
+    pub fn absorb(&mut self, other: Self) {
+        self.plans.extend(other.plans);
+        self.warnings.extend(other.warnings);
+        self.errors.extend(other.errors);
+        self.trashed = self.trashed.saturating_add(other.trashed);
+        self.owners.extend(other.owners);
+    }
+
+    /// How many saves go, and their bytes.
+    pub fn removed(&self) -> (u64, u64) {
+        let sizes = self.plans.iter().flat_map(Plan::removals).filter_map(|save| save.bytes);
+        sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
+    }
+}

@@ -1,0 +1,65 @@
+//! The work that is done as one user.
+
+use serde::{Deserialize, Serialize};
+
+use super::notes::Notes;
+use super::options::Order;
+use super::report::Report;
+use super::{pass, trash};
+use sstage_site::config::Config;
+use sstage_sys::Unprivileged;
+
+/// This holds no closure and no config, so that it can be sent to another process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum PruneTask {
+    Prune(Order),
+    /// Deletes the expired saves in every trash that the user's notes list.
+    EmptyExpiredTrash,
+}
+
+impl PruneTask {
+    pub fn run(&self, config: &Config, as_user: Unprivileged) -> Report {
+        match self {
+            Self::Prune(order) => pass::run(order, config, as_user),
+            Self::EmptyExpiredTrash => {
+                let warnings = match Notes::open_all(&config.prune) {
+                    Ok(all) => {
+                        let trashes: Vec<_> = all.iter().flat_map(Notes::trashes).collect();
+                        trash::sweep(&trashes, &config.prune, as_user)
+                    }
+                    Err(problem) => vec![problem],
+                };
+                Report { warnings, ..Report::default() }
+            }
+        }
+    }
+
+    /// The job that the log names.
+    pub fn job(&self) -> Option<u32> {
+        match self {
+            Self::Prune(order) => order.job,
+            Self::EmptyExpiredTrash => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+    use crate::{Question, Rules};
+    use sstage_site::config::prune::DEFAULT_KEEP;
+
+    #[test]
+    fn a_task_reaches_its_worker_unchanged() {
+        let top = OsStr::from_bytes(b"/pfs/caf\xe9/100%");
+        let patterns = vec!["model-{n}.pt".parse().unwrap()];
+        let rules = Rules { patterns, ..Rules::keeping(DEFAULT_KEEP) };
+        let order = Order::new(top.into(), rules, Some(Question::default()));
+        let sent = PruneTask::Prune(Order { except: vec![top.into()], ..order });
+        let received: PruneTask = serde_json::from_str(&sstage_base::stored::json(&sent)).unwrap();
+        assert_eq!(format!("{received:?}"), format!("{sent:?}"));
+    }
+}
