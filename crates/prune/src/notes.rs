@@ -21,7 +21,7 @@ use sha2::{Digest, Sha256};
 
 use super::trash::open_private;
 use sstage_base::message::{Context, Result};
-use sstage_files::walk::Missing;
+use sstage_files::walk::{Missing, note_step};
 use sstage_site::config::prune::{Policy, Prune};
 
 const PREFIX: &str = "sstage-prune-";
@@ -138,6 +138,7 @@ impl Notes {
         let links =
             entries.filter_map(|entry| Some((entry.file_name(), entry.path().read_link().ok()?)));
         let existing = links.filter_map(|(name, trash)| {
+            note_step();
             // If the volume is away, the directory above is missing too.
             if !trash.exists() && trash.parent().is_some_and(Path::exists) {
                 let _ = unlinkat(&self.dir, &*name, UnlinkatFlags::NoRemoveDir);

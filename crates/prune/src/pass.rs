@@ -21,7 +21,7 @@ use super::trash::{self, Grace, Item, Record, Sites};
 use super::verdict::{Plan, Reason, Verdict};
 use super::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::{Gauge, Missing, open_beneath};
+use sstage_files::walk::{Gauge, Missing, note_step, open_beneath};
 use sstage_site::config::Config;
 use sstage_site::volume::MountTable;
 use sstage_sys::Unprivileged;
@@ -265,6 +265,8 @@ impl<'a> Pass<'a> {
         loop {
             match dir.try_lock() {
                 Err(TryLockError::WouldBlock) if began.elapsed() < self.config.prune.timeout.0 => {
+                    // This wait has its own timeout and message, so it must not look like a stall.
+                    note_step();
                     std::thread::sleep(poll_interval(began).max(Duration::from_millis(10)));
                 }
                 Err(TryLockError::WouldBlock) => {

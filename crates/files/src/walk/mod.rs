@@ -4,6 +4,7 @@
 //! time and only as fast as their entries are dealt with, so neither the depth nor the width of a
 //! tree costs descriptors, and its files cost no memory.
 
+mod limiter;
 mod list;
 mod pace;
 mod place;
@@ -16,8 +17,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::errno::Errno;
 
+pub use limiter::{Gauge, note_step, steps};
 pub use list::Kind;
-pub use pace::Gauge;
 pub use place::{Missing, Place, Way, open_beneath, retry};
 pub use pool::Walk;
 

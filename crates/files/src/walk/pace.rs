@@ -1,52 +1,11 @@
 //! Finds how many threads a walk should use.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-/// What a walk shares with whoever watches it. Walks that share one share its limit.
-#[derive(Default)]
-pub struct Gauge {
-    /// Zero for no limit.
-    max_requests: AtomicUsize,
-    in_flight: AtomicUsize,
-    activity: AtomicU64,
-}
-
-impl Gauge {
-    pub fn set_max_requests(&self, count: usize) {
-        self.max_requests.store(count.max(1), Relaxed);
-    }
-
-    pub fn max_requests(&self) -> usize {
-        self.max_requests.load(Relaxed).wrapping_sub(1).saturating_add(1)
-    }
-
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.load(Relaxed)
-    }
-
-    pub fn activity(&self) -> u64 {
-        self.activity.load(Relaxed)
-    }
-
-    /// Notes that something moved.
-    pub fn tick(&self) {
-        self.activity.fetch_add(1, Relaxed);
-    }
-
-    /// Counts one more request in flight, if the limit allows it.
-    pub fn try_begin(&self) -> bool {
-        let limit = self.max_requests();
-        self.in_flight.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1)).is_ok()
-    }
-
-    pub fn end(&self) {
-        self.in_flight.fetch_sub(1, Relaxed);
-    }
-}
+use super::limiter::Gauge;
 
 pub const INTERVAL: Duration = Duration::from_millis(40);
 /// Where a walk starts on a network file system.

@@ -7,7 +7,7 @@ use std::collections::{HashMap, hash_map};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use nix::unistd::{User, geteuid};
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use named::Named;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
+use sstage_files::walk::note_step;
 use sstage_site::config::Config;
 use sstage_site::request::{Fields, JobNames, Pattern};
 use sstage_slurm::controller::{self, LiveJob};
@@ -64,7 +65,17 @@ impl<'a> LiveJobs<'a> {
 fn ask_with_timeout(question: Question, config: Config) -> Result<Named> {
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(question.ask(&config)));
-    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(Problem::new("it took too long")))
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
+        // This wait has its own timeout and message, so it must not look like a stall.
+        note_step();
+        match receiver.recv_timeout(Duration::from_millis(250)) {
+            Ok(answer) => return answer,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    Err(Problem::new("it took too long"))
 }
 
 impl Question {

@@ -20,7 +20,7 @@ use crate::plan::Rules;
 use crate::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
 use crate::run::{Pointer, Save};
 use sstage_base::message::{Problem, shown};
-use sstage_files::walk::{Kind, Place};
+use sstage_files::walk::{Kind, Place, note_step};
 
 pub const PIN: &str = ".sstage.keep";
 const MAX_POINTER_BYTES: u64 = 1 << 20;
@@ -33,6 +33,7 @@ fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Option<Vec<u8>>
     let size = fstat(&file)?.st_size as u64;
     let (mut text, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
     while size.max(text.len() as u64) <= limit {
+        note_step();
         match nix::unistd::read(&file, &mut buffer) {
             Ok(0) => return Ok(Some(text)),
             Err(Errno::EINTR) => {}
@@ -54,7 +55,7 @@ fn unreadable(file: &Path, errno: Errno) -> String {
 
 fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, String> {
     let targets = targets.map_err(|why| format!("{} {why}", shown(file)))?;
-    let pointers = targets.into_iter().map(|(role, text)| Pointer {
+    let pointers = targets.into_iter().inspect(|_| note_step()).map(|(role, text)| Pointer {
         resolved: (role != Role::Listed).then(|| scope.join(&text).canonicalize().ok()).flatten(),
         file: file.into(),
         scope: scope.into(),
@@ -170,6 +171,7 @@ pub fn pin(file: &Path, claims: &mut Claims) {
         false => read(AT_FDCWD, file, MAX_POINTER_BYTES).ok().flatten().unwrap_or_default(),
     };
     let targets: Option<Vec<PathBuf>> = (pointer::lines(&text))
+        .inspect(|_| note_step())
         .map(|line| directory.join(OsStr::from_bytes(line)).canonicalize().ok())
         .filter(|path| !foreign || path.as_ref().is_none_or(|path| path.starts_with(directory)))
         .collect();
@@ -188,6 +190,7 @@ pub fn pins_above(top: &Path, claims: &mut Claims) {
 /// The links and pointers that stand beside `top`, as `best` may beside `checkpoints`.
 pub fn pointers_above(top: &Path, claims: &mut Claims) {
     for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
+        note_step();
         let path = entry.path();
         let resolve = |targets| resolve(&path, path.parent().unwrap_or(top), targets);
         let pointers = match (entry.file_type(), pointer::reader(&entry.file_name())) {

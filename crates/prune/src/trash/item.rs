@@ -23,7 +23,7 @@ use crate::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_files::remove;
-use sstage_files::walk::{Missing, open_beneath};
+use sstage_files::walk::{Missing, note_step, open_beneath};
 
 const RECORD: &str = "record.json";
 /// Ends the name of an item whose deletion has begun.
@@ -82,6 +82,7 @@ impl Record {
 }
 
 fn open_record(item: &OwnedFd, how: OFlag) -> nix::Result<File> {
+    note_step();
     let flags = how | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
     openat(item, RECORD, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
@@ -100,6 +101,7 @@ fn is_doomed(id: &OsStr) -> bool {
 }
 
 fn exists(dir: impl AsFd, name: &OsStr) -> nix::Result<bool> {
+    note_step();
     match fstatat(dir, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
         Err(Errno::ENOENT) => Ok(false),
         found => found.map(|_| true),
@@ -140,6 +142,7 @@ impl<'a> Item<'a> {
             return Err(Problem::io(format_args!("write in {}", shown(&path)), error).hint(hint));
         }
         for (index, member) in record.members.iter().enumerate() {
+            note_step();
             if let Err(errno) = renameat(from, &**member, &item.dir, &*index.to_string()) {
                 let source = trash.site_path.join(&record.from).join(&**member);
                 item.restore()?;

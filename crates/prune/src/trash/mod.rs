@@ -23,7 +23,7 @@ pub use grace::Grace;
 pub use item::{Item, Record};
 pub use listing::{Trashed, list};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::{Missing, open_beneath};
+use sstage_files::walk::{Missing, note_step, open_beneath};
 use sstage_site::config::prune::Prune;
 use sstage_sys::Unprivileged;
 
@@ -102,6 +102,7 @@ impl Sites {
 
 fn holds_saves(directory: &Path) -> bool {
     directory.read_dir().into_iter().flatten().flatten().any(|entry| {
+        note_step();
         let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|t| t.is_dir()));
         name::parse(name.as_bytes(), is_directory, &[]).is_some_and(|n| n.layout.needs.is_none())
     })
@@ -113,6 +114,7 @@ impl Trash {
     }
 
     fn in_site(site_path: &Path, missing: Missing) -> Result<Self> {
+        note_step();
         let path = site_path.join(name());
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         let site = open(site_path, flags, Mode::empty()).on("open", site_path)?;
@@ -128,7 +130,11 @@ impl Trash {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         let mut listing = (openat(&self.dir, ".", flags, Mode::empty()).and_then(Dir::from_fd))
             .on("list", self.path())?;
-        let names = listing.iter().flatten().map(|entry| entry.file_name().to_bytes().to_vec());
+        let names = listing
+            .iter()
+            .flatten()
+            .inspect(|_| note_step())
+            .map(|entry| entry.file_name().to_bytes().to_vec());
         let names = names.filter(|name| item::is_id(name));
         Ok(names.map(|name| OsStr::from_bytes(&name).into()).collect())
     }

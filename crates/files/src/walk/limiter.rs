@@ -1,0 +1,59 @@
+//! Limits the requests that are in flight, and counts the steps that are done.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+static STEPS: AtomicU64 = AtomicU64::new(0);
+
+/// A count that rises whenever any walk, removal or copy in this process moves. If it stands still
+/// for long, the process is stuck on a file system.
+pub fn steps() -> u64 {
+    STEPS.load(Relaxed)
+}
+
+/// Raises [`steps`], for work on files that is done outside a walk.
+pub fn note_step() {
+    STEPS.fetch_add(1, Relaxed);
+}
+
+/// Walks that share one of these share its limit. Another thread may watch it and change the limit.
+#[derive(Default)]
+pub struct Gauge {
+    /// Zero for no limit.
+    max_requests: AtomicUsize,
+    in_flight: AtomicUsize,
+    activity: AtomicU64,
+}
+
+impl Gauge {
+    pub fn set_max_requests(&self, count: usize) {
+        self.max_requests.store(count.max(1), Relaxed);
+    }
+
+    pub fn max_requests(&self) -> usize {
+        self.max_requests.load(Relaxed).wrapping_sub(1).saturating_add(1)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Relaxed)
+    }
+
+    pub fn activity(&self) -> u64 {
+        self.activity.load(Relaxed)
+    }
+
+    /// Notes that something moved.
+    pub fn tick(&self) {
+        self.activity.fetch_add(1, Relaxed);
+        note_step();
+    }
+
+    /// Counts one more request in flight, if the limit allows it.
+    pub fn try_begin(&self) -> bool {
+        let limit = self.max_requests();
+        self.in_flight.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1)).is_ok()
+    }
+
+    pub fn end(&self) {
+        self.in_flight.fetch_sub(1, Relaxed);
+    }
+}
