@@ -1,7 +1,6 @@
 //! Prunes old checkpoints: `survey` reads a tree, `plan` decides, and `pass` acts.
 //! A job's end comes in through `epilog`, the timer through `policy`.
 
-mod claims;
 mod contents;
 mod layouts;
 mod live;
@@ -13,6 +12,7 @@ mod pass;
 mod plan;
 mod pointer;
 pub mod policy;
+mod references;
 mod report;
 pub mod restore;
 mod run;

@@ -9,11 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::claims::Claims;
 use super::contents::{Evidence, is_temporary};
 use super::layouts::Quirk;
 use super::name;
 use super::pointer::Role;
+use super::references::Claims;
 use super::run::{Obstacle, Pointer, Run, Save};
 use super::verdict::{Plan, Reason, Verdict};
 use sstage_base::message::shown;

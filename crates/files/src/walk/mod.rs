@@ -4,10 +4,10 @@
 //! time and only as fast as their entries are dealt with, so neither the depth nor the width of a
 //! tree costs descriptors, and its files cost no memory.
 
+mod dir_handle;
 mod limiter;
 mod list;
 mod pace;
-mod place;
 mod pool;
 mod queue;
 
@@ -17,9 +17,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::errno::Errno;
 
+pub use dir_handle::{Missing, Place, Way, open_beneath, retry};
 pub use limiter::{Gauge, note_step, steps};
 pub use list::Kind;
-pub use place::{Missing, Place, Way, open_beneath, retry};
 pub use pool::Walk;
 
 use sstage_base::message::Result;
@@ -95,7 +95,7 @@ pub struct Hold<N>(Arc<Dir<N>>);
 
 /// How many threads may work on files at once, within the descriptor limit.
 pub fn most_threads() -> usize {
-    place::BUDGET.threads
+    dir_handle::BUDGET.threads
 }
 
 /// Locks a mutex whose data stays sound even if a thread panicked, which ends the walk anyway.

@@ -8,9 +8,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Instant;
 
+use super::dir_handle::{BUDGET, Opened, Place, retry};
 use super::limiter::Gauge;
 use super::pace::{INTERVAL, Pace, Sample, THREADS_FOR_LATENCY};
-use super::place::{BUDGET, Opened, Place, retry};
 use super::queue::{Queue, Task, Work};
 use super::{Dir, Hold, Visitor, list, lock};
 use sstage_base::message::{Context, Problem, Result};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use super::dir_handle::{BUDGET, Opened};
 use super::list::{Kind, Names, Piece};
-use super::place::{BUDGET, Opened};
 use super::{Dir, Hold};
 
 /// Listing pauses while this many files wait.

@@ -5,8 +5,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::claims::beneath;
 use crate::layouts::project_of;
+use crate::references::beneath;
 
 /// Each path leads to a job that names it.
 #[derive(Clone, Debug, Default)]

@@ -16,9 +16,9 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstat, fstatat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
 
-use super::claims::Claims;
 use super::contents::{Contents, File};
 use super::plan::Rules;
+use super::references::Claims;
 use super::run::{self, Entry, Obstacle, Pointer, Run};
 use super::{name, pointer, trash};
 pub use records::{PIN, pins_above, pointers_above};

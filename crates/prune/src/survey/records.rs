@@ -14,10 +14,10 @@ use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat};
 use nix::unistd::geteuid;
 
-use crate::claims::{Claims, surroundings};
 use crate::contents::Evidence;
 use crate::plan::Rules;
 use crate::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
+use crate::references::{Claims, surroundings};
 use crate::run::{Pointer, Save};
 use sstage_base::message::{Problem, shown};
 use sstage_files::walk::{Kind, Place, note_step};

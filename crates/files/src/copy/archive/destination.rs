@@ -14,8 +14,8 @@ use nix::sys::stat::{Mode, fchmod, fstatat, mkdirat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::claims::{Claims, Holder};
 use super::member::{Member, Output};
+use super::name_owners::{Claims, Holder};
 use crate::copy::write::{Attributes, Folder, NewFile, Writer};
 use crate::copy::{BLOCK, Options, size};
 use crate::walk::{Missing, Way, lock, open_beneath};

@@ -4,12 +4,12 @@
 //! `zip`), behind another that decompresses if need be (`format`), and its `queue` hands the
 //! members to the writers (`destination`). Each stage waits for the next, which bounds memory.
 
-mod claims;
 mod destination;
 mod estimate;
 mod format;
 mod input;
 mod member;
+mod name_owners;
 mod pax;
 mod queue;
 mod stream;
