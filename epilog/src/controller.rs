@@ -17,7 +17,9 @@ use serde::{Deserialize, Serialize};
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored::{Bytes, Format};
 use sstage_prune::notes::{self, Notes};
-use sstage_prune::{Order, PruneTask, Question, Reason, Report, Rules, policy, user_name};
+use sstage_prune::{
+    KeepRules, LiveJobQuery, PruneOptions, PruneReport, PruneTask, Reason, policy, user_name,
+};
 use sstage_site::config::{Config, DEFAULT_PATH, read_text};
 use sstage_site::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
 use sstage_slurm::controller::{self, JobPhase};
@@ -32,7 +34,7 @@ const MAX_MEMORY: u64 = 4 << 30;
 
 /// What passes through sudo, on standard input.
 #[derive(Debug, Serialize, Deserialize)]
-struct Ended {
+struct EndedJob {
     job: u32,
     uid: u32,
     gid: u32,
@@ -41,7 +43,7 @@ struct Ended {
     prune: Vec<Prune>,
 }
 
-impl Format for Ended {
+impl Format for EndedJob {
     const NAME: &str = "ended job";
     const VERSION: u32 = 1;
 }
@@ -91,7 +93,7 @@ fn begin() -> Result<()> {
     if !config.enabled || (request.prune.is_empty() && (!due || uid == 0)) {
         return Ok(());
     }
-    let ended = Ended {
+    let ended = EndedJob {
         job,
         uid,
         gid: number("SLURM_JOB_GID")?,
@@ -112,7 +114,7 @@ fn deadline(config: &Config) -> Duration {
     config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN + config.prune.timeout.0
 }
 
-fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
+fn through_sudo(ended: &EndedJob, config: &Config) -> Result<()> {
     let helper = std::env::current_exe().doing("find this program")?;
     let mut sudo = command::clean("sudo");
     sudo.args(["-n", "-u", &format!("#{}", ended.uid)]).arg(&helper).arg(AS_OWNER);
@@ -130,7 +132,7 @@ fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
 fn from_sudo() -> Result<()> {
     let mut text = Vec::new();
     std::io::stdin().take(1 << 20).read_to_end(&mut text).doing("read the job")?;
-    let ended = Ended::decode(&text)?;
+    let ended = EndedJob::decode(&text)?;
     logging::about(ended.job, ended.uid);
     let config = Config::load(None)?;
     if config.enabled { ended.prune(&config) } else { Ok(()) }
@@ -143,7 +145,7 @@ fn config_unless_empty() -> Result<Option<Config>> {
     (!text.trim().is_empty()).then(|| Config::parse(&text, DEFAULT_PATH.as_ref())).transpose()
 }
 
-impl Ended {
+impl EndedJob {
     fn prune(&self, config: &Config) -> Result<()> {
         let as_user = Unprivileged::already().filter(|_| self.uid == geteuid().as_raw());
         let Some(as_user) = as_user else {
@@ -164,7 +166,7 @@ impl Ended {
             );
         }
         for policy in &config.prune.policies {
-            if Notes::open(&config.prune)?.take_turn(policy)? {
+            if Notes::open(&config.prune)?.claim_if_due(policy)? {
                 log_report(&policy.root, &policy::apply(policy, config, Some(self.job), false));
             }
         }
@@ -211,13 +213,17 @@ impl Ended {
         let directories = self.directories()?;
         let patterns = self.prune.iter().map(|prune| prune.dir.clone()).collect();
         let siblings = self.names.array_job.map(|array| (array, patterns));
-        let live = Question { own_job: None, siblings };
+        let live = LiveJobQuery { own_job: None, siblings };
         for (top, &keep) in &directories {
             let inner = directories.keys().filter(|dir| dir.starts_with(top) && *dir != top);
-            let order = Order::new(top.clone(), Rules::keeping(keep), Some(live.clone()));
-            let order =
-                Order { job: Some(self.job), except: inner.map(Bytes::from).collect(), ..order };
-            log_report(top, &PruneTask::Prune(order).run(config, as_user));
+            let options =
+                PruneOptions::new(top.clone(), KeepRules::keeping(keep), Some(live.clone()));
+            let options = PruneOptions {
+                job: Some(self.job),
+                except: inner.map(Bytes::from).collect(),
+                ..options
+            };
+            log_report(top, &PruneTask::Prune(options).run(config, as_user));
         }
         Ok(())
     }
@@ -235,7 +241,7 @@ fn limit_time_and_memory(config: &Config) -> Result<()> {
     setrlimit(Resource::RLIMIT_DATA, limit, limit).doing("limit memory")
 }
 
-fn log_report(top: &Path, report: &Report) {
+fn log_report(top: &Path, report: &PruneReport) {
     report.warnings.iter().for_each(|problem| log::warn!("{}", with_hint(problem)));
     report.errors.iter().for_each(|problem| log::error!("{}", with_hint(problem)));
     for plan in &report.plans {

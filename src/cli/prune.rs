@@ -11,7 +11,7 @@ use nix::unistd::geteuid;
 use super::Global;
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored;
-use sstage_prune::{Fate, Order, Question, Report, Rules};
+use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneReport};
 use sstage_site::config::Config;
 use sstage_site::config::SavePattern;
 use sstage_site::config::prune::DEFAULT_KEEP;
@@ -79,17 +79,20 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let mut report = match &args.dir {
         None => sstage_prune::policy::apply_all(&config, args.dry_run),
         Some(dir) => {
-            let rules = Rules {
+            let rules = KeepRules {
                 every: args.every,
                 patterns: args.patterns.clone(),
                 ranked: args.ranked,
                 min_age: args.min_age.unwrap_or_default(),
-                ..Rules::keeping(args.keep)
+                ..KeepRules::keeping(args.keep)
             };
-            let live = Question { own_job: job, siblings: None };
+            let live = LiveJobQuery { own_job: job, siblings: None };
             let top = std::path::absolute(dir).on("open", dir)?;
-            let order = Order::new(top, rules, (!args.ignore_jobs).then_some(live));
-            sstage_prune::owners::carry_out(&Order { dry_run: args.dry_run, job, ..order }, &config)
+            let options = PruneOptions::new(top, rules, (!args.ignore_jobs).then_some(live));
+            sstage_prune::owners::prune(
+                &PruneOptions { dry_run: args.dry_run, job, ..options },
+                &config,
+            )
         }
     };
     report.plans.sort_by(|a, b| a.path.cmp(&b.path));
@@ -106,7 +109,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn print(report: &Report, args: &Args, config: &Config) -> io::Result<()> {
+fn print(report: &PruneReport, args: &Args, config: &Config) -> io::Result<()> {
     let mut out = io::BufWriter::new(io::stdout().lock());
     if args.json {
         let listing = serde_json::json!({ "dry_run": args.dry_run, "runs": report.plans });

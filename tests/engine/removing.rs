@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use nix::errno::Errno;
 use rustix::fs::{RenameFlags, renameat_with};
 use sstage_base::message::Result;
-use sstage_files::remove::{self, Facts, Kind, Removed};
-use sstage_files::walk::{Missing, open_beneath};
+use sstage_files::remove::{self, Facts, Removed};
+use sstage_files::walk::{FileKind, Missing, open_beneath};
 
 use crate::lab::{Lab, USER, as_user, assert_mentions, dig};
 
@@ -123,7 +123,7 @@ fn a_swap_just_after_the_look_leads_nowhere() {
     let lab = Lab::after(&format!("{OUTSIDE}; mkdir -p tree/dir/sub; ln -s $PWD/outside link"));
     let top = lab.open(".");
     let swap = |name: &OsStr, facts: &Facts| {
-        if name == "dir" && facts.kind == Kind::Directory {
+        if name == "dir" && facts.kind == FileKind::Directory {
             renameat_with(&top, "tree/dir", &top, "link", RenameFlags::EXCHANGE).unwrap();
         }
         true

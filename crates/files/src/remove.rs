@@ -17,7 +17,7 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, statx};
 
 pub use crate::walk::Kind;
-use crate::walk::{Dir, Gauge, Place, Visitor, Walk, Way, lock};
+use crate::walk::{DirHandle, FileKind, RequestLimiter, Visitor, Walk, WalkDir, Way, lock};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_sys::path_of;
 
@@ -37,7 +37,7 @@ pub struct Removed {
 #[derive(Clone, Copy, Debug)]
 pub struct Facts {
     pub uid: u32,
-    pub kind: Kind,
+    pub kind: FileKind,
     /// `None` where the file system keeps no birth time.
     pub born: Option<SystemTime>,
     pub modified: SystemTime,
@@ -63,13 +63,13 @@ fn remove(parent: BorrowedFd, name: &OsStr, filter: Option<Filter>) -> Result<Re
         let cause = format!("cannot remove \"{}\": it is not a single name", shown(name));
         return Err(Problem::new(cause));
     }
-    let top = Place::top(parent, Path::new("")).on("remove", name)?;
+    let top = DirHandle::top(parent, Path::new("")).on("remove", name)?;
     let mut removed = Removed::default();
     let mut passes = 1..=PASSES;
     loop {
         let pass = Pass { filter, ..Pass::default() };
-        let start = Dir::start(top.clone(), Level::default());
-        Walk::run(&pass, &Gauge::default(), &start, name.to_owned())?;
+        let start = WalkDir::start(top.clone(), Level::default());
+        Walk::run(&pass, &RequestLimiter::default(), &start, name.to_owned())?;
         removed.files += pass.files.into_inner();
         removed.directories += pass.directories.into_inner();
         removed.spared = pass.spared.into_inner();
@@ -109,22 +109,22 @@ impl Visitor for Pass<'_> {
     /// The name to start with.
     type Job = OsString;
 
-    fn job(&self, walk: &Walk<Self>, dir: &Arc<Dir<Level>>, name: OsString) -> Result<()> {
+    fn job(&self, walk: &Walk<Self>, dir: &Arc<WalkDir<Level>>, name: OsString) -> Result<()> {
         self.entry(walk, dir, name, None)
     }
 
     fn entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<Level>>,
+        dir: &Arc<WalkDir<Level>>,
         name: OsString,
-        kind: Option<Kind>,
+        kind: Option<FileKind>,
     ) -> Result<()> {
         self.settle(dir, &name, self.remove_entry(walk, dir, &name, kind));
         Ok(())
     }
 
-    fn leave(&self, dir: &Dir<Level>) -> Result<()> {
+    fn leave(&self, dir: &WalkDir<Level>) -> Result<()> {
         let Some(parent) = dir.parent() else { return Ok(()) };
         if dir.note.stays.load(Relaxed) {
             parent.note.stays.store(true, Relaxed);
@@ -136,7 +136,7 @@ impl Visitor for Pass<'_> {
         Ok(())
     }
 
-    fn unlistable(&self, dir: &Dir<Level>, errno: Errno) -> Result<()> {
+    fn unlistable(&self, dir: &WalkDir<Level>, errno: Errno) -> Result<()> {
         self.settle(dir, OsStr::new(""), Err(errno));
         Ok(())
     }
@@ -146,9 +146,9 @@ impl Pass<'_> {
     fn remove_entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<Level>>,
+        dir: &Arc<WalkDir<Level>>,
         name: &OsStr,
-        kind: Option<Kind>,
+        kind: Option<FileKind>,
     ) -> nix::Result<()> {
         if let Some(goes) = self.filter
             && !goes(name, &dir.place.with(|dir| facts(dir, name))?)
@@ -157,7 +157,7 @@ impl Pass<'_> {
             dir.note.stays.store(true, Relaxed);
             return Ok(());
         }
-        if kind != Some(Kind::Directory) {
+        if kind != Some(FileKind::Directory) {
             return match self.unlink(dir, name, UnlinkatFlags::NoRemoveDir) {
                 Err(Errno::EISDIR) => {
                     walk.revisit_as_directory(dir, name);
@@ -183,7 +183,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn unlink(&self, dir: &Dir<Level>, name: &OsStr, how: UnlinkatFlags) -> nix::Result<()> {
+    fn unlink(&self, dir: &WalkDir<Level>, name: &OsStr, how: UnlinkatFlags) -> nix::Result<()> {
         dir.place.with(|fd| match unlinkat(fd, name, how) {
             // The caller's own directory is not ours to change.
             Err(denied @ Errno::EACCES) if dir.parent().is_some() => {
@@ -198,7 +198,7 @@ impl Pass<'_> {
     }
 
     /// Records a failure to remove `name` from `dir`.
-    fn settle(&self, dir: &Dir<Level>, name: &OsStr, result: nix::Result<()>) {
+    fn settle(&self, dir: &WalkDir<Level>, name: &OsStr, result: nix::Result<()>) {
         let errno = match result {
             Ok(()) | Err(Errno::ENOENT) => return,
             Err(errno) => errno,
@@ -257,7 +257,7 @@ fn facts(dir: BorrowedFd, name: &OsStr) -> nix::Result<Facts> {
     };
     Ok(Facts {
         uid: found.stx_uid,
-        kind: Kind::of_mode(found.stx_mode.into()),
+        kind: FileKind::of_mode(found.stx_mode.into()),
         born: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
         modified: time(found.stx_mtime),
         changed: time(found.stx_ctime),

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 /// One file of a save.
 #[derive(Clone, Debug)]
-pub struct File {
+pub struct SaveFile {
     /// Relative to the save's directory, or the file's own name where the save is not one.
     pub path: PathBuf,
     pub bytes: u64,
@@ -15,7 +15,7 @@ pub struct File {
     pub modified: SystemTime,
 }
 
-impl File {
+impl SaveFile {
     pub fn name(&self) -> &[u8] {
         self.path.file_name().map_or(&[], OsStr::as_bytes)
     }
@@ -62,9 +62,9 @@ pub fn holds(name: &[u8], part: &str) -> bool {
 
 /// All the files of one save.
 #[derive(Clone, Copy)]
-pub struct Contents<'a>(pub &'a [File]);
+pub struct SaveFiles<'a>(pub &'a [SaveFile]);
 
-impl Contents<'_> {
+impl SaveFiles<'_> {
     pub fn has(self, path: &str) -> bool {
         self.0.iter().any(|file| file.path.as_os_str() == path)
     }
@@ -74,7 +74,7 @@ impl Contents<'_> {
         self.named(start, end).next().is_some()
     }
 
-    fn named(&self, start: &str, end: &str) -> impl Iterator<Item = &File> {
+    fn named(&self, start: &str, end: &str) -> impl Iterator<Item = &SaveFile> {
         self.0.iter().filter(move |file| {
             file.name().starts_with(start.as_bytes()) && file.name().ends_with(end.as_bytes())
         })
@@ -124,7 +124,7 @@ impl Contents<'_> {
 
     /// Whether all the shards are there, where each name gives their number after `before_total`.
     pub fn all_shards(self, before_total: &str) -> bool {
-        let total = |file: &File| {
+        let total = |file: &SaveFile| {
             let (_, rest) = str::from_utf8(file.name()).ok()?.rsplit_once(before_total)?;
             rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<usize>().ok()
         };

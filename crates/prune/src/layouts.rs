@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use super::contents::{Contents, Evidence};
+use super::contents::{Evidence, SaveFiles};
 
 /// One shape of name, and how to judge the saves that have it.
 #[derive(Debug)]
@@ -15,10 +15,10 @@ pub struct Layout {
     pub form: Form,
     /// A directory is a save only with this file in it.
     pub needs: Option<&'static str>,
-    pub whole: fn(Contents) -> Evidence,
-    pub resumes: fn(Contents) -> bool,
+    pub whole: fn(SaveFiles) -> Evidence,
+    pub resumes: fn(SaveFiles) -> bool,
     /// Holds something that is not training state, and so is never removed.
-    pub exported: fn(Contents) -> bool,
+    pub exported: fn(SaveFiles) -> bool,
     pub quirk: Option<Quirk>,
 }
 
@@ -181,18 +181,18 @@ pub fn project_of(saves: &Path) -> &Path {
 
 const ORBAX_METADATA: &str = "_CHECKPOINT_METADATA";
 
-fn orbax(save: Contents) -> Evidence {
+fn orbax(save: SaveFiles) -> Evidence {
     Evidence::marked_if(save.has(ORBAX_METADATA))
 }
 
-fn accelerate(save: Contents) -> Evidence {
+fn accelerate(save: SaveFiles) -> Evidence {
     Evidence::unmarked_if(save.any("random_states_", ".pkl"))
 }
 
-fn dcp(save: Contents) -> Evidence {
+fn dcp(save: SaveFiles) -> Evidence {
     if save.any("", ".distcp") { save.sharded() } else { Evidence::Unfinished }
 }
 
-fn file_or_tree(save: Contents) -> Evidence {
+fn file_or_tree(save: SaveFiles) -> Evidence {
     save.sharded().or(Evidence::Unmarked)
 }

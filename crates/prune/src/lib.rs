@@ -27,14 +27,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::unistd::{User, geteuid};
 
-pub use live::Question;
-pub use options::Order;
-pub use plan::Rules;
-pub use report::Report;
+pub use live::LiveJobQuery;
+pub use options::PruneOptions;
+pub use plan::KeepRules;
+pub use report::PruneReport;
 use sstage_base::message::shown;
 pub use survey::PIN;
 pub use task::PruneTask;
-pub use verdict::{Fate, Plan, Reason};
+pub use verdict::{Fate, Reason, RunPlan};
 
 fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())

@@ -9,7 +9,7 @@ use sstage_site::config::SavePattern;
 
 /// What a name says about the save that it belongs to.
 #[derive(Clone, Debug)]
-pub struct Name<'a> {
+pub struct SaveName<'a> {
     pub layout: &'static Layout,
     pub series: Series,
     /// The part that all files of the save share.
@@ -30,7 +30,11 @@ fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
 }
 
 /// The save that a file or directory of this name is part of, if any layout or pattern knows it.
-pub fn parse<'a>(name: &'a [u8], is_directory: bool, patterns: &[SavePattern]) -> Option<Name<'a>> {
+pub fn parse<'a>(
+    name: &'a [u8],
+    is_directory: bool,
+    patterns: &[SavePattern],
+) -> Option<SaveName<'a>> {
     if name.starts_with(b".sstage") || !name.iter().any(u8::is_ascii_digit) {
         return None;
     }
@@ -42,7 +46,7 @@ pub fn parse<'a>(name: &'a [u8], is_directory: bool, patterns: &[SavePattern]) -
     let groups = regex.captures(name)?;
     let text = |group| groups.name(group).map(|found| found.as_bytes());
     let number = |digits| str::from_utf8(digits).ok()?.parse().ok();
-    Some(Name {
+    Some(SaveName {
         layout,
         series: Series(index, text("series").unwrap_or_default().into()),
         save: text("save").unwrap_or(name),

@@ -112,7 +112,7 @@ impl Notes {
     }
 
     /// Of any number of jobs that end together, one gets `true`.
-    pub fn take_turn(&self, policy: &Policy) -> Result<bool> {
+    pub fn claim_if_due(&self, policy: &Policy) -> Result<bool> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         let stamp =
             openat(&self.dir, &*name("policy", &policy.root), flags, Mode::S_IRUSR | Mode::S_IWUSR);

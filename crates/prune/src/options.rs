@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::live::Question;
-use super::plan::Rules;
+use super::live::LiveJobQuery;
+use super::plan::KeepRules;
 use sstage_base::stored::{self, Bytes};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct PruneOptions {
     #[serde(with = "stored::path")]
     pub top: PathBuf,
-    pub rules: Rules,
+    pub rules: KeepRules,
     pub dry_run: bool,
     /// `top` is a policy's root. All users' runs lie there, so a job that names it protects none.
     pub shared: bool,
@@ -23,11 +23,11 @@ pub struct Order {
     /// The job on whose behalf this is done.
     pub job: Option<u32>,
     /// With `None`, no job counts as live.
-    pub live: Option<Question>,
+    pub live: Option<LiveJobQuery>,
 }
 
-impl Order {
-    pub fn new(top: PathBuf, rules: Rules, live: Option<Question>) -> Self {
+impl PruneOptions {
+    pub fn new(top: PathBuf, rules: KeepRules, live: Option<LiveJobQuery>) -> Self {
         let except = Vec::new();
         Self { top, rules, dry_run: false, shared: false, except, cutoff: None, job: None, live }
     }

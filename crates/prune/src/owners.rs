@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
-use super::options::Order;
-use super::report::Report;
+use super::options::PruneOptions;
+use super::report::PruneReport;
 use super::task::PruneTask;
-use super::verdict::Plan;
+use super::verdict::RunPlan;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::config::Config;
 use sstage_sys::channel::Received;
@@ -22,8 +22,8 @@ const NO_GROUP: u32 = 65534;
 
 /// A worker's report, in pieces.
 #[derive(Serialize, Deserialize)]
-enum Piece {
-    Plan(Plan),
+enum ReportPart {
+    Plan(RunPlan),
     Warning(Problem),
     Error(Problem),
     End { trashed: u64, owners: BTreeSet<u32> },
@@ -34,14 +34,14 @@ pub fn look_up(uid: u32) -> Result<Owner> {
     Owner::look_up(uid, user.map_or(NO_GROUP, |user| user.gid.as_raw()))
 }
 
-/// Carries `order` out for this user or, as root, for everyone who has files in its tree.
-pub fn carry_out(order: &Order, config: &Config) -> Report {
-    let task = PruneTask::Prune(order.clone());
+/// Carries `options` out for this user or, as root, for everyone who has files in its tree.
+pub fn prune(options: &PruneOptions, config: &Config) -> PruneReport {
+    let task = PruneTask::Prune(options.clone());
     if let Some(as_user) = Unprivileged::already() {
         return task.run(config, as_user);
     }
-    let mut report = Report::default();
-    report.owners.insert(order.top.metadata().map_or(0, |top| top.uid()));
+    let mut report = PruneReport::default();
+    report.owners.insert(options.top.metadata().map_or(0, |top| top.uid()));
     let mut done = BTreeSet::new();
     while let Some(&uid) = report.owners.difference(&done).next() {
         done.insert(uid);
@@ -51,17 +51,18 @@ pub fn carry_out(order: &Order, config: &Config) -> Report {
 }
 
 /// Runs `task` in a worker that has become `uid`. Only root can do this.
-pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> Report {
-    let mut report = Report::default();
+pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> PruneReport {
+    let mut report = PruneReport::default();
     let worker = look_up(uid).and_then(|owner| {
         Worker::start(&owner, &[], |as_user, channel| {
             logging::about(task.job().unwrap_or(0), uid);
-            let Report { plans, warnings, errors, trashed, owners } = task.run(config, as_user);
-            let pieces = (plans.into_iter().map(Piece::Plan))
-                .chain(warnings.into_iter().map(Piece::Warning))
-                .chain(errors.into_iter().map(Piece::Error))
-                .chain([Piece::End { trashed, owners }]);
-            pieces.take_while(|piece| channel.send(piece)).for_each(drop);
+            let PruneReport { plans, warnings, errors, trashed, owners } =
+                task.run(config, as_user);
+            let parts = (plans.into_iter().map(ReportPart::Plan))
+                .chain(warnings.into_iter().map(ReportPart::Warning))
+                .chain(errors.into_iter().map(ReportPart::Error))
+                .chain([ReportPart::End { trashed, owners }]);
+            parts.take_while(|part| channel.send(part)).for_each(drop);
         })
     });
     let failure = worker.and_then(|worker| listen(worker, config, &mut report)).err();
@@ -69,14 +70,14 @@ pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> Report {
     report
 }
 
-fn listen(mut worker: Worker, config: &Config, report: &mut Report) -> Result<()> {
+fn listen(mut worker: Worker, config: &Config, report: &mut PruneReport) -> Result<()> {
     let began = Instant::now();
     while began.elapsed() < config.prune.timeout.0 {
         match worker.channel.receive(Duration::from_secs(1)) {
-            Received::Message(Piece::Plan(plan)) => report.plans.push(plan),
-            Received::Message(Piece::Warning(problem)) => report.warnings.push(problem),
-            Received::Message(Piece::Error(problem)) => report.errors.push(problem),
-            Received::Message(Piece::End { trashed, owners }) => {
+            Received::Message(ReportPart::Plan(plan)) => report.plans.push(plan),
+            Received::Message(ReportPart::Warning(problem)) => report.warnings.push(problem),
+            Received::Message(ReportPart::Error(problem)) => report.errors.push(problem),
+            Received::Message(ReportPart::End { trashed, owners }) => {
                 (report.trashed, report.owners) = (trashed, owners);
                 return Ok(());
             }

@@ -12,25 +12,26 @@ use nix::errno::Errno;
 use super::layouts::project_of;
 use super::live::LiveJobs;
 use super::notes::Notes;
-use super::options::Order;
-use super::plan::{Rules, plan};
-use super::report::Report;
+use super::options::PruneOptions;
+use super::plan::{KeepRules, plan};
+use super::report::PruneReport;
 use super::run::Obstacle;
-use super::survey::{self, Survey, open_top};
-use super::trash::{self, Grace, Item, Record, Sites};
-use super::verdict::{Plan, Reason, Verdict};
+use super::survey::{self, TreeSurvey, open_top};
+use super::trash::{self, Grace, TrashFinder, TrashItem, TrashRecord};
+use super::verdict::{Reason, RunPlan, Verdict};
 use super::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::{Gauge, Missing, note_step, open_beneath};
+use sstage_files::walk::{Missing, RequestLimiter, note_step, open_beneath};
 use sstage_site::config::Config;
 use sstage_site::volume::MountTable;
 use sstage_sys::Unprivileged;
 use sstage_sys::command::poll_interval;
 
 /// Prunes the files of the user that this process has become.
-pub fn run(order: &Order, config: &Config, as_user: Unprivileged) -> Report {
-    let mut report = Report::default();
-    let failure = Pass::begin(order, config, as_user).and_then(|pass| pass.run(&mut report)).err();
+pub fn run(options: &PruneOptions, config: &Config, as_user: Unprivileged) -> PruneReport {
+    let mut report = PruneReport::default();
+    let failure =
+        Pass::begin(options, config, as_user).and_then(|pass| pass.run(&mut report)).err();
     report.errors.extend(failure);
     report
 }
@@ -44,44 +45,45 @@ enum Removal {
 }
 
 struct Pass<'a> {
-    order: &'a Order,
+    options: &'a PruneOptions,
     config: &'a Config,
     top: File,
     path: PathBuf,
-    gauge: Gauge,
+    limiter: RequestLimiter,
     live: LiveJobs<'a>,
-    sites: Sites,
+    trash_finder: TrashFinder,
     as_user: Unprivileged,
 }
 
 impl<'a> Pass<'a> {
-    fn begin(order: &'a Order, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
-        let (top, path) = open_top(&order.top)?;
-        let gauge = Gauge::default();
+    fn begin(options: &'a PruneOptions, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
+        let (top, path) = open_top(&options.top)?;
+        let limiter = RequestLimiter::default();
         let volume = config.volume_of(&path, &MountTable::read()?);
         if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
-            gauge.set_max_requests(limit.get() as usize);
+            limiter.set_max_requests(limit.get() as usize);
         }
-        let (live, sites) = (LiveJobs::new(order.live.as_ref(), config), Sites::default());
-        Ok(Self { order, config, top, path, gauge, live, sites, as_user })
+        let (live, trash_finder) =
+            (LiveJobs::new(options.live.as_ref(), config), TrashFinder::default());
+        Ok(Self { options, config, top, path, limiter, live, trash_finder, as_user })
     }
 
-    fn run(mut self, report: &mut Report) -> Result<()> {
-        let Order { rules, dry_run, shared, .. } = self.order;
+    fn run(mut self, report: &mut PruneReport) -> Result<()> {
+        let PruneOptions { rules, dry_run, shared, .. } = self.options;
         // Tasks that end together take turns, so that the last one sees all the others gone.
         if !dry_run && !shared {
             self.lock(&self.top, &self.path)?;
         }
-        let mut survey = survey::read(self.top.as_fd(), &self.path, rules, &self.gauge)?;
-        survey::pins_above(&self.path, &mut survey.claims);
-        survey::pointers_above(&self.path, &mut survey.claims);
+        let mut survey = survey::read(self.top.as_fd(), &self.path, rules, &self.limiter)?;
+        survey::pins_above(&self.path, &mut survey.references);
+        survey::pointers_above(&self.path, &mut survey.references);
         survey.trashes.extend(trash::above(&self.path));
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
         if !dry_run {
             report.warnings.extend(trash::sweep(&survey.trashes, &self.config.prune, self.as_user));
         } else if *shared {
-            let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
+            let sizes = survey.trashes.iter().filter_map(|trash| self.bytes_in(trash));
             report.trashed = sizes.fold(0, u64::saturating_add);
         }
         let mut lookup_failure = None;
@@ -106,19 +108,19 @@ impl<'a> Pass<'a> {
     }
 
     /// An owner can write any size into a record, so it counts only as far as the disk agrees.
-    fn room_in(&self, trash: &Path) -> Option<u64> {
+    fn bytes_in(&self, trash: &Path) -> Option<u64> {
         let records = trash::list(&[trash.into()], &mut Vec::new());
         let recorded = records.iter().map(|trashed| trashed.bytes).reduce(u64::saturating_add)?;
         let (dir, path) = open_top(trash).ok()?;
         if dir.metadata().ok()?.dev() != self.top.metadata().ok()?.dev() {
             return None;
         }
-        let survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge).ok()?;
+        let survey = survey::read(dir.as_fd(), &path, &self.options.rules, &self.limiter).ok()?;
         Some(recorded.min(survey.disk_bytes))
     }
 
-    fn plans(&self, survey: &Survey) -> Vec<Plan> {
-        let Order { rules, except, cutoff, .. } = self.order;
+    fn plans(&self, survey: &TreeSurvey) -> Vec<RunPlan> {
+        let PruneOptions { rules, except, cutoff, .. } = self.options;
         let except: Vec<_> =
             except.iter().flat_map(|root| Path::new(&**root).canonicalize()).collect();
         let runs = survey.runs.iter().filter(|run| {
@@ -127,8 +129,8 @@ impl<'a> Pass<'a> {
         });
         let plans = runs.map(|run| {
             let retire_after = rules.retire_after.filter(|_| run.path != self.path);
-            let rules = Rules { retire_after, ..rules.clone() };
-            let mut plan = plan(run, &survey.claims, &rules, SystemTime::now());
+            let rules = KeepRules { retire_after, ..rules.clone() };
+            let mut plan = plan(run, &survey.references, &rules, SystemTime::now());
             plan.spare(&Reason::EnoughRoom, |save| {
                 cutoff.is_some_and(|cutoff| save.modified >= cutoff)
             });
@@ -137,8 +139,8 @@ impl<'a> Pass<'a> {
         plans.collect()
     }
 
-    fn spare_if_named(&mut self, plan: &mut Plan) -> Result<()> {
-        let floor = self.path.iter().count() + usize::from(self.order.shared);
+    fn spare_if_named(&mut self, plan: &mut RunPlan) -> Result<()> {
+        let floor = self.path.iter().count() + usize::from(self.options.shared);
         let named = self.live.named().inspect_err(|_| plan.spare(&Reason::Stopped, |_| true))?;
         if let Some(job) = named.job_in(&plan.path, floor) {
             plan.spare(&Reason::LiveJob(job), |_| true);
@@ -147,7 +149,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Leaves `plan` saying what happened.
-    fn prune(&mut self, plan: &mut Plan) -> Vec<Problem> {
+    fn prune(&mut self, plan: &mut RunPlan) -> Vec<Problem> {
         let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
             for verdict in plan.removals() {
@@ -164,7 +166,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Locks the run and reads it again, as much may have happened since the survey passed it.
-    fn confirm(&mut self, plan: &mut Plan) -> Result<File> {
+    fn confirm(&mut self, plan: &mut RunPlan) -> Result<File> {
         let path = plan.path.clone();
         let within = path.strip_prefix(&self.path).unwrap_or(&path);
         let dir =
@@ -172,23 +174,24 @@ impl<'a> Pass<'a> {
         if plan.removals().next().is_none() {
             return Ok(dir);
         }
-        if self.order.shared || path != self.path {
+        if self.options.shared || path != self.path {
             self.lock(&dir, &path)?;
         }
-        let mut survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge)?;
-        survey::pins_above(&path, &mut survey.claims);
+        let mut survey = survey::read(dir.as_fd(), &path, &self.options.rules, &self.limiter)?;
+        survey::pins_above(&path, &mut survey.references);
         // Not beside a project, where there may be thousands of others to list for each.
         if project_of(&path) != path {
-            survey::pointers_above(&path, &mut survey.claims);
+            survey::pointers_above(&path, &mut survey.references);
         }
         let fresh = self.plans(&survey).into_iter().find(|fresh| fresh.path == path);
         let fresh = fresh.filter(|fresh| fresh.retire == plan.retire);
-        let goes: BTreeSet<_> = fresh.iter().flat_map(Plan::removals).map(|v| &v.members).collect();
+        let goes: BTreeSet<_> =
+            fresh.iter().flat_map(RunPlan::removals).map(|v| &v.members).collect();
         plan.spare(&Reason::Changed, |verdict| !goes.contains(&verdict.members));
         self.spare_if_named(plan).map(|()| dir)
     }
 
-    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Removal> {
+    fn remove(&mut self, run: &File, plan: &RunPlan, verdict: &Verdict) -> Result<Removal> {
         let parent = plan.path.parent().filter(|_| plan.retire);
         let origin = parent.unwrap_or(&plan.path);
         let within = origin.strip_prefix(&self.path).unwrap_or(origin);
@@ -222,26 +225,26 @@ impl<'a> Pass<'a> {
         run: &File,
         from: BorrowedFd,
         origin: &Path,
-        plan: &Plan,
+        plan: &RunPlan,
         verdict: &Verdict,
         restorable: bool,
     ) -> Result<Removal> {
         // Another pass may remove the trash while it is still empty.
         let mut tries = 0..5;
         loop {
-            let trash = self.sites.trash_for(run.as_fd(), &plan.path)?;
-            let record = Record {
-                from: origin.strip_prefix(&trash.site_path).unwrap_or(origin).into(),
+            let trash = self.trash_finder.trash_for(run.as_fd(), &plan.path)?;
+            let record = TrashRecord {
+                from: origin.strip_prefix(&trash.parent_path).unwrap_or(origin).into(),
                 name: verdict.name.clone(),
                 members: verdict.members.iter().map(Into::into).collect(),
                 whole_run: plan.retire,
                 bytes: verdict.bytes.unwrap_or(0),
                 trashed: seconds(SystemTime::now()),
-                job: self.order.job,
+                job: self.options.job,
                 reason: verdict.reason.to_string(),
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
-            let outcome = Item::put(&trash, from, record, restorable)
+            let outcome = TrashItem::put(&trash, from, record, restorable)
                 .inspect(|item| item.note(Grace::of(&self.config.prune)))
                 .map(|item| match restorable {
                     true => Removal::Trashed,
@@ -249,7 +252,7 @@ impl<'a> Pass<'a> {
                         item.delete().map_or_else(Removal::PartlyDeleted, |()| Removal::Deleted)
                     }
                 });
-            trash.vanish_if_empty();
+            trash.remove_if_empty();
             if let Err(problem) = noted {
                 log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));
             }

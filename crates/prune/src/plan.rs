@@ -12,15 +12,15 @@ use serde::{Deserialize, Serialize};
 use super::contents::{Evidence, is_temporary};
 use super::layouts::Quirk;
 use super::name;
-use super::pointer::Role;
-use super::references::Claims;
-use super::run::{Obstacle, Pointer, Run, Save};
-use super::verdict::{Plan, Reason, Verdict};
+use super::pointer::PointerRole;
+use super::references::References;
+use super::run::{Obstacle, Pointer, RunDir, Save};
+use super::verdict::{Reason, RunPlan, Verdict};
 use sstage_base::message::shown;
 use sstage_site::config::SavePattern;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rules {
+pub struct KeepRules {
     pub keep: NonZeroU32,
     pub every: Option<NonZeroU64>,
     pub patterns: Vec<SavePattern>,
@@ -30,16 +30,16 @@ pub struct Rules {
     pub retire_after: Option<Duration>,
 }
 
-impl Rules {
+impl KeepRules {
     pub fn keeping(keep: NonZeroU32) -> Self {
         let (every, patterns, min_age) = (None, Vec::new(), Duration::ZERO);
         Self { keep, every, patterns, ranked: false, min_age, retire_after: None }
     }
 }
 
-pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan {
+pub fn plan(run: &RunDir, references: &References, rules: &KeepRules, now: SystemTime) -> RunPlan {
     let stopped =
-        run.fault.clone().or_else(|| claims.fault_beside(run)).or_else(|| bad_pointer(run));
+        run.fault.clone().or_else(|| references.fault_beside(run)).or_else(|| bad_pointer(run));
     let age = |time| now.duration_since(time).unwrap_or_default();
     let recent = age(run.touched) < rules.min_age;
     let retire = rules.retire_after.filter(|&after| {
@@ -48,19 +48,19 @@ pub fn plan(run: &Run, claims: &Claims, rules: &Rules, now: SystemTime) -> Plan 
             && run.saves.iter().any(|save| save.evidence != Evidence::Unfinished)
             && !recent
             && stopped.is_none()
-            && claims.pin_on(&run.path).is_none()
-            && claims.pointer_from_outside(run).is_none()
+            && references.pin_on(&run.path).is_none()
+            && references.pointer_from_outside(run).is_none()
     });
-    let mut plan = Plan { path: run.path.clone(), stopped, retire: false, saves: Vec::new() };
+    let mut plan = RunPlan { path: run.path.clone(), stopped, retire: false, saves: Vec::new() };
     if let (Some(after), Some(name)) = (retire, run.path.file_name()) {
         let reason = Reason::Untouched(humantime::format_duration(after).to_string());
         let whole = verdict(name, reason, run.touched);
         let (bytes, disk_bytes) = (Some(run.bytes), Some(run.disk_bytes));
         plan.saves.push(Verdict { bytes, disk_bytes, members: vec![name.into()], ..whole });
-        return Plan { retire: true, ..plan };
+        return RunPlan { retire: true, ..plan };
     }
     for series in run.saves.chunk_by(|a, b| a.series == b.series) {
-        for (save, reason) in series.iter().zip(decide(series, run, claims, rules)) {
+        for (save, reason) in series.iter().zip(decide(series, run, references, rules)) {
             let (bytes, members) = (Some(save.bytes), save.members.clone());
             plan.saves.push(Verdict {
                 bytes,
@@ -90,10 +90,10 @@ fn verdict(name: &OsStr, reason: Reason, modified: SystemTime) -> Verdict {
     Verdict { name: name.into(), bytes: None, disk_bytes: None, fate, reason, members, modified }
 }
 
-fn bad_pointer(run: &Run) -> Option<String> {
+fn bad_pointer(run: &RunDir) -> Option<String> {
     let dangles = |pointer: &&Pointer| {
         let last = pointer.text.file_name().filter(|&last| Some(last) != pointer.file.file_name());
-        matches!(pointer.role, Role::Tracker | Role::Target)
+        matches!(pointer.role, PointerRole::Tracker | PointerRole::Target)
             && pointer.resolved.is_none()
             && !run.saves.iter().any(|save| save.is_named_by(&pointer.text))
             && !run.others.iter().any(|name| Some(&**name) == last)
@@ -102,13 +102,18 @@ fn bad_pointer(run: &Run) -> Option<String> {
         return Some(format!("{} names {}, which is not there", shown(file), shown(text)));
     }
     let needs_tracker = |save: &Save| save.layout.quirk == Some(Quirk::NeedsTracker);
-    let tracked = run.pointers.iter().any(|pointer| pointer.role == Role::Tracker);
+    let tracked = run.pointers.iter().any(|pointer| pointer.role == PointerRole::Tracker);
     (run.saves.iter().any(needs_tracker) && !tracked)
         .then(|| "latest_checkpointed_iteration.txt is missing".into())
 }
 
 /// A reason for each save of one series, which is ordered by number.
-fn decide(series: &[Save], run: &Run, claims: &Claims, rules: &Rules) -> Vec<Reason> {
+fn decide(
+    series: &[Save],
+    run: &RunDir,
+    references: &References,
+    rules: &KeepRules,
+) -> Vec<Reason> {
     let mut by_time: Vec<usize> = (0..series.len()).collect();
     by_time.sort_by_key(|&index| series[index].modified);
     let mut reasons = doubts(series, &by_time, run, rules);
@@ -139,13 +144,18 @@ fn decide(series: &[Save], run: &Run, claims: &Claims, rules: &Rules) -> Vec<Rea
     let reasons = series
         .iter()
         .zip(reasons)
-        .map(|(save, reason)| reason.or_else(|| protection(save, run, claims, rules)));
+        .map(|(save, reason)| reason.or_else(|| protection(save, run, references, rules)));
     reasons.map(|reason| reason.unwrap_or(Reason::Superseded(rules.keep.get()))).collect()
 }
 
 /// Why each save may not be whole. Such a save stays, and does not count toward KEEP.
-fn doubts(series: &[Save], by_time: &[usize], run: &Run, rules: &Rules) -> Vec<Option<Reason>> {
-    let trackers = run.pointers.iter().filter(|pointer| pointer.role == Role::Tracker);
+fn doubts(
+    series: &[Save],
+    by_time: &[usize],
+    run: &RunDir,
+    rules: &KeepRules,
+) -> Vec<Option<Reason>> {
+    let trackers = run.pointers.iter().filter(|pointer| pointer.role == PointerRole::Tracker);
     let tracked = trackers
         .flat_map(|tracker| series.iter().filter(|save| save.is_named_by(&tracker.text)))
         .map(|save| save.number)
@@ -208,16 +218,22 @@ fn extremes<'a>(series: &'a [Save], newest_first: &[usize]) -> Vec<(&'a str, usi
 }
 
 /// What keeps a save that newer ones have replaced.
-fn protection(save: &Save, run: &Run, claims: &Claims, rules: &Rules) -> Option<Reason> {
+fn protection(
+    save: &Save,
+    run: &RunDir,
+    references: &References,
+    rules: &KeepRules,
+) -> Option<Reason> {
     let near = |file: &Path| file.strip_prefix(&run.path).unwrap_or(file).into();
     let named = |listed: bool| {
-        let mut pointers = run.pointers.iter().filter(|p| (p.role == Role::Listed) == listed);
+        let mut pointers =
+            run.pointers.iter().filter(|p| (p.role == PointerRole::Listed) == listed);
         pointers.find(|pointer| save.is_named_by(&pointer.text)).map(|pointer| &*pointer.file)
     };
-    if let Some(pin) = save.names().find_map(|name| claims.pin_on(&run.path.join(name))) {
+    if let Some(pin) = save.names().find_map(|name| references.pin_on(&run.path.join(name))) {
         return Some(Reason::Pinned(near(pin)));
     }
-    if let Some(file) = named(false).or_else(|| claims.pointer_to(run, save)) {
+    if let Some(file) = named(false).or_else(|| references.pointer_to(run, save)) {
         return Some(Reason::Pointer(near(file)));
     }
     if let Some(every) = rules.every.filter(|&every| save.number.1 % every == 0) {

@@ -13,7 +13,7 @@ pub const TRAINER_STATE: &str = "trainer_state.json";
 pub const ORBAX_METRICS: &str = "metrics/metrics";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum PointerRole {
     /// Moves once a save is whole, so saves with higher numbers are not.
     Tracker,
     /// Names a save that must exist.
@@ -25,16 +25,16 @@ pub enum Role {
 }
 
 /// The targets in a pointer file, or what is wrong with it, in words that follow its name.
-pub type Targets = Result<Vec<(Role, PathBuf)>, &'static str>;
+pub type Targets = Result<Vec<(PointerRole, PathBuf)>, &'static str>;
 
 /// How to read the file of this name, if it is a pointer.
 pub fn reader(name: &OsStr) -> Option<fn(&[u8]) -> Targets> {
     match name.to_str()? {
         "latest" | "latest_checkpointed_iteration.txt" | "last_checkpoint" => {
-            Some(|text| one_line(Role::Tracker, text))
+            Some(|text| one_line(PointerRole::Tracker, text))
         }
         "latest_universal" | "latest.txt" | "best" | "best.txt" | "best_checkpoint" => {
-            Some(|text| one_line(Role::Target, text))
+            Some(|text| one_line(PointerRole::Target, text))
         }
         "checkpoint" => Some(tensorflow),
         _ => None,
@@ -47,7 +47,7 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
 }
 
-fn one_line(role: Role, text: &[u8]) -> Targets {
+fn one_line(role: PointerRole, text: &[u8]) -> Targets {
     match lines(text).collect::<Vec<_>>()[..] {
         [] => Err("is empty"),
         [line] => Ok(vec![(role, OsStr::from_bytes(line).into())]),
@@ -59,14 +59,14 @@ fn tensorflow(text: &[u8]) -> Targets {
     let target = |line| {
         let (key, value) = str::from_utf8(line).ok()?.split_once(':')?;
         let role = match key {
-            "model_checkpoint_path" => Role::Target,
-            "all_model_checkpoint_paths" => Role::Listed,
+            "model_checkpoint_path" => PointerRole::Target,
+            "all_model_checkpoint_paths" => PointerRole::Listed,
             _ => return None,
         };
         Some((role, value.trim().strip_prefix('"')?.strip_suffix('"')?.into()))
     };
     let targets: Vec<_> = lines(text).filter_map(target).collect();
-    let names_one = targets.iter().any(|(role, _)| *role == Role::Target);
+    let names_one = targets.iter().any(|(role, _)| *role == PointerRole::Target);
     if names_one { Ok(targets) } else { Err("is empty or names no save") }
 }
 
@@ -85,9 +85,9 @@ pub fn trainer_state(text: &[u8]) -> Targets {
     }
     let targets = BEST.captures_iter(text).map(|best| match best.get(1) {
         Some(path) => serde_json::from_slice(path.as_bytes())
-            .map(|path| (Role::Target, path))
+            .map(|path| (PointerRole::Target, path))
             .map_err(|_| "names its best save in a way that cannot be read"),
-        None => Ok((Role::Mention, OsStr::from_bytes(&best[2]).into())),
+        None => Ok((PointerRole::Mention, OsStr::from_bytes(&best[2]).into())),
     });
     targets.collect()
 }
@@ -116,7 +116,10 @@ mod tests {
     #[test]
     fn a_diverged_run_still_names_its_best_save() {
         let state = br#"{"best_model_checkpoint": "caf\u00e9/checkpoint-5", "loss": NaN}"#;
-        assert_eq!(trainer_state(state), Ok(vec![(Role::Target, "café/checkpoint-5".into())]));
+        assert_eq!(
+            trainer_state(state),
+            Ok(vec![(PointerRole::Target, "café/checkpoint-5".into())])
+        );
         assert_eq!(trainer_state(br#"{"best_model_checkpoint": null}"#), Ok(vec![]));
         assert!(trainer_state(b"{\n  \"log_history\": [\n    {\n    }").is_err());
     }

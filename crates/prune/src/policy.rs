@@ -3,12 +3,12 @@
 use nix::sys::statvfs::statvfs;
 use nix::unistd::geteuid;
 
-use super::live::Question;
-use super::options::Order;
-use super::plan::Rules;
-use super::report::Report;
+use super::live::LiveJobQuery;
+use super::options::PruneOptions;
+use super::plan::KeepRules;
+use super::report::PruneReport;
 use super::task::PruneTask;
-use super::verdict::Plan;
+use super::verdict::RunPlan;
 use super::{notes, owners};
 use sstage_base::message::{Context, Result};
 use sstage_base::stored::Bytes;
@@ -17,8 +17,8 @@ use sstage_site::config::prune::Policy;
 use sstage_sys::Unprivileged;
 
 /// What the timer does: empties expired trash, then applies every policy.
-pub fn apply_all(config: &Config, dry_run: bool) -> Report {
-    let mut report = Report::default();
+pub fn apply_all(config: &Config, dry_run: bool) -> PruneReport {
+    let mut report = PruneReport::default();
     let task = PruneTask::EmptyExpiredTrash;
     for uid in notes::owners(&config.prune).into_iter().filter(|_| !dry_run) {
         match Unprivileged::already() {
@@ -33,31 +33,32 @@ pub fn apply_all(config: &Config, dry_run: bool) -> Report {
     report
 }
 
-pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) -> Report {
+pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) -> PruneReport {
     let roots = config.prune.policies.iter().map(|other| other.root.to_path_buf());
     let except = roots.filter(|root| root.starts_with(&*policy.root) && *root != *policy.root);
-    let order = Order::new(policy.root.to_path_buf(), rules(policy), Some(Question::default()));
-    let order = Order {
+    let options =
+        PruneOptions::new(policy.root.to_path_buf(), rules(policy), Some(LiveJobQuery::default()));
+    let options = PruneOptions {
         shared: true,
         except: except.map(|root| Bytes(root.into())).collect(),
         job,
         dry_run,
-        ..order
+        ..options
     };
     let cutoff = match excess(policy) {
-        Err(problem) => return Report { errors: vec![problem], ..Report::default() },
+        Err(problem) => return PruneReport { errors: vec![problem], ..PruneReport::default() },
         Ok(None) => None,
         Ok(Some(0)) => Some(0),
         Ok(Some(excess)) => {
-            let rehearsal = owners::carry_out(&Order { dry_run: true, ..order.clone() }, config);
-            Some(cutoff(&rehearsal.plans, excess.saturating_sub(rehearsal.trashed)))
+            let preview = owners::prune(&PruneOptions { dry_run: true, ..options.clone() }, config);
+            Some(cutoff(&preview.plans, excess.saturating_sub(preview.trashed)))
         }
     };
-    owners::carry_out(&Order { cutoff, ..order }, config)
+    owners::prune(&PruneOptions { cutoff, ..options }, config)
 }
 
-fn rules(policy: &Policy) -> Rules {
-    Rules {
+fn rules(policy: &Policy) -> KeepRules {
+    KeepRules {
         keep: policy.keep,
         every: policy.every,
         patterns: policy.patterns.clone(),
@@ -77,8 +78,8 @@ fn excess(policy: &Policy) -> Result<Option<u64>> {
 }
 
 /// The time before which saves must go, oldest first, to free `wanted` bytes.
-fn cutoff(plans: &[Plan], mut wanted: u64) -> u64 {
-    let mut saves: Vec<_> = plans.iter().flat_map(Plan::removals).collect();
+fn cutoff(plans: &[RunPlan], mut wanted: u64) -> u64 {
+    let mut saves: Vec<_> = plans.iter().flat_map(RunPlan::removals).collect();
     saves.sort_by_key(|save| save.modified);
     let mut cutoff = 0;
     for save in saves {

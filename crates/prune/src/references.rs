@@ -6,12 +6,12 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use super::layouts::project_of;
-use super::pointer::Role;
-use super::run::{Pointer, Run, Save};
+use super::pointer::PointerRole;
+use super::run::{Pointer, RunDir, Save};
 
 /// Each map leads to the files that make the claim.
 #[derive(Debug, Default)]
-pub struct Claims {
+pub struct References {
     targets: BTreeMap<PathBuf, Vec<PathBuf>>,
     names: HashMap<PathBuf, HashMap<OsString, PathBuf>>,
     pins: BTreeMap<PathBuf, PathBuf>,
@@ -19,9 +19,9 @@ pub struct Claims {
     faults: HashMap<PathBuf, String>,
 }
 
-impl Claims {
+impl References {
     pub fn add(&mut self, pointer: &Pointer) {
-        if pointer.role == Role::Listed {
+        if pointer.role == PointerRole::Listed {
             return;
         }
         match &pointer.resolved {
@@ -42,7 +42,7 @@ impl Claims {
         self.faults.insert(directory.into(), why);
     }
 
-    pub fn fault_beside(&self, run: &Run) -> Option<String> {
+    pub fn fault_beside(&self, run: &RunDir) -> Option<String> {
         surroundings(&run.path).find_map(|directory| self.faults.get(directory)).cloned()
     }
 
@@ -62,7 +62,7 @@ impl Claims {
         files.map(PathBuf::as_path).find(|file| !file.starts_with(path))
     }
 
-    pub fn pointer_to(&self, run: &Run, save: &Save) -> Option<&Path> {
+    pub fn pointer_to(&self, run: &RunDir, save: &Save) -> Option<&Path> {
         let by_name = |name: &OsStr| {
             run.path
                 .ancestors()
@@ -81,7 +81,7 @@ impl Claims {
     }
 
     /// A pointer outside `run` that names it or a save in it.
-    pub fn pointer_from_outside(&self, run: &Run) -> Option<&Path> {
+    pub fn pointer_from_outside(&self, run: &RunDir) -> Option<&Path> {
         let names = run.saves.iter().flat_map(Save::names);
         let scopes = || run.path.ancestors().skip(1).filter_map(|scope| self.names.get(scope));
         let mut by_name = names.flat_map(|name| scopes().filter_map(move |names| names.get(name)));

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::verdict::Plan;
+use super::verdict::RunPlan;
 use sstage_base::message::Problem;
 
 #[derive(Debug, Default)]
-pub struct Report {
+pub struct PruneReport {
     /// After a real pass, whatever is still marked for removal was removed.
-    pub plans: Vec<Plan>,
+    pub plans: Vec<RunPlan>,
     pub warnings: Vec<Problem>,
     pub errors: Vec<Problem>,
     /// After a policy's dry run, the room that emptying the trash will make on its volume.
@@ -17,7 +17,7 @@ pub struct Report {
     pub owners: BTreeSet<u32>,
 }
 
-impl Report {
+impl PruneReport {
     pub fn absorb(&mut self, other: Self) {
         self.plans.extend(other.plans);
         self.warnings.extend(other.warnings);
@@ -28,7 +28,7 @@ impl Report {
 
     /// How many saves go, and their bytes.
     pub fn removed(&self) -> (u64, u64) {
-        let sizes = self.plans.iter().flat_map(Plan::removals).filter_map(|save| save.bytes);
+        let sizes = self.plans.iter().flat_map(RunPlan::removals).filter_map(|save| save.bytes);
         sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
     }
 }

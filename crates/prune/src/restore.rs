@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::log_removal;
-use super::plan::Rules;
+use super::plan::KeepRules;
 use super::survey::{self, open_top};
 pub use super::trash::Trashed;
-use super::trash::{self, Item, Trash};
+use super::trash::{self, Trash, TrashItem};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::Gauge;
+use sstage_files::walk::RequestLimiter;
 use sstage_site::config::prune::DEFAULT_KEEP;
 use sstage_sys::Unprivileged;
 
@@ -32,8 +32,9 @@ pub fn list(dir: &Path, warnings: &mut Vec<Problem>, _: Unprivileged) -> Result<
     let mut trashes: Vec<PathBuf> = trash::above(dir).collect();
     if dir.exists() {
         let (top, path) = open_top(dir)?;
-        let rules = Rules::keeping(DEFAULT_KEEP);
-        trashes.extend(survey::read(top.as_fd(), &path, &rules, &Gauge::default())?.trashes);
+        let rules = KeepRules::keeping(DEFAULT_KEEP);
+        trashes
+            .extend(survey::read(top.as_fd(), &path, &rules, &RequestLimiter::default())?.trashes);
     }
     let mut found = trash::list(&trashes, warnings);
     found.retain(|trashed| trashed.path.starts_with(dir));
@@ -45,15 +46,15 @@ impl Trashed {
     pub fn restore(&self, _: Unprivileged) -> Result<()> {
         let (trash, id) = (Trash::open(&self.place.0)?, &self.place.1);
         // A sweep holds each lock for a moment.
-        let claim = || Item::claim(&trash, id)?.ok_or(Problem::new("it is being deleted"));
+        let claim = || TrashItem::claim(&trash, id)?.ok_or(Problem::new("it is being deleted"));
         let item = claim().or_else(|_| {
             std::thread::sleep(std::time::Duration::from_secs(1));
             claim()
         });
         let failed =
             |problem: Problem| problem.within(format!("cannot restore {}", shown(&self.path)));
-        item.and_then(Item::restore).map_err(failed)?;
-        trash.vanish_if_empty();
+        item.and_then(TrashItem::restore).map_err(failed)?;
+        trash.remove_if_empty();
         // A run must not be retired again at once. A save keeps its time, which orders rotation.
         if self.whole_run
             && let Ok((dir, _)) = open_top(&self.path)

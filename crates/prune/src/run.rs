@@ -6,15 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::contents::{Contents, Evidence, File};
+use super::contents::{Evidence, SaveFile, SaveFiles};
 use super::layouts::Layout;
 use super::name::{self, Series};
-use super::pointer::{ORBAX_METRICS, Role, TRAINER_STATE};
+use super::pointer::{ORBAX_METRICS, PointerRole, TRAINER_STATE};
 use sstage_site::config::SavePattern;
 
 /// A directory that holds at least one save.
 #[derive(Clone, Debug)]
-pub struct Run {
+pub struct RunDir {
     pub path: PathBuf,
     /// Ordered by series, then by number.
     pub saves: Vec<Save>,
@@ -39,7 +39,7 @@ pub struct Pointer {
     pub file: PathBuf,
     /// It may name saves in and beneath this directory by their last name alone.
     pub scope: PathBuf,
-    pub role: Role,
+    pub role: PointerRole,
     pub text: PathBuf,
     /// Where `text` leads, if that exists here. A container's path does not.
     pub resolved: Option<PathBuf>,
@@ -47,13 +47,13 @@ pub struct Pointer {
 
 /// A file or directory in a run.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct RunEntry {
     pub name: OsString,
     pub is_directory: bool,
     /// A link, a device or a directory of runs is no save, whatever its name.
     pub may_be_save: bool,
     pub modified: SystemTime,
-    pub files: Vec<File>,
+    pub files: Vec<SaveFile>,
     pub obstacle: Option<Obstacle>,
 }
 
@@ -87,13 +87,13 @@ pub struct Save {
 }
 
 /// Sorts a directory's entries into saves and other names.
-pub fn gather(entries: &[Entry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<OsString>) {
+pub fn gather(entries: &[RunEntry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<OsString>) {
     let mut groups = BTreeMap::new();
     let mut others = Vec::new();
     for entry in entries {
         let parsed = name::parse(entry.name.as_bytes(), entry.is_directory, patterns)
             .filter(|_| entry.may_be_save)
-            .filter(|name| name.layout.needs.is_none_or(|file| Contents(&entry.files).has(file)));
+            .filter(|name| name.layout.needs.is_none_or(|file| SaveFiles(&entry.files).has(file)));
         match parsed {
             Some(name) => {
                 let key = (name.series, name.number, name.save);
@@ -104,7 +104,7 @@ pub fn gather(entries: &[Entry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<Os
     }
     others.sort();
     // Orbax writes this file last in one of its modes, and never in the other.
-    let committed = |entry: &Entry| Contents(&entry.files).has("commit_success.txt");
+    let committed = |entry: &RunEntry| SaveFiles(&entry.files).has("commit_success.txt");
     let commits = entries.iter().any(committed);
     let saves = groups.into_iter().map(|((series, number, stem), (layout, members))| {
         let mut save = Save::of(stem, layout, series, number, &members);
@@ -123,10 +123,10 @@ impl Save {
         layout: &'static Layout,
         series: Series,
         number: (u64, u64),
-        entries: &[&Entry],
+        entries: &[&RunEntry],
     ) -> Self {
-        let files: Vec<File> = entries.iter().flat_map(|entry| &entry.files).cloned().collect();
-        let contents = Contents(&files);
+        let files: Vec<SaveFile> = entries.iter().flat_map(|entry| &entry.files).cloned().collect();
+        let contents = SaveFiles(&files);
         let mut members: Vec<_> = entries.iter().map(|entry| entry.name.clone()).collect();
         // An index goes first, so that half a save never looks whole.
         members.sort_by_key(|name| (!name.as_bytes().ends_with(b".index"), name.clone()));

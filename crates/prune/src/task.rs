@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::notes::Notes;
-use super::options::Order;
-use super::report::Report;
+use super::options::PruneOptions;
+use super::report::PruneReport;
 use super::{pass, trash};
 use sstage_site::config::Config;
 use sstage_sys::Unprivileged;
@@ -12,15 +12,15 @@ use sstage_sys::Unprivileged;
 /// This holds no closure and no config, so that it can be sent to another process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum PruneTask {
-    Prune(Order),
+    Prune(PruneOptions),
     /// Deletes the expired saves in every trash that the user's notes list.
     EmptyExpiredTrash,
 }
 
 impl PruneTask {
-    pub fn run(&self, config: &Config, as_user: Unprivileged) -> Report {
+    pub fn run(&self, config: &Config, as_user: Unprivileged) -> PruneReport {
         match self {
-            Self::Prune(order) => pass::run(order, config, as_user),
+            Self::Prune(options) => pass::run(options, config, as_user),
             Self::EmptyExpiredTrash => {
                 let warnings = match Notes::open_all(&config.prune) {
                     Ok(all) => {
@@ -29,7 +29,7 @@ impl PruneTask {
                     }
                     Err(problem) => vec![problem],
                 };
-                Report { warnings, ..Report::default() }
+                PruneReport { warnings, ..PruneReport::default() }
             }
         }
     }
@@ -37,7 +37,7 @@ impl PruneTask {
     /// The job that the log names.
     pub fn job(&self) -> Option<u32> {
         match self {
-            Self::Prune(order) => order.job,
+            Self::Prune(options) => options.job,
             Self::EmptyExpiredTrash => None,
         }
     }
@@ -49,16 +49,16 @@ mod tests {
     use std::os::unix::ffi::OsStrExt;
 
     use super::*;
-    use crate::{Question, Rules};
+    use crate::{KeepRules, LiveJobQuery};
     use sstage_site::config::prune::DEFAULT_KEEP;
 
     #[test]
     fn a_task_reaches_its_worker_unchanged() {
         let top = OsStr::from_bytes(b"/pfs/caf\xe9/100%");
         let patterns = vec!["model-{n}.pt".parse().unwrap()];
-        let rules = Rules { patterns, ..Rules::keeping(DEFAULT_KEEP) };
-        let order = Order::new(top.into(), rules, Some(Question::default()));
-        let sent = PruneTask::Prune(Order { except: vec![top.into()], ..order });
+        let rules = KeepRules { patterns, ..KeepRules::keeping(DEFAULT_KEEP) };
+        let options = PruneOptions::new(top.into(), rules, Some(LiveJobQuery::default()));
+        let sent = PruneTask::Prune(PruneOptions { except: vec![top.into()], ..options });
         let received: PruneTask = serde_json::from_str(&sstage_base::stored::json(&sent)).unwrap();
         assert_eq!(format!("{received:?}"), format!("{sent:?}"));
     }

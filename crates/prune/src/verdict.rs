@@ -11,7 +11,7 @@ use sstage_base::stored::{self, Bytes};
 
 /// The plan for one run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub struct RunPlan {
     #[serde(with = "stored::path")]
     pub path: PathBuf,
     /// Why nothing here is pruned, where the owner should put something right.
@@ -121,7 +121,7 @@ impl fmt::Display for Reason {
     }
 }
 
-impl Plan {
+impl RunPlan {
     pub fn removals(&self) -> impl Iterator<Item = &Verdict> {
         self.saves.iter().filter(|verdict| verdict.fate == Fate::Remove)
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::{Hooks, Report};
-use crate::walk::{Gauge, lock};
+use crate::walk::{RequestLimiter, lock};
 use sstage_base::message::{Problem, counted};
 
 const MAX_WARNINGS: usize = 20;
@@ -24,7 +24,7 @@ pub struct Progress {
 /// Lets another thread watch and limit copies while they run. Counts add up over all of them.
 #[derive(Default)]
 pub struct Control {
-    pub(super) gauge: Gauge,
+    pub(super) limiter: RequestLimiter,
     files: AtomicU64,
     bytes: AtomicU64,
     filled_bytes: AtomicU64,
@@ -47,11 +47,11 @@ impl Control {
     pub fn progress(&self) -> Progress {
         let (files, bytes) = (self.files.load(Relaxed), self.bytes.load(Relaxed));
         let filled_bytes = self.filled_bytes.load(Relaxed);
-        Progress { files, bytes, filled_bytes, activity: self.gauge.activity() }
+        Progress { files, bytes, filled_bytes, activity: self.limiter.activity() }
     }
 
     pub fn set_max_requests(&self, count: usize) {
-        self.gauge.set_max_requests(count);
+        self.limiter.set_max_requests(count);
     }
 
     pub fn set_bandwidth(&self, bytes_a_second: Option<u64>) {
@@ -60,17 +60,17 @@ impl Control {
 
     /// The threads at work, each of which has at most one request in flight.
     pub fn in_flight(&self) -> usize {
-        self.gauge.in_flight()
+        self.limiter.in_flight()
     }
 
     /// Makes one request to the source from outside a walk, once the limit allows it.
     pub(super) fn request<T>(&self, call: impl FnOnce() -> T) -> T {
-        while !self.gauge.try_begin() {
+        while !self.limiter.try_begin() {
             std::thread::sleep(Duration::from_millis(1));
         }
         let result = call();
-        self.gauge.end();
-        self.gauge.tick();
+        self.limiter.end();
+        self.limiter.tick();
         result
     }
 
@@ -96,7 +96,7 @@ impl Control {
             }
             *debt = Some((owed, now));
             std::thread::sleep(Duration::from_secs_f64((owed / rate).min(SLICE_SECONDS)));
-            self.gauge.tick();
+            self.limiter.tick();
         }
     }
 }
@@ -122,13 +122,13 @@ impl<'a> Meter<'a> {
     pub fn count_file(&self) {
         self.files.fetch_add(1, Relaxed);
         self.control.files.fetch_add(1, Relaxed);
-        self.control.gauge.tick();
+        self.control.limiter.tick();
     }
 
     pub fn count_bytes(&self, bytes: u64) {
         self.bytes.fetch_add(bytes, Relaxed);
         self.control.bytes.fetch_add(bytes, Relaxed);
-        self.control.gauge.tick();
+        self.control.limiter.tick();
     }
 
     pub fn count_filled(&self, bytes: u64) {

@@ -8,29 +8,29 @@ use nix::sys::stat::FileStat;
 
 use super::buffers::Buffers;
 use super::hard_links::HardLinks;
-use super::read::Input;
-use super::scan::{Entry, Level, Name};
+use super::read::SourceFile;
+use super::scan::{EntryName, SourceDir, SourceEntry};
 use super::write::{Folder, NewFile, Writer};
 use super::{Origin, size};
-use crate::walk::{Hold, Place};
+use crate::walk::{DirHandle, Hold};
 use sstage_base::message::Problem;
 
 pub struct Copier<'a> {
     pub writer: &'a Writer<'a>,
     pub buffers: Buffers,
-    pub hard_links: HardLinks<Arc<Original>, (Hold<Level<Folder>>, Name)>,
+    pub hard_links: HardLinks<Arc<Original>, (Hold<SourceDir<Folder>>, EntryName)>,
     pub began: AtomicBool,
     pub saw_python: AtomicBool,
 }
 
 /// The first copy of a file that has several names.
 pub struct Original {
-    pub place: Arc<Place>,
+    pub place: Arc<DirHandle>,
     pub name: Box<OsStr>,
     pub inode: Option<u64>,
 }
 
-pub enum Job {
+pub enum CopyJob {
     Copy(Attempt),
     /// Copy the next range of a big file.
     Range(Arc<Transfer>),
@@ -49,7 +49,7 @@ pub struct Attempt {
 
 /// A file on its way.
 pub struct Transfer {
-    pub input: Input,
+    pub input: SourceFile,
     pub output: NewFile,
     pub attempt: Attempt,
     /// Other names wait for this copy.
@@ -58,7 +58,7 @@ pub struct Transfer {
     pub next: AtomicU64,
     pub counted_bytes: AtomicU64,
     /// Why what was read is of no use.
-    pub spoilt: Mutex<Option<Problem>>,
+    pub read_failure: Mutex<Option<Problem>>,
     /// File systems take one write to a file at a time, and would have the others spin.
     pub writing: Mutex<()>,
     /// How far its blocks have been allocated, if that is done ahead of the writes.
@@ -67,22 +67,22 @@ pub struct Transfer {
 
 impl Copier<'_> {
     /// The directory and name of an entry's copy.
-    pub fn target<'a>(&'a self, entry: &'a Entry<Self>) -> (&'a Folder, &'a OsStr) {
+    pub fn target<'a>(&'a self, entry: &'a SourceEntry<Self>) -> (&'a Folder, &'a OsStr) {
         let name = Some(entry.new_name()).filter(|name| !name.is_empty());
         (&entry.dir.note.made, name.unwrap_or(self.writer.name))
     }
 
     /// What the placer is told of an entry, if there is one.
-    pub fn origin(&self, entry: &Entry<Self>, stat: &FileStat) -> Option<Origin> {
+    pub fn origin(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Option<Origin> {
         self.writer.meter.hooks.placer().map(|_| Origin { path: entry.path(), stat: *stat })
     }
 
-    pub fn count_linked(&self, entry: &Entry<Self>, stat: &FileStat) {
+    pub fn count_linked(&self, entry: &SourceEntry<Self>, stat: &FileStat) {
         self.writer.meter.count_bytes(size(stat));
         self.count_whole(entry, stat);
     }
 
-    pub fn count_whole(&self, entry: &Entry<Self>, stat: &FileStat) {
+    pub fn count_whole(&self, entry: &SourceEntry<Self>, stat: &FileStat) {
         self.writer.meter.count_file();
         self.writer.meter.hooks.copied(&entry.path(), stat);
     }

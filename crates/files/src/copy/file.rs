@@ -9,28 +9,28 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
-use super::copier::{Attempt, Copier, Job, Original, Transfer};
-use super::hard_links::Claim;
-use super::read::{CHUNK, Input, attributes, is_remote};
-use super::scan::{self, Entry};
+use super::copier::{Attempt, Copier, CopyJob, Original, Transfer};
+use super::hard_links::LinkState;
+use super::read::{CHUNK, SourceFile, attributes, is_remote};
+use super::scan::{self, SourceEntry};
 use super::write::NewFile;
 use super::{BLOCK, disk_bytes, looks_sparse, problems, size};
-use crate::walk::{Kind, lock};
+use crate::walk::{FileKind, lock};
 use sstage_base::message::Result;
 
 const ATTEMPTS: u32 = 4;
 
 impl Copier<'_> {
-    pub fn copy_file(&self, entry: Entry<Self>, mut attempt: Attempt) -> Result<()> {
+    pub fn copy_file(&self, entry: SourceEntry<Self>, mut attempt: Attempt) -> Result<()> {
         let input = open(&entry, attempt.earlier > 0)?;
         let stat = input.stat;
         let waiter = || (entry.dir.hold(), entry.name.clone());
         let awaited =
             match self.hard_links.claim(&stat, entry.name.follow || attempt.unlinked, waiter) {
-                Claim::Alone => false,
-                Claim::First => true,
-                Claim::Queued => return Ok(()),
-                Claim::Copied(first) => {
+                LinkState::Alone => false,
+                LinkState::First => true,
+                LinkState::Queued => return Ok(()),
+                LinkState::Copied(first) => {
                     drop(input);
                     return self.link_to(entry, &first, &stat);
                 }
@@ -46,7 +46,7 @@ impl Copier<'_> {
         if looks_sparse(&stat) || size(&stat) > CHUNK {
             output.set_len(size(&stat))?;
         }
-        let (next, counted_bytes, spoilt, writing) = Default::default();
+        let (next, counted_bytes, read_failure, writing) = Default::default();
         let allocates =
             size(&stat) > CHUNK && !looks_sparse(&stat) && !is_remote(output.fd.as_fd());
         let allocated = allocates.then(AtomicU64::default);
@@ -57,7 +57,7 @@ impl Copier<'_> {
             awaited,
             next,
             counted_bytes,
-            spoilt,
+            read_failure,
             writing,
             allocated,
         };
@@ -65,7 +65,12 @@ impl Copier<'_> {
     }
 
     /// Copies the file anew where the destination has no hard links, or no more for this file.
-    pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
+    pub fn link_to(
+        &self,
+        entry: SourceEntry<Self>,
+        first: &Original,
+        stat: &FileStat,
+    ) -> Result<()> {
         let (folder, name) = self.target(&entry);
         let linked = first.place.open().is_ok_and(|dir| {
             let (old, origin) = ((dir.as_fd(), &*first.name), self.origin(&entry, stat));
@@ -79,7 +84,7 @@ impl Copier<'_> {
     }
 
     /// Copies the next range. The last thread to end one finishes the file.
-    pub fn copy_range(&self, entry: Entry<Self>, transfer: Arc<Transfer>) -> Result<()> {
+    pub fn copy_range(&self, entry: SourceEntry<Self>, transfer: Arc<Transfer>) -> Result<()> {
         let (input, size) = (&transfer.input, size(&transfer.input.stat));
         let sparse = looks_sparse(&input.stat);
         let after_last = transfer.next.load(Relaxed);
@@ -89,10 +94,10 @@ impl Copier<'_> {
         let length = (size / 64).next_multiple_of(CHUNK).clamp(CHUNK, 16 * CHUNK);
         let end = if alone { size } else { size.min(start + length) };
         self.count(&transfer, start - after_last);
-        let abandoned = || entry.walk.has_ended() || lock(&transfer.spoilt).is_some();
+        let abandoned = || entry.walk.has_ended() || lock(&transfer.read_failure).is_some();
         if end < size && !abandoned() {
             transfer.next.store(end, Relaxed);
-            entry.share(Job::Range(transfer.clone()));
+            entry.share(CopyJob::Range(transfer.clone()));
         }
         for offset in (start..end).step_by(CHUNK as usize) {
             let length = CHUNK.min(end - offset);
@@ -138,7 +143,7 @@ impl Copier<'_> {
 
     fn copy_chunk(
         &self,
-        entry: &Entry<Self>,
+        entry: &SourceEntry<Self>,
         transfer: &Transfer,
         offset: u64,
         length: usize,
@@ -156,7 +161,7 @@ impl Copier<'_> {
                 Err(errno @ Errno::ESTALE) => problems::reading(&entry.label(), errno),
                 Err(errno) => return Err(problems::reading(&entry.label(), errno)),
             };
-            *lock(&transfer.spoilt) = Some(fault);
+            *lock(&transfer.read_failure) = Some(fault);
             Ok(())
         })
     }
@@ -184,9 +189,10 @@ impl Copier<'_> {
         Ok(())
     }
 
-    fn finish(&self, entry: &Entry<Self>, transfer: Transfer) -> Result<()> {
-        let Transfer { input, output, attempt, awaited, counted_bytes, spoilt, .. } = transfer;
-        let fault = lock(&spoilt).take().or_else(|| match input.unchanged() {
+    fn finish(&self, entry: &SourceEntry<Self>, transfer: Transfer) -> Result<()> {
+        let Transfer { input, output, attempt, awaited, counted_bytes, read_failure, .. } =
+            transfer;
+        let fault = lock(&read_failure).take().or_else(|| match input.unchanged() {
             Ok(true) => None,
             Ok(false) => Some(problems::changing(&entry.label())),
             Err(errno) => Some(problems::reading(&entry.label(), errno)),
@@ -209,29 +215,34 @@ impl Copier<'_> {
         if awaited {
             self.release_waiters(entry, &input.stat, None);
         }
-        entry.defer(Job::Copy(Attempt { earlier: attempt.earlier + 1, ..attempt }));
+        entry.defer(CopyJob::Copy(Attempt { earlier: attempt.earlier + 1, ..attempt }));
         Ok(())
     }
 
-    fn original(&self, entry: &Entry<Self>, copy: &NewFile) -> Result<Arc<Original>> {
+    fn original(&self, entry: &SourceEntry<Self>, copy: &NewFile) -> Result<Arc<Original>> {
         let (folder, name) = self.target(entry);
         let stat = self.writer.options.merge.then(|| fstat(&copy.fd)).transpose();
         let inode = stat.map_err(|errno| copy.failure(errno))?.map(|stat| stat.st_ino);
         Ok(Arc::new(Original { place: folder.place.clone(), name: name.into(), inode }))
     }
 
-    fn release_waiters(&self, entry: &Entry<Self>, stat: &FileStat, first: Option<Arc<Original>>) {
+    fn release_waiters(
+        &self,
+        entry: &SourceEntry<Self>,
+        stat: &FileStat,
+        first: Option<Arc<Original>>,
+    ) {
         for (hold, name) in self.hard_links.publish(stat, first.clone()) {
             let job = match &first {
-                Some(first) => Job::Link(first.clone(), Box::new(*stat)),
-                None => Job::Copy(Attempt::default()),
+                Some(first) => CopyJob::Link(first.clone(), Box::new(*stat)),
+                None => CopyJob::Copy(Attempt::default()),
             };
-            entry.walk.defer(hold, scan::Job::Entry(name, job));
+            entry.walk.defer(hold, scan::ScanJob::Entry(name, job));
         }
     }
 }
 
-fn open(entry: &Entry<Copier>, distrust_cache: bool) -> Result<Input> {
+fn open(entry: &SourceEntry<Copier>, distrust_cache: bool) -> Result<SourceFile> {
     // Not blocking, in case a pipe has taken the file's name since it was listed.
     let mut flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     flags.set(OFlag::O_NOFOLLOW, !entry.name.follow);
@@ -242,12 +253,12 @@ fn open(entry: &Entry<Copier>, distrust_cache: bool) -> Result<Input> {
         }
         fstat(&fd).map(|stat| (fd, stat))
     })?;
-    if Kind::of_mode(stat.st_mode) != Kind::File {
+    if FileKind::of_mode(stat.st_mode) != FileKind::File {
         return Err(problems::changing(&entry.label()));
     }
     await_next_clock_tick(&stat);
     let device = entry.scan.devices.of(entry.walk, fd.as_fd(), &stat);
-    Ok(Input::new(fd, stat, device))
+    Ok(SourceFile::new(fd, stat, device))
 }
 
 /// File times advance in ticks, so a write within the tick of the last one would not show.

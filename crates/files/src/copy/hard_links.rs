@@ -13,7 +13,7 @@ use crate::walk::lock;
 /// files are copied once for each name.
 pub const MAX_REMEMBERED: usize = 400_000;
 
-pub enum Claim<C> {
+pub enum LinkState<C> {
     /// Copy it; nobody waits for it.
     Alone,
     /// Copy it, then call [`HardLinks::publish`].
@@ -47,33 +47,38 @@ impl<C, W> Default for HardLinks<C, W> {
 
 impl<C: Clone, W> HardLinks<C, W> {
     /// A file reached through a symbolic link is not one of its own names, and is left alone.
-    pub fn claim(&self, stat: &FileStat, followed: bool, waiter: impl FnOnce() -> W) -> Claim<C> {
+    pub fn claim(
+        &self,
+        stat: &FileStat,
+        followed: bool,
+        waiter: impl FnOnce() -> W,
+    ) -> LinkState<C> {
         if stat.st_nlink < 2 || followed {
-            return Claim::Alone;
+            return LinkState::Alone;
         }
         let mut files = lock(&self.files);
         let Some(known) = files.get_mut(&identity(stat)) else {
             if files.len() >= MAX_REMEMBERED {
                 self.overflowed.store(true, Relaxed);
-                return Claim::Alone;
+                return LinkState::Alone;
             }
             let names_to_come = (stat.st_nlink - 1) as u32;
             let known = Known { state: State::Copying(Vec::new()), names_to_come };
             files.insert(identity(stat), Box::new(known));
-            return Claim::First;
+            return LinkState::First;
         };
         known.names_to_come = known.names_to_come.saturating_sub(1);
         match &mut known.state {
             State::Copying(waiters) => {
                 waiters.push(waiter());
-                Claim::Queued
+                LinkState::Queued
             }
             State::Copied(copy) => {
                 let copy = copy.clone();
                 if known.names_to_come == 0 {
                     files.remove(&identity(stat));
                 }
-                Claim::Copied(copy)
+                LinkState::Copied(copy)
             }
         }
     }
@@ -82,7 +87,7 @@ impl<C: Clone, W> HardLinks<C, W> {
         self.overflowed.load(Relaxed)
     }
 
-    /// Ends a [`Claim::First`], with the copy or without one, and returns who waited.
+    /// Ends a [`LinkState::First`], with the copy or without one, and returns who waited.
     pub fn publish(&self, stat: &FileStat, copy: Option<C>) -> Vec<W> {
         let mut files = lock(&self.files);
         let Some(Known { state, names_to_come }) =
@@ -114,8 +119,8 @@ mod tests {
     #[test]
     fn a_file_is_forgotten_once_all_its_names_were_seen() {
         let links = HardLinks::default();
-        assert!(matches!(links.claim(&file(1), false, || "first"), Claim::First));
-        assert!(matches!(links.claim(&file(1), false, || "second"), Claim::Queued));
+        assert!(matches!(links.claim(&file(1), false, || "first"), LinkState::First));
+        assert!(matches!(links.claim(&file(1), false, || "second"), LinkState::Queued));
         assert_eq!(links.publish(&file(1), Some(())), ["second"]);
         assert!(lock(&links.files).is_empty());
     }
@@ -125,9 +130,9 @@ mod tests {
         let (links, mut stat) = (HardLinks::<(), ()>::default(), file(0));
         for inode in 0..MAX_REMEMBERED {
             stat.st_ino = inode as u64;
-            assert!(matches!(links.claim(&stat, false, || ()), Claim::First));
+            assert!(matches!(links.claim(&stat, false, || ()), LinkState::First));
         }
-        assert!(matches!(links.claim(&file(MAX_REMEMBERED), false, || ()), Claim::Alone));
+        assert!(matches!(links.claim(&file(MAX_REMEMBERED), false, || ()), LinkState::Alone));
         assert!(links.overflowed());
     }
 }

@@ -32,22 +32,22 @@ pub fn leaves_tree(dir: BorrowedFd, mut depth: usize, target: &OsStr) -> bool {
 }
 
 /// What becomes of a link that would dangle once a directory around the source is deleted.
-pub enum Rescue {
+pub enum LinkRepair {
     Relative(PathBuf),
     Content,
 }
 
 /// `None` if the link `name`, in `dir` at `depth` levels below the top, leads outside `doomed`.
-pub fn rescue(dir: BorrowedFd, depth: usize, name: &OsStr, doomed: &Path) -> Option<Rescue> {
+pub fn repair(dir: BorrowedFd, depth: usize, name: &OsStr, doomed: &Path) -> Option<LinkRepair> {
     let here = path_of(dir).read_link().ok()?;
     let real = here.join(name).canonicalize().ok().filter(|real| real.starts_with(doomed))?;
     Some(match real.strip_prefix(here.ancestors().nth(depth)?) {
         Ok(below) => {
             let up = std::iter::repeat_n(Component::ParentDir, depth);
             let way: PathBuf = up.chain(below.components()).collect();
-            Rescue::Relative(if way.as_os_str().is_empty() { ".".into() } else { way })
+            LinkRepair::Relative(if way.as_os_str().is_empty() { ".".into() } else { way })
         }
-        Err(_) => Rescue::Content,
+        Err(_) => LinkRepair::Content,
     })
 }
 

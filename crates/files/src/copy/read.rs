@@ -83,14 +83,14 @@ impl Devices {
 }
 
 /// An open source file.
-pub struct Input {
+pub struct SourceFile {
     pub fd: OwnedFd,
     pub stat: FileStat,
     pub device: Arc<Device>,
     direct: bool,
 }
 
-impl Input {
+impl SourceFile {
     pub fn new(fd: OwnedFd, stat: FileStat, device: Arc<Device>) -> Self {
         let direct = size(&stat) > 0
             && device.direct.load(Relaxed)

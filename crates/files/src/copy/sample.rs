@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::buffers::Buffers;
-use super::read::{CHUNK, Input};
+use super::read::{CHUNK, SourceFile};
 use super::side_by_side::side_by_side;
 use super::{BLOCK, Control, Options, Seen, Source, Totals, archive, problems, size, survey};
 use crate::walk::{lock, most_threads};
 use sstage_base::message::Result;
 
 /// How long each kind of sample may take.
-const PATIENCE: Duration = Duration::from_secs(1);
+const SAMPLE_TIME: Duration = Duration::from_secs(1);
 const SAMPLED_FILES: usize = 2000;
 const SAMPLED_BYTES: u64 = 512 << 20;
 const READS_AT_ONCE: usize = 64;
@@ -53,7 +53,7 @@ pub fn forecast(source: &Source, options: &Options, control: &Control) -> Result
     }
     let archives = source.paths(control)?;
     let archive::Estimate { totals, is_exact, seconds } =
-        archive::estimate(&archives, read.bytes, &options.exclude, control, 2 * PATIENCE)?;
+        archive::estimate(&archives, read.bytes, &options.exclude, control, 2 * SAMPLE_TIME)?;
     let seconds_for_bytes = seconds_for_bytes.max(seconds);
     Ok(Forecast { totals, is_exact, seconds_for_files, seconds_for_bytes })
 }
@@ -141,12 +141,12 @@ fn time_reads(ranges: &[Range], control: &Control) -> Result<(u64, u64, f64)> {
     let (began, buffers) = (Instant::now(), Buffers::default());
     let (reads, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
     side_by_side(ranges, READS_AT_ONCE.min(most_threads()), |index, &(path, offset, length)| {
-        if index > 0 && began.elapsed() > PATIENCE {
+        if index > 0 && began.elapsed() > SAMPLE_TIME {
             return Ok(());
         }
         control.throttle(length);
         let read = buffers.lend(length.next_multiple_of(BLOCK) as usize, |buffer| {
-            control.request(|| Input::open(path)?.read(buffer, offset, length as usize))
+            control.request(|| SourceFile::open(path)?.read(buffer, offset, length as usize))
         });
         bytes.fetch_add(read.map_err(|errno| problems::reading(path, errno))? as u64, Relaxed);
         reads.fetch_add(1, Relaxed);

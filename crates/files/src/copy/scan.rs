@@ -10,10 +10,10 @@ use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{FileStat, fstat, fstatat};
 
 use super::control::Meter;
-use super::links::Rescue;
+use super::links::LinkRepair;
 use super::read::Devices;
 use super::{Options, identity, links, problems};
-use crate::walk::{Dir, Kind, Place, Visitor, Walk, Way};
+use crate::walk::{DirHandle, FileKind, Visitor, Walk, WalkDir, Way};
 use sstage_base::message::{Problem, Result, shown};
 
 /// A file or tree to copy. A link here is followed.
@@ -30,16 +30,16 @@ pub trait Action: Sync + Sized {
     type Job: Send;
 
     /// `None` leaves the directory out.
-    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<Self::Made>>;
-    fn leave(&self, level: &Level<Self::Made>) -> Result<()>;
+    fn directory(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<Option<Self::Made>>;
+    fn leave(&self, level: &SourceDir<Self::Made>) -> Result<()>;
     /// `stat` is given if the scan needed it anyway.
-    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()>;
-    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()>;
-    fn job(&self, entry: Entry<Self>, job: Self::Job) -> Result<()>;
+    fn file(&self, entry: SourceEntry<Self>, stat: Option<FileStat>) -> Result<()>;
+    fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()>;
+    fn job(&self, entry: SourceEntry<Self>, job: Self::Job) -> Result<()>;
 }
 
 /// A directory of the source.
-pub struct Level<M> {
+pub struct SourceDir<M> {
     pub made: M,
     /// `None` for the start, which holds the roots.
     pub stat: Option<FileStat>,
@@ -49,10 +49,10 @@ pub struct Level<M> {
     depth: usize,
 }
 
-pub enum Job<J> {
+pub enum ScanJob<J> {
     /// Visit the roots from this one on.
     Roots(usize),
-    Entry(Name, J),
+    Entry(EntryName, J),
 }
 
 pub struct Scan<'a, A> {
@@ -64,7 +64,7 @@ pub struct Scan<'a, A> {
 }
 
 #[derive(Clone)]
-pub struct Name {
+pub struct EntryName {
     pub source: OsString,
     /// The copy's name, for a root.
     pub renamed: Option<OsString>,
@@ -72,14 +72,14 @@ pub struct Name {
 }
 
 /// One entry of a source, as a scan hands it to its action.
-pub struct Entry<'a, 's, A: Action> {
+pub struct SourceEntry<'a, 's, A: Action> {
     pub scan: &'a Scan<'s, A>,
     pub walk: &'a Walk<'a, Scan<'s, A>>,
-    pub dir: &'a Arc<Dir<Level<A::Made>>>,
-    pub name: Name,
+    pub dir: &'a Arc<WalkDir<SourceDir<A::Made>>>,
+    pub name: EntryName,
 }
 
-impl<A: Action> Entry<'_, '_, A> {
+impl<A: Action> SourceEntry<'_, '_, A> {
     /// Empty for a root that is the destination itself.
     pub fn new_name(&self) -> &OsStr {
         self.name.renamed.as_ref().unwrap_or(&self.name.source)
@@ -109,12 +109,12 @@ impl<A: Action> Entry<'_, '_, A> {
 
     /// Has the next free thread call [`Action::job`] on this entry.
     pub fn share(&self, job: A::Job) {
-        self.walk.share(self.dir.hold(), Job::Entry(self.name.clone(), job));
+        self.walk.share(self.dir.hold(), ScanJob::Entry(self.name.clone(), job));
     }
 
     /// Has [`Action::job`] called on this entry later.
     pub fn defer(&self, job: A::Job) {
-        self.walk.defer(self.dir.hold(), Job::Entry(self.name.clone(), job));
+        self.walk.defer(self.dir.hold(), ScanJob::Entry(self.name.clone(), job));
     }
 
     pub fn warn(&self, what: &str, hint: &str) {
@@ -131,52 +131,54 @@ pub fn run<A: Action>(
     meter: &Meter,
 ) -> Result<()> {
     let scan = Scan { action, roots, options, meter, devices: Devices::default() };
-    let level = Level { made, stat: None, name: OsString::new(), depth: 0 };
-    let start = Dir::start(Place::working_directory(), level);
-    Walk::run(&scan, &meter.control.gauge, &start, Job::Roots(0))
+    let level = SourceDir { made, stat: None, name: OsString::new(), depth: 0 };
+    let start = WalkDir::start(DirHandle::working_directory(), level);
+    Walk::run(&scan, &meter.control.limiter, &start, ScanJob::Roots(0))
 }
 
 impl<A: Action> Visitor for Scan<'_, A> {
-    type Note = Level<A::Made>;
-    type Job = Job<A::Job>;
+    type Note = SourceDir<A::Made>;
+    type Job = ScanJob<A::Job>;
 
     fn entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<Self::Note>>,
+        dir: &Arc<WalkDir<Self::Note>>,
         name: OsString,
-        kind: Option<Kind>,
+        kind: Option<FileKind>,
     ) -> Result<()> {
-        let name = Name { source: name, renamed: None, follow: false };
-        self.visit(Entry { scan: self, walk, dir, name }, kind)
+        let name = EntryName { source: name, renamed: None, follow: false };
+        self.visit(SourceEntry { scan: self, walk, dir, name }, kind)
     }
 
-    fn job(&self, walk: &Walk<Self>, dir: &Arc<Dir<Self::Note>>, job: Self::Job) -> Result<()> {
+    fn job(&self, walk: &Walk<Self>, dir: &Arc<WalkDir<Self::Note>>, job: Self::Job) -> Result<()> {
         match job {
-            Job::Entry(name, job) => self.action.job(Entry { scan: self, walk, dir, name }, job),
-            Job::Roots(index) => {
+            ScanJob::Entry(name, job) => {
+                self.action.job(SourceEntry { scan: self, walk, dir, name }, job)
+            }
+            ScanJob::Roots(index) => {
                 let Some(root) = self.roots.get(index) else { return Ok(()) };
                 if index + 1 < self.roots.len() {
-                    walk.defer(dir.hold(), Job::Roots(index + 1));
+                    walk.defer(dir.hold(), ScanJob::Roots(index + 1));
                 }
                 let (source, renamed) = (root.path.clone().into(), Some(root.name.clone()));
-                let name = Name { source, renamed, follow: true };
-                self.visit(Entry { scan: self, walk, dir, name }, None)
+                let name = EntryName { source, renamed, follow: true };
+                self.visit(SourceEntry { scan: self, walk, dir, name }, None)
             }
         }
     }
 
-    fn leave(&self, dir: &Dir<Self::Note>) -> Result<()> {
+    fn leave(&self, dir: &WalkDir<Self::Note>) -> Result<()> {
         self.action.leave(&dir.note)
     }
 
-    fn unlistable(&self, dir: &Dir<Self::Note>, errno: Errno) -> Result<()> {
+    fn unlistable(&self, dir: &WalkDir<Self::Note>, errno: Errno) -> Result<()> {
         Err(problems::reading(&dir.place.label(""), errno))
     }
 }
 
 impl<A: Action> Scan<'_, A> {
-    fn visit(&self, mut entry: Entry<A>, listed_as: Option<Kind>) -> Result<()> {
+    fn visit(&self, mut entry: SourceEntry<A>, listed_as: Option<FileKind>) -> Result<()> {
         if self.excludes(&entry, listed_as) {
             return Ok(());
         }
@@ -197,16 +199,16 @@ impl<A: Action> Scan<'_, A> {
         }
     }
 
-    fn excludes(&self, entry: &Entry<A>, kind: Option<Kind>) -> bool {
+    fn excludes(&self, entry: &SourceEntry<A>, kind: Option<FileKind>) -> bool {
         let exclude = &self.options.exclude;
         !exclude.is_empty()
             && !entry.new_name().is_empty()
-            && exclude.matches(&entry.path(), kind == Some(Kind::Directory))
+            && exclude.matches(&entry.path(), kind == Some(FileKind::Directory))
     }
 
-    fn visit_by_stat(&self, stat: FileStat, entry: Entry<A>) -> Result<()> {
-        match Kind::of_mode(stat.st_mode) {
-            Kind::Directory if !entry.name.follow => {
+    fn visit_by_stat(&self, stat: FileStat, entry: SourceEntry<A>) -> Result<()> {
+        match FileKind::of_mode(stat.st_mode) {
+            FileKind::Directory if !entry.name.follow => {
                 entry.walk.revisit_as_directory(entry.dir, &entry.name.source);
                 Ok(())
             }
@@ -215,14 +217,19 @@ impl<A: Action> Scan<'_, A> {
         }
     }
 
-    fn dispatch(&self, entry: Entry<A>, kind: Kind, stat: Option<FileStat>) -> Result<()> {
+    fn dispatch(
+        &self,
+        entry: SourceEntry<A>,
+        kind: FileKind,
+        stat: Option<FileStat>,
+    ) -> Result<()> {
         let special = match kind {
-            Kind::File => return self.action.file(entry, stat),
-            Kind::Directory => return self.directory(&entry),
-            Kind::Link => return self.link(entry),
-            Kind::Socket => "a socket",
-            Kind::Pipe => "a pipe",
-            Kind::Device => "a device",
+            FileKind::File => return self.action.file(entry, stat),
+            FileKind::Directory => return self.directory(&entry),
+            FileKind::Link => return self.link(entry),
+            FileKind::Socket => "a socket",
+            FileKind::Pipe => "a pipe",
+            FileKind::Device => "a device",
         };
         if entry.new_name().is_empty() {
             let cause = format!("cannot copy {}: it is {special}", shown(&entry.label()));
@@ -232,7 +239,7 @@ impl<A: Action> Scan<'_, A> {
         Ok(())
     }
 
-    fn directory(&self, entry: &Entry<A>) -> Result<()> {
+    fn directory(&self, entry: &SourceEntry<A>) -> Result<()> {
         let way = match (entry.name.follow, self.options.confined) {
             (true, _) => Way::Following,
             (false, true) => Way::SameMount,
@@ -250,29 +257,29 @@ impl<A: Action> Scan<'_, A> {
         place.with(|dir| Ok(self.devices.of(entry.walk, dir, &stat))).map_err(unreadable)?;
         if let Some(made) = self.action.directory(entry, &stat)? {
             let depth = if entry.name.follow { 0 } else { entry.dir.note.depth + 1 };
-            let level = Level { made, stat: Some(stat), name: entry.new_name().into(), depth };
+            let level = SourceDir { made, stat: Some(stat), name: entry.new_name().into(), depth };
             entry.walk.descend(entry.dir, place, level);
         }
         Ok(())
     }
 
-    fn link(&self, mut entry: Entry<A>) -> Result<()> {
+    fn link(&self, mut entry: SourceEntry<A>) -> Result<()> {
         let target = entry.read(|dir, name| readlinkat(dir, name))?;
         let depth = entry.dir.note.depth;
         let leaves = |dir: BorrowedFd, _: &OsStr| Ok(links::leaves_tree(dir, depth, &target));
         let is_absolute = target.as_encoded_bytes().starts_with(b"/");
-        let rescue = match &self.options.doomed {
+        let repair = match &self.options.doomed {
             Some(doomed) if is_absolute || entry.read(leaves)? => {
-                entry.read(|dir, name| Ok(links::rescue(dir, depth, name, doomed)))?
+                entry.read(|dir, name| Ok(links::repair(dir, depth, name, doomed)))?
             }
             _ => None,
         };
-        match rescue {
-            Some(Rescue::Relative(way)) => return self.action.link(&entry, way.as_os_str()),
+        match repair {
+            Some(LinkRepair::Relative(way)) => return self.action.link(&entry, way.as_os_str()),
             None if self.options.confined || !entry.read(leaves)? => {
                 return self.action.link(&entry, &target);
             }
-            Some(Rescue::Content) | None => {}
+            Some(LinkRepair::Content) | None => {}
         }
         match entry.read(|dir, name| fstatat(dir, name, AtFlags::empty())) {
             Ok(stat) if self.would_loop(&entry, &stat)? => {
@@ -289,10 +296,10 @@ impl<A: Action> Scan<'_, A> {
         }
     }
 
-    fn would_loop(&self, link: &Entry<A>, target: &FileStat) -> Result<bool> {
+    fn would_loop(&self, link: &SourceEntry<A>, target: &FileStat) -> Result<bool> {
         let wanted = identity(target);
         let mut entered = link.dir.ancestors().filter_map(|dir| dir.note.stat.as_ref());
-        Ok(Kind::of_mode(target.st_mode) == Kind::Directory
+        Ok(FileKind::of_mode(target.st_mode) == FileKind::Directory
             && (entered.any(|stat| identity(stat) == wanted)
                 || link.read(|dir, _| Ok(links::lies_above(wanted, dir)))?))
     }

@@ -9,8 +9,8 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode};
 
 use super::control::Meter;
-use super::hard_links::{Claim, HardLinks};
-use super::scan::{self, Action, Entry, Level, Root};
+use super::hard_links::{HardLinks, LinkState};
+use super::scan::{self, Action, Root, SourceDir, SourceEntry};
 use super::write::link_disk_bytes;
 use super::{BLOCK, Control, Options, Seen, Totals, disk_bytes, problems, size};
 use crate::walk::{lock, retry};
@@ -31,7 +31,7 @@ struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    fn see(&self, entry: &Entry<Self>, stat: &FileStat, adds: Totals) -> Result<()> {
+    fn see(&self, entry: &SourceEntry<Self>, stat: &FileStat, adds: Totals) -> Result<()> {
         {
             let mut totals = lock(&self.totals);
             totals.files += adds.files;
@@ -58,15 +58,15 @@ impl Action for Survey<'_> {
     type Made = ();
     type Job = Infallible;
 
-    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<()>> {
+    fn directory(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<Option<()>> {
         self.see(entry, stat, one_inode(BLOCK)).map(Some)
     }
 
-    fn leave(&self, _: &Level<()>) -> Result<()> {
+    fn leave(&self, _: &SourceDir<()>) -> Result<()> {
         Ok(())
     }
 
-    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()> {
+    fn file(&self, entry: SourceEntry<Self>, stat: Option<FileStat>) -> Result<()> {
         let stat = stat.map_or_else(|| entry.stat(), Ok)?;
         if entry.dir.parent().is_none() && !entry.scan.devices.knows(&stat) {
             let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
@@ -74,21 +74,21 @@ impl Action for Survey<'_> {
             entry.scan.devices.of(entry.walk, root.as_fd(), &stat);
         }
         let room = match self.hard_links.claim(&stat, entry.name.follow, || ()) {
-            Claim::Alone => one_inode(disk_bytes(&stat)),
-            Claim::First => {
+            LinkState::Alone => one_inode(disk_bytes(&stat)),
+            LinkState::First => {
                 self.hard_links.publish(&stat, Some(()));
                 one_inode(disk_bytes(&stat))
             }
-            Claim::Queued | Claim::Copied(()) => Totals::default(),
+            LinkState::Queued | LinkState::Copied(()) => Totals::default(),
         };
         self.see(&entry, &stat, Totals { files: 1, bytes: size(&stat), ..room })
     }
 
-    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()> {
+    fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
         self.see(entry, &entry.stat()?, one_inode(link_disk_bytes(target)))
     }
 
-    fn job(&self, _: Entry<Self>, job: Infallible) -> Result<()> {
+    fn job(&self, _: SourceEntry<Self>, job: Infallible) -> Result<()> {
         match job {}
     }
 }

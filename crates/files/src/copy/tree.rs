@@ -10,10 +10,10 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
 use super::buffers::Buffers;
-use super::copier::{Attempt, Copier, Job};
+use super::copier::{Attempt, Copier, CopyJob};
 use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
-use super::scan::{self, Action, Entry, Level, Root, leads_nowhere};
+use super::scan::{self, Action, Root, SourceDir, SourceEntry, leads_nowhere};
 use super::write::{Folder, Writer};
 use super::{At, Origin, identity, size};
 use crate::walk::{Missing, open_beneath};
@@ -48,7 +48,7 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
 }
 
 impl Copier<'_> {
-    fn is_wanted(&self, entry: &Entry<Self>) -> Result<bool> {
+    fn is_wanted(&self, entry: &SourceEntry<Self>) -> Result<bool> {
         let Some(placer) = self.writer.meter.hooks.placer() else { return Ok(true) };
         let (origin, (folder, name)) =
             (Origin { path: entry.path(), stat: entry.stat()? }, self.target(entry));
@@ -58,7 +58,7 @@ impl Copier<'_> {
     }
 
     /// Notes what holds for the copy as a whole.
-    fn notice(&self, entry: &Entry<Self>) {
+    fn notice(&self, entry: &SourceEntry<Self>) {
         if entry.dir.parent().is_none()
             && !self.began.swap(true, Relaxed)
             && (self.writer.options.flush
@@ -79,7 +79,7 @@ impl Copier<'_> {
     }
 
     /// Hard-links the caller's earlier copy, if there is one and that works.
-    fn reuse(&self, entry: &Entry<Self>, stat: &FileStat) -> bool {
+    fn reuse(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> bool {
         let (path, meter) = (entry.path(), self.writer.meter);
         let Some(earlier) = meter.hooks.earlier_copy(&path, stat) else { return false };
         let old = Path::new(self.writer.name).join(&path);
@@ -96,7 +96,7 @@ impl Copier<'_> {
     }
 
     /// Refuses to merge a source into itself.
-    fn require_distinct(&self, entry: &Entry<Self>, source: &FileStat) -> Result<()> {
+    fn require_distinct(&self, entry: &SourceEntry<Self>, source: &FileStat) -> Result<()> {
         let (folder, name) = self.target(entry);
         let there = folder.place.with(|dir| fstatat(dir, name, AtFlags::empty()));
         let root = entry.dir.ancestors().filter_map(|dir| dir.note.stat.as_ref()).last();
@@ -112,9 +112,9 @@ impl Copier<'_> {
 
 impl Action for Copier<'_> {
     type Made = Folder;
-    type Job = Job;
+    type Job = CopyJob;
 
-    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<Folder>> {
+    fn directory(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<Option<Folder>> {
         self.notice(entry);
         if self.writer.top.get() == Some(&identity(stat)) {
             entry
@@ -131,11 +131,11 @@ impl Action for Copier<'_> {
         .map(Some)
     }
 
-    fn leave(&self, level: &Level<Folder>) -> Result<()> {
+    fn leave(&self, level: &SourceDir<Folder>) -> Result<()> {
         self.writer.finish_directory(&level.made)
     }
 
-    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()> {
+    fn file(&self, entry: SourceEntry<Self>, stat: Option<FileStat>) -> Result<()> {
         self.notice(&entry);
         if let (Some(stat), None) = (&stat, entry.dir.parent())
             && self.writer.options.merge
@@ -153,7 +153,7 @@ impl Action for Copier<'_> {
         self.copy_file(entry, Attempt::default())
     }
 
-    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()> {
+    fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
         if !self.writer.options.confined
             && let Err(problem) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
             && leads_nowhere(&problem)
@@ -179,11 +179,11 @@ impl Action for Copier<'_> {
         self.writer.link(folder, name, target, (&stat).into(), self.origin(entry, &stat))
     }
 
-    fn job(&self, entry: Entry<Self>, job: Job) -> Result<()> {
+    fn job(&self, entry: SourceEntry<Self>, job: CopyJob) -> Result<()> {
         match job {
-            Job::Copy(attempt) => self.copy_file(entry, attempt),
-            Job::Range(transfer) => self.copy_range(entry, transfer),
-            Job::Link(first, stat) => self.link_to(entry, &first, &stat),
+            CopyJob::Copy(attempt) => self.copy_file(entry, attempt),
+            CopyJob::Range(transfer) => self.copy_range(entry, transfer),
+            CopyJob::Link(first, stat) => self.link_to(entry, &first, &stat),
         }
     }
 }

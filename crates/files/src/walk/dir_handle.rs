@@ -36,7 +36,7 @@ pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
 });
 
 /// The places that may be open, oldest first.
-static OPEN: Mutex<VecDeque<Weak<Place>>> = Mutex::new(VecDeque::new());
+static OPEN: Mutex<VecDeque<Weak<DirHandle>>> = Mutex::new(VecDeque::new());
 
 /// How a directory is entered from its parent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,14 +81,14 @@ impl AsFd for Opened {
 
 /// A directory whose descriptor is closed when too many are open, and opened again on demand.
 /// That always goes downwards from an open ancestor, so no rename can lead it out of the tree.
-pub struct Place {
-    parent: Option<Arc<Place>>,
+pub struct DirHandle {
+    parent: Option<Arc<DirHandle>>,
     name: Box<OsStr>,
     way: Way,
     opened: Mutex<Option<Arc<Opened>>>,
 }
 
-impl Place {
+impl DirHandle {
     /// The top of a tree, which stays open. `label` is its path in messages.
     pub fn top(dir: BorrowedFd, label: &Path) -> std::io::Result<Arc<Self>> {
         Ok(Self::pinned(Opened(Some(dir.try_clone_to_owned()?)), label))
@@ -180,7 +180,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for DirHandle {
     /// Frees a chain of any length without recursion.
     fn drop(&mut self) {
         let mut above = self.parent.take();

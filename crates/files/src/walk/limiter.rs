@@ -17,14 +17,14 @@ pub fn note_step() {
 
 /// Walks that share one of these share its limit. Another thread may watch it and change the limit.
 #[derive(Default)]
-pub struct Gauge {
+pub struct RequestLimiter {
     /// Zero for no limit.
     max_requests: AtomicUsize,
     in_flight: AtomicUsize,
     activity: AtomicU64,
 }
 
-impl Gauge {
+impl RequestLimiter {
     pub fn set_max_requests(&self, count: usize) {
         self.max_requests.store(count.max(1), Relaxed);
     }

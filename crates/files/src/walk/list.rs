@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use rustix::fs::{FileType, RawDir};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FileKind {
     File,
     Directory,
     Link,
@@ -18,7 +18,7 @@ pub enum Kind {
     Device,
 }
 
-impl Kind {
+impl FileKind {
     pub fn of_mode(mode: u32) -> Self {
         Self::of_type(FileType::from_raw_mode(mode)).unwrap_or(Self::Device)
     }
@@ -40,17 +40,17 @@ impl Kind {
 #[derive(Default)]
 pub struct Names {
     bytes: Vec<u8>,
-    entries: Vec<(u16, Option<Kind>)>,
+    entries: Vec<(u16, Option<FileKind>)>,
 }
 
 impl Names {
-    pub fn push(&mut self, name: &OsStr, kind: Option<Kind>) {
+    pub fn push(&mut self, name: &OsStr, kind: Option<FileKind>) {
         self.bytes.extend(name.as_bytes());
         // The kernel's record for an entry has a 16-bit length.
         self.entries.push((name.len() as u16, kind));
     }
 
-    pub fn pop(&mut self) -> Option<(OsString, Option<Kind>)> {
+    pub fn pop(&mut self) -> Option<(OsString, Option<FileKind>)> {
         let (length, kind) = self.entries.pop()?;
         let start = self.bytes.len() - usize::from(length);
         let name = OsStr::from_bytes(&self.bytes[start..]).to_owned();
@@ -83,7 +83,7 @@ pub fn read(dir: BorrowedFd) -> nix::Result<Option<Piece>> {
         let entry = entry.map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         if name != "." && name != ".." {
-            found.push((entry.ino(), name.to_owned(), Kind::of_type(entry.file_type())));
+            found.push((entry.ino(), name.to_owned(), FileKind::of_type(entry.file_type())));
         }
         if listing.is_buffer_empty() {
             break;
@@ -94,7 +94,7 @@ pub fn read(dir: BorrowedFd) -> nix::Result<Option<Piece>> {
     let mut piece = Piece::default();
     for (_, name, kind) in found {
         match kind {
-            Some(Kind::Directory) => piece.directories.push(&name, kind),
+            Some(FileKind::Directory) => piece.directories.push(&name, kind),
             _ => piece.others.push(&name, kind),
         }
     }

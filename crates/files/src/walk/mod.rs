@@ -17,10 +17,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::errno::Errno;
 
-pub use dir_handle::{Missing, Place, Way, open_beneath, retry};
-pub use limiter::{Gauge, note_step, steps};
-pub use list::Kind;
+pub use dir_handle::{DirHandle, Missing, Way, open_beneath, retry};
+pub use limiter::{RequestLimiter, note_step, steps};
+pub use list::FileKind;
 pub use pool::Walk;
+
+// The node crate still imports these types under their former names.
+pub use self::{DirHandle as Place, FileKind as Kind, RequestLimiter as Gauge, WalkDir as Dir};
 
 use sstage_base::message::Result;
 
@@ -35,32 +38,32 @@ pub trait Visitor: Sync + Sized {
     fn entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<Self::Note>>,
+        dir: &Arc<WalkDir<Self::Note>>,
         name: OsString,
-        kind: Option<Kind>,
+        kind: Option<FileKind>,
     ) -> Result<()>;
 
-    fn job(&self, walk: &Walk<Self>, dir: &Arc<Dir<Self::Note>>, job: Self::Job) -> Result<()>;
+    fn job(&self, walk: &Walk<Self>, dir: &Arc<WalkDir<Self::Note>>, job: Self::Job) -> Result<()>;
 
     /// Called once everything in and below a directory is done. Not called for the start.
-    fn leave(&self, dir: &Dir<Self::Note>) -> Result<()>;
+    fn leave(&self, dir: &WalkDir<Self::Note>) -> Result<()>;
 
     /// Called when a listing fails. `Ok` goes on without the rest of it.
-    fn unlistable(&self, dir: &Dir<Self::Note>, errno: Errno) -> Result<()>;
+    fn unlistable(&self, dir: &WalkDir<Self::Note>, errno: Errno) -> Result<()>;
 }
 
 /// A directory that the walk has entered.
-pub struct Dir<N> {
-    pub place: Arc<Place>,
+pub struct WalkDir<N> {
+    pub place: Arc<DirHandle>,
     pub note: N,
-    parent: Option<Arc<Dir<N>>>,
+    parent: Option<Arc<WalkDir<N>>>,
     /// The tasks, holds and subdirectories that must end before it is left.
     pending: AtomicUsize,
 }
 
-impl<N> Dir<N> {
+impl<N> WalkDir<N> {
     /// Where a walk starts. It is not listed: the first jobs name what to visit in it.
-    pub fn start(place: Arc<Place>, note: N) -> Arc<Self> {
+    pub fn start(place: Arc<DirHandle>, note: N) -> Arc<Self> {
         Arc::new(Self { place, note, parent: None, pending: AtomicUsize::new(1) })
     }
 
@@ -79,7 +82,7 @@ impl<N> Dir<N> {
     }
 }
 
-impl<N> Drop for Dir<N> {
+impl<N> Drop for WalkDir<N> {
     /// Frees a chain of any length without recursion.
     fn drop(&mut self) {
         let mut above = self.parent.take();
@@ -91,7 +94,7 @@ impl<N> Drop for Dir<N> {
 
 /// Keeps a directory from being left until the hold is given to [`Walk::defer`].
 #[must_use]
-pub struct Hold<N>(Arc<Dir<N>>);
+pub struct Hold<N>(Arc<WalkDir<N>>);
 
 /// How many threads may work on files at once, within the descriptor limit.
 pub fn most_threads() -> usize {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use super::limiter::Gauge;
+use super::limiter::RequestLimiter;
 
 pub const INTERVAL: Duration = Duration::from_millis(40);
 /// Where a walk starts on a network file system.
@@ -22,7 +22,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn take(start: Instant, gauge: &Gauge) -> Self {
+    pub fn take(start: Instant, limiter: &RequestLimiter) -> Self {
         let usage = getrusage(UsageWho::RUSAGE_SELF).ok();
         let cpu =
             usage.map_or(0, |used| (used.user_time() + used.system_time()).num_microseconds());
@@ -30,7 +30,7 @@ impl Sample {
             seconds: start.elapsed().as_secs_f64(),
             cpu_seconds: cpu as f64 / 1e6,
             waits: usage.map_or(0, |used| used.voluntary_context_switches()) as f64,
-            steps: gauge.activity() as f64,
+            steps: limiter.activity() as f64,
         }
     }
 

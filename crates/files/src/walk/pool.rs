@@ -8,17 +8,17 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Instant;
 
-use super::dir_handle::{BUDGET, Opened, Place, retry};
-use super::limiter::Gauge;
+use super::dir_handle::{BUDGET, DirHandle, Opened, retry};
+use super::limiter::RequestLimiter;
 use super::pace::{INTERVAL, Pace, Sample, THREADS_FOR_LATENCY};
-use super::queue::{Queue, Task, Work};
-use super::{Dir, Hold, Visitor, list, lock};
+use super::queue::{Operation, WalkQueue, WalkTask};
+use super::{Hold, Visitor, WalkDir, list, lock};
 use sstage_base::message::{Context, Problem, Result};
 
 /// A walk in progress.
 pub struct Walk<'a, V: Visitor> {
     visitor: &'a V,
-    gauge: &'a Gauge,
+    limiter: &'a RequestLimiter,
     state: Mutex<State<V>>,
     ended: AtomicBool,
     wake_worker: Condvar,
@@ -26,7 +26,7 @@ pub struct Walk<'a, V: Visitor> {
 }
 
 struct State<V: Visitor> {
-    queue: Queue<V::Note, V::Job>,
+    queue: WalkQueue<V::Note, V::Job>,
     /// How many threads should be at work.
     wanted: usize,
     /// How many there can be.
@@ -40,32 +40,32 @@ impl<'a, V: Visitor> Walk<'a, V> {
     /// Runs `first` in `start`, and all that follows from it.
     pub fn run(
         visitor: &'a V,
-        gauge: &'a Gauge,
-        start: &Arc<Dir<V::Note>>,
+        limiter: &'a RequestLimiter,
+        start: &Arc<WalkDir<V::Note>>,
         first: V::Job,
     ) -> Result<()> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        let mut queue = Queue::new();
+        let mut queue = WalkQueue::new();
         queue.add_job(start.hold(), first);
         let most = BUDGET.threads;
         // Past this many, threads on a local disk mostly queue for its locks.
         let wanted = cores.min(32).min(most);
         let state = Mutex::new(State { queue, wanted, most, started: 0, busy: 0, outcome: None });
         let (ended, wake_worker, wake_supervisor) = Default::default();
-        let walk = Self { visitor, gauge, state, ended, wake_worker, wake_supervisor };
+        let walk = Self { visitor, limiter, state, ended, wake_worker, wake_supervisor };
         thread::scope(|scope| walk.supervise(scope, Pace::new(cores)));
         lock(&walk.state).outcome.take().expect("the supervisor waits for the outcome")
     }
 
     /// Goes into `place`, a directory in `parent`.
-    pub fn descend(&self, parent: &Arc<Dir<V::Note>>, place: Arc<Place>, note: V::Note) {
+    pub fn descend(&self, parent: &Arc<WalkDir<V::Note>>, place: Arc<DirHandle>, note: V::Note) {
         let parent = Some(parent.hold().0);
-        let dir = Arc::new(Dir { place, note, parent, pending: AtomicUsize::new(0) });
+        let dir = Arc::new(WalkDir { place, note, parent, pending: AtomicUsize::new(0) });
         self.add(|queue| queue.add_unlisted(dir.hold()));
     }
 
     /// Has an entry whose kind the listing did not give visited again, in its turn as a directory.
-    pub fn revisit_as_directory(&self, dir: &Arc<Dir<V::Note>>, name: &OsStr) {
+    pub fn revisit_as_directory(&self, dir: &Arc<WalkDir<V::Note>>, name: &OsStr) {
         self.add(|queue| queue.add_subdirectory(dir, name));
     }
 
@@ -95,14 +95,14 @@ impl<'a, V: Visitor> Walk<'a, V> {
         state.wanted = state.wanted.max(THREADS_FOR_LATENCY).min(state.most);
     }
 
-    fn add(&self, work: impl FnOnce(&mut Queue<V::Note, V::Job>)) {
+    fn add(&self, work: impl FnOnce(&mut WalkQueue<V::Note, V::Job>)) {
         let mut state = lock(&self.state);
         work(&mut state.queue);
         self.call_for_help(&state);
     }
 
     fn limit(&self, state: &State<V>) -> usize {
-        state.wanted.min(self.gauge.max_requests())
+        state.wanted.min(self.limiter.max_requests())
     }
 
     fn call_for_help(&self, state: &State<V>) {
@@ -122,7 +122,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
     /// Starts threads as they are needed, and keeps their number in step with the file system.
     fn supervise<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, mut pace: Pace) {
         let start = Instant::now();
-        let mut last = (start, Sample::take(start, self.gauge));
+        let mut last = (start, Sample::take(start, self.limiter));
         let mut state = lock(&self.state);
         while state.outcome.is_none() {
             let waiting = state.queue.backlog() > 0;
@@ -131,7 +131,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
                 continue;
             }
             if last.0.elapsed() >= INTERVAL {
-                let sample = Sample::take(start, self.gauge);
+                let sample = Sample::take(start, self.limiter);
                 if waiting && state.busy >= state.wanted {
                     state.wanted = pace.adjust(state.wanted, sample.since(last.1)).min(state.most);
                 }
@@ -179,7 +179,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
             drop(state);
             let result = catch_unwind(AssertUnwindSafe(|| self.perform(task)))
                 .unwrap_or_else(|_| Err(Problem::new("a thread crashed").hint("report this bug")));
-            self.gauge.end();
+            self.limiter.end();
             state = lock(&self.state);
             state.busy -= 1;
             if result.is_err() || (state.busy == 0 && state.queue.backlog() == 0) {
@@ -188,8 +188,8 @@ impl<'a, V: Visitor> Walk<'a, V> {
         }
     }
 
-    fn take(&self, state: &mut State<V>) -> Option<Task<V::Note, V::Job>> {
-        if state.busy >= state.wanted || state.queue.backlog() == 0 || !self.gauge.try_begin() {
+    fn take(&self, state: &mut State<V>) -> Option<WalkTask<V::Note, V::Job>> {
+        if state.busy >= state.wanted || state.queue.backlog() == 0 || !self.limiter.try_begin() {
             return None;
         }
         let task = state.queue.take(state.wanted).expect("there is a backlog");
@@ -198,26 +198,26 @@ impl<'a, V: Visitor> Walk<'a, V> {
         Some(task)
     }
 
-    fn perform(&self, (Hold(mut dir), work): Task<V::Note, V::Job>) -> Result<()> {
+    fn perform(&self, (Hold(mut dir), work): WalkTask<V::Note, V::Job>) -> Result<()> {
         match work {
-            Work::Entry(name, kind) => self.visitor.entry(self, &dir, name, kind)?,
-            Work::Job(job) => self.visitor.job(self, &dir, job)?,
-            Work::List(opened) => {
+            Operation::Entry(name, kind) => self.visitor.entry(self, &dir, name, kind)?,
+            Operation::Job(job) => self.visitor.job(self, &dir, job)?,
+            Operation::List(opened) => {
                 self.list(&dir, opened).or_else(|errno| self.visitor.unlistable(&dir, errno))?;
             }
         }
-        self.gauge.tick();
+        self.limiter.tick();
         while dir.pending.fetch_sub(1, Ordering::AcqRel) == 1
             && let Some(parent) = dir.parent.clone()
         {
             self.visitor.leave(&dir)?;
-            self.gauge.tick();
+            self.limiter.tick();
             dir = parent;
         }
         Ok(())
     }
 
-    fn list(&self, dir: &Arc<Dir<V::Note>>, opened: Option<Arc<Opened>>) -> nix::Result<()> {
+    fn list(&self, dir: &Arc<WalkDir<V::Note>>, opened: Option<Arc<Opened>>) -> nix::Result<()> {
         let opened = opened.map_or_else(|| retry(|| dir.place.open()), Ok)?;
         if let Some(piece) = retry(|| list::read(opened.as_fd()))? {
             self.add(|queue| queue.add_piece(dir, piece, opened));

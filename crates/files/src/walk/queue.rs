@@ -5,20 +5,20 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use super::dir_handle::{BUDGET, Opened};
-use super::list::{Kind, Names, Piece};
-use super::{Dir, Hold};
+use super::list::{FileKind, Names, Piece};
+use super::{Hold, WalkDir};
 
 /// Listing pauses while this many files wait.
 const FILES_AHEAD: usize = 8192;
 
-pub enum Work<J> {
-    Entry(OsString, Option<Kind>),
+pub enum Operation<J> {
+    Entry(OsString, Option<FileKind>),
     /// Read the next piece of the listing, from this descriptor once it has begun.
     List(Option<Arc<Opened>>),
     Job(J),
 }
 
-pub type Task<N, J> = (Hold<N>, Work<J>);
+pub type WalkTask<N, J> = (Hold<N>, Operation<J>);
 
 enum Unexplored<N, J> {
     Job(Hold<N>, J),
@@ -26,7 +26,7 @@ enum Unexplored<N, J> {
     Unlisted(Hold<N>),
 }
 
-pub struct Queue<N, J> {
+pub struct WalkQueue<N, J> {
     /// Each keeps files open, so they go first, and in turn.
     begun: VecDeque<(Hold<N>, J)>,
     /// Each keeps a descriptor open, so they go on before any other begins.
@@ -38,7 +38,7 @@ pub struct Queue<N, J> {
     file_count: usize,
 }
 
-impl<N, J> Queue<N, J> {
+impl<N, J> WalkQueue<N, J> {
     pub fn new() -> Self {
         Self {
             begun: VecDeque::new(),
@@ -66,18 +66,18 @@ impl<N, J> Queue<N, J> {
         self.unexplored.push(Unexplored::Unlisted(hold));
     }
 
-    pub fn add_subdirectory(&mut self, dir: &Arc<Dir<N>>, name: &OsStr) {
+    pub fn add_subdirectory(&mut self, dir: &Arc<WalkDir<N>>, name: &OsStr) {
         if let Some(Unexplored::Subdirectories(hold, names)) = self.unexplored.last_mut()
             && Arc::ptr_eq(&hold.0, dir)
         {
-            return names.push(name, Some(Kind::Directory));
+            return names.push(name, Some(FileKind::Directory));
         }
         let mut names = Names::default();
-        names.push(name, Some(Kind::Directory));
+        names.push(name, Some(FileKind::Directory));
         self.unexplored.push(Unexplored::Subdirectories(dir.hold(), names));
     }
 
-    pub fn add_piece(&mut self, dir: &Arc<Dir<N>>, piece: Piece, rest: Arc<Opened>) {
+    pub fn add_piece(&mut self, dir: &Arc<WalkDir<N>>, piece: Piece, rest: Arc<Opened>) {
         if !piece.directories.is_empty() {
             self.unexplored.push(Unexplored::Subdirectories(dir.hold(), piece.directories));
         }
@@ -89,9 +89,9 @@ impl<N, J> Queue<N, J> {
     }
 
     /// The next task for one of `threads` threads.
-    pub fn take(&mut self, threads: usize) -> Option<Task<N, J>> {
+    pub fn take(&mut self, threads: usize) -> Option<WalkTask<N, J>> {
         if let Some((hold, job)) = self.begun.pop_front() {
-            return Some((hold, Work::Job(job)));
+            return Some((hold, Operation::Job(job)));
         }
         let enough_directories = (2 * threads).min(BUDGET.directories / 4);
         if self.file_count < FILES_AHEAD
@@ -106,22 +106,22 @@ impl<N, J> Queue<N, J> {
         if !names.is_empty() {
             self.files.push_back((hold.0.hold(), names));
         }
-        Some((hold, Work::Entry(name, kind)))
+        Some((hold, Operation::Entry(name, kind)))
     }
 
-    fn explore(&mut self) -> Option<Task<N, J>> {
+    fn explore(&mut self) -> Option<WalkTask<N, J>> {
         if let Some((hold, opened)) = self.listings.pop() {
-            return Some((hold, Work::List(Some(opened))));
+            return Some((hold, Operation::List(Some(opened))));
         }
         match self.unexplored.pop()? {
-            Unexplored::Job(hold, job) => Some((hold, Work::Job(job))),
-            Unexplored::Unlisted(hold) => Some((hold, Work::List(None))),
+            Unexplored::Job(hold, job) => Some((hold, Operation::Job(job))),
+            Unexplored::Unlisted(hold) => Some((hold, Operation::List(None))),
             Unexplored::Subdirectories(hold, mut names) => {
                 let (name, kind) = names.pop()?;
                 if !names.is_empty() {
                     self.unexplored.push(Unexplored::Subdirectories(hold.0.hold(), names));
                 }
-                Some((hold, Work::Entry(name, kind)))
+                Some((hold, Operation::Entry(name, kind)))
             }
         }
     }

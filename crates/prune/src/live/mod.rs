@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::{User, geteuid};
 use serde::{Deserialize, Serialize};
 
-pub use named::Named;
+pub use named::NamedPaths;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::note_step;
@@ -22,14 +22,14 @@ use sstage_site::request::{Fields, JobNames, Pattern};
 use sstage_slurm::controller::{self, LiveJob};
 
 /// How long one look-up is trusted.
-const FRESH: Duration = Duration::from_secs(60);
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_ANSWER_AGE: Duration = Duration::from_secs(60);
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(300);
 /// Past this many tasks of one array, the index counts as unknown.
 const MAX_TASKS: usize = 1000;
 
 /// What to ask about live jobs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Question {
+pub struct LiveJobQuery {
     /// The job that this command runs in, which is not "another job".
     pub own_job: Option<u32>,
     /// An array, and the directories that its request names for each of its tasks.
@@ -38,22 +38,22 @@ pub struct Question {
 
 /// Looks live jobs up when that is first needed, and again once the answer is stale.
 pub struct LiveJobs<'a> {
-    question: Option<&'a Question>,
+    query: Option<&'a LiveJobQuery>,
     config: &'a Config,
-    answer: Option<(Instant, Result<Named>)>,
+    answer: Option<(Instant, Result<NamedPaths>)>,
 }
 
 impl<'a> LiveJobs<'a> {
     /// With no question, no job counts as live.
-    pub fn new(question: Option<&'a Question>, config: &'a Config) -> Self {
-        Self { question, config, answer: None }
+    pub fn new(query: Option<&'a LiveJobQuery>, config: &'a Config) -> Self {
+        Self { query, config, answer: None }
     }
 
-    pub fn named(&mut self) -> Result<&Named> {
-        self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > FRESH);
+    pub fn named(&mut self) -> Result<&NamedPaths> {
+        self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > MAX_ANSWER_AGE);
         let (_, answer) = self.answer.get_or_insert_with(|| {
-            let answer = self.question.map_or(Ok(Named::default()), |question| {
-                ask_with_timeout(question.clone(), self.config.clone())
+            let answer = self.query.map_or(Ok(NamedPaths::default()), |query| {
+                ask_with_timeout(query.clone(), self.config.clone())
             });
             (Instant::now(), answer.map_err(|problem| problem.within("cannot look up live jobs")))
         });
@@ -62,11 +62,11 @@ impl<'a> LiveJobs<'a> {
 }
 
 /// A job may name a path on a volume that hangs.
-fn ask_with_timeout(question: Question, config: Config) -> Result<Named> {
+fn ask_with_timeout(query: LiveJobQuery, config: Config) -> Result<NamedPaths> {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(question.ask(&config)));
+    std::thread::spawn(move || sender.send(query.ask(&config)));
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    while began.elapsed() < LOOK_UP_TIMEOUT {
         // This wait has its own timeout and message, so it must not look like a stall.
         note_step();
         match receiver.recv_timeout(Duration::from_millis(250)) {
@@ -78,11 +78,11 @@ fn ask_with_timeout(question: Question, config: Config) -> Result<Named> {
     Err(Problem::new("it took too long"))
 }
 
-impl Question {
-    fn ask(&self, config: &Config) -> Result<Named> {
+impl LiveJobQuery {
+    fn ask(&self, config: &Config) -> Result<NamedPaths> {
         let mut jobs = controller::live_jobs(config)?;
         jobs.retain(|job| Some(job.id) != self.own_job);
-        let mut named = Named::default();
+        let mut named = NamedPaths::default();
         if jobs.is_empty() {
             return Ok(named);
         }
@@ -90,7 +90,7 @@ impl Question {
         let user = User::from_uid(geteuid()).ok().flatten();
         let mut scripts = HashMap::new();
         let mut links = Links::default();
-        let mut rooms = HashMap::new();
+        let mut budgets = HashMap::new();
         for job in &jobs {
             let own = job.uid == geteuid().as_raw();
             let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
@@ -107,21 +107,21 @@ impl Question {
                 let text = texts.map(Vec::as_slice).collect::<Vec<_>>().join(&b'\n');
                 let variables = variables(job, user.as_ref().filter(|_| own), *tasks < MAX_TASKS);
                 // All the jobs of another user share one allowance.
-                let room = rooms.entry(job.uid).or_insert(words::MAX_BYTES);
+                let budget = budgets.entry(job.uid).or_insert(words::MAX_BYTES);
                 if own {
-                    *room = words::MAX_BYTES;
+                    *budget = words::MAX_BYTES;
                 }
-                let paths = words::paths(&text, &job.work_dir, variables, room);
+                let paths = words::paths(&text, &job.work_dir, variables, budget);
                 if own && paths.is_none() {
                     return Err(Problem::new(format!("job {} names too many paths", job.id)));
                 }
                 for path in paths.unwrap_or_default() {
                     let real = links.follow(&path);
-                    *room = room.saturating_sub(real.as_os_str().len());
+                    *budget = budget.saturating_sub(real.as_os_str().len());
                     // Another user's wildcard could stop all pruning on the cluster.
                     if own && path.as_os_str().as_bytes().contains(&b'*') {
                         named.wildcards.insert(real, job.id);
-                    } else if own || *room > 0 {
+                    } else if own || *budget > 0 {
                         named.paths.insert(real, job.id);
                     } else {
                         break;
@@ -149,8 +149,8 @@ impl Question {
     }
 }
 
-fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::Variables {
-    let mut variables = words::Variables::new();
+fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::ShellVariables {
+    let mut variables = words::ShellVariables::new();
     let mut set = |names: &[&str], value: &OsStr| {
         variables.extend(names.iter().map(|&name| (name.into(), value.as_bytes().into())));
     };

@@ -10,13 +10,13 @@ use crate::references::beneath;
 
 /// Each path leads to a job that names it.
 #[derive(Clone, Debug, Default)]
-pub struct Named {
+pub struct NamedPaths {
     pub paths: BTreeMap<PathBuf, u32>,
     /// Paths that hold `*`. One that is not absolute may begin anywhere.
     pub wildcards: BTreeMap<PathBuf, u32>,
 }
 
-impl Named {
+impl NamedPaths {
     /// A job that names the run at `saves`, anything in it, or a directory above it that is at
     /// least `floor` names deep. Nearly every job names a volume or a home, so those do not count.
     pub fn job_in(&self, saves: &Path, floor: usize) -> Option<u32> {
@@ -59,7 +59,7 @@ mod tests {
 
     /// Whether a job that names `path` protects the run when `/pfs/alice/exp` is pruned.
     fn protects(path: &str, saves: &str) -> bool {
-        let mut named = Named::default();
+        let mut named = NamedPaths::default();
         let map = if path.contains('*') { &mut named.wildcards } else { &mut named.paths };
         map.insert(path.into(), 7);
         named.job_in(saves.as_ref(), 4) == Some(7)

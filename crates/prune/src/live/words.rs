@@ -17,19 +17,19 @@ pub const MAX_BYTES: usize = 32 << 20;
 const OVERHEAD: usize = 100;
 
 /// Shell variables by name, and Slurm's fields as `%j` and the like.
-pub type Variables = HashMap<Vec<u8>, Vec<u8>>;
+pub type ShellVariables = HashMap<Vec<u8>, Vec<u8>>;
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(&format!("(?-u){pattern}")).expect("a fixed pattern")
 }
 
 /// Every path that `text` may mean. Each is absolute, or begins with `*` where its start is unknown.
-/// `None` if they use up `room`.
+/// `None` if they use up `budget`.
 pub fn paths(
     text: &[u8],
     work_dir: &Path,
-    mut variables: Variables,
-    room: &mut usize,
+    mut variables: ShellVariables,
+    budget: &mut usize,
 ) -> Option<BTreeSet<PathBuf>> {
     static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
         regex(r#"^(?:(?:export|local|readonly|then|else|do)\s+)*(\w+)=((?:"[^"]*"|'[^']*'|\S)*)"#)
@@ -40,8 +40,8 @@ pub fn paths(
     let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let lines = lines.filter(|line| !line.starts_with(b"#") || line.starts_with(b"#SBATCH"));
     for statement in lines.flat_map(|line| line.split(|&byte| byte == b';')) {
-        let statement = expand(statement.trim_ascii(), &variables, room);
-        *room = room.checked_sub(1)?;
+        let statement = expand(statement.trim_ascii(), &variables, budget);
+        *budget = budget.checked_sub(1)?;
         if let Some(found) = ASSIGNMENT.captures(&statement) {
             let value = unquoted(&found[2]);
             // Set twice, as in two branches of an `if`, it could be either.
@@ -73,7 +73,7 @@ pub fn paths(
     let mut paths = BTreeSet::new();
     for word in words.iter().cloned().chain(on_host).filter(says_something) {
         for path in bases.iter().map(|base| from(base, &word)) {
-            *room = room.checked_sub(path.as_os_str().len() + OVERHEAD)?;
+            *budget = budget.checked_sub(path.as_os_str().len() + OVERHEAD)?;
             paths.insert(path);
         }
     }
@@ -88,7 +88,7 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn expand(statement: &[u8], variables: &Variables, room: &mut usize) -> Vec<u8> {
+fn expand(statement: &[u8], variables: &ShellVariables, budget: &mut usize) -> Vec<u8> {
     static EXPANSION: LazyLock<Regex> = LazyLock::new(|| {
         let variable =
             r"\$(?<name>\w+)|\$\{(?<braced>\w+)(?::?[-=](?<default>[^}]*)|(?<edit>[^}]+))?\}";
@@ -113,16 +113,16 @@ fn expand(statement: &[u8], variables: &Variables, room: &mut usize) -> Vec<u8> 
             let default = group("default").filter(|default| default.contains(&b'/'));
             (group("name").or(group("braced")).filter(|_| group("edit").is_none()))
                 .and_then(known)
-                .or_else(|| default.map(|default| expand(default, variables, room)))
+                .or_else(|| default.map(|default| expand(default, variables, budget)))
         };
-        *room = room.saturating_sub(value.as_ref().map_or(0, Vec::len));
-        value.filter(|_| *room > 0).unwrap_or(b"*".into())
+        *budget = budget.saturating_sub(value.as_ref().map_or(0, Vec::len));
+        value.filter(|_| *budget > 0).unwrap_or(b"*".into())
     });
     let mut expanded = expanded.into_owned();
     if !commands.is_empty() {
         // A command's own text has no closing bracket, so this goes no deeper than once more.
         commands.retain(|&byte| byte != b'`');
-        expanded.extend(expand(&commands, variables, room));
+        expanded.extend(expand(&commands, variables, budget));
     }
     expanded
 }
@@ -190,7 +190,7 @@ mod tests {
     fn a_script_that_expands_without_end_is_given_up() {
         let script = format!("A={}\necho {}", "a".repeat(4000), "$A".repeat(20_000));
         assert_eq!(
-            paths(script.as_bytes(), "/work".as_ref(), Variables::new(), &mut { MAX_BYTES }),
+            paths(script.as_bytes(), "/work".as_ref(), ShellVariables::new(), &mut { MAX_BYTES }),
             None
         );
     }

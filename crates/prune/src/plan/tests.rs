@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
 use super::*;
-use crate::contents::File;
-use crate::run::{Entry, gather};
+use crate::contents::SaveFile;
+use crate::run::{RunEntry, gather};
 use crate::verdict::Fate;
 
 /// The truth about one save, from which its files are made.
@@ -49,11 +49,12 @@ fn name_of(shape: usize, number: u64, truth: &Truth) -> String {
 
 fn pointer(scope: &str, text: String, resolved: bool) -> Pointer {
     let (file, resolved) = (Path::new(scope).join("link"), resolved.then(|| text.clone().into()));
-    Pointer { file, scope: scope.into(), role: Role::Target, text: text.into(), resolved }
+    Pointer { file, scope: scope.into(), role: PointerRole::Target, text: text.into(), resolved }
 }
 
-fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims) {
-    let (mut entries, mut pointers, mut claims) = (Vec::new(), Vec::new(), Claims::default());
+fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (RunDir, References) {
+    let (mut entries, mut pointers, mut references) =
+        (Vec::new(), Vec::new(), References::default());
     for (&(shape, number), truth) in truths {
         let name = name_of(shape, number, truth);
         let (_, files, optimizer) = SHAPES[shape];
@@ -61,19 +62,19 @@ fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims
         let files =
             files[..1 + usize::from(truth.whole)].iter().chain(truth.resumes.then_some(&optimizer));
         let files = files
-            .map(|path| File { path: path.into(), bytes: 100, disk_bytes: 100, modified })
+            .map(|path| SaveFile { path: path.into(), bytes: 100, disk_bytes: 100, modified })
             .collect();
         if truth.pinned {
-            claims.pin(format!("/p/run/{name}/pin").into(), "pin".as_ref());
+            references.pin(format!("/p/run/{name}/pin").into(), "pin".as_ref());
         }
         match truth.pointed_at {
             Some(0) => pointers.push(pointer("/p/run", name.clone(), false)),
-            Some(1) => claims.add(&pointer("/p", format!("/box/{name}"), false)),
-            Some(_) => claims.add(&pointer("/afar", format!("/p/run/{name}/x"), true)),
+            Some(1) => references.add(&pointer("/p", format!("/box/{name}"), false)),
+            Some(_) => references.add(&pointer("/afar", format!("/p/run/{name}/x"), true)),
             None => {}
         }
         let (name, obstacle) = (name.into(), None);
-        entries.push(Entry {
+        entries.push(RunEntry {
             name,
             is_directory: true,
             may_be_save: true,
@@ -87,7 +88,7 @@ fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims
     let (path, touched) = ("/p/run".into(), SystemTime::UNIX_EPOCH);
     let (fault, changed, bytes, self_contained) = (None, touched, 0, true);
     (
-        Run {
+        RunDir {
             path,
             saves,
             others,
@@ -99,7 +100,7 @@ fn build(truths: &BTreeMap<(usize, u64), Truth>, dangling: bool) -> (Run, Claims
             disk_bytes: bytes,
             self_contained,
         },
-        claims,
+        references,
     )
 }
 
@@ -112,10 +113,12 @@ fn no_plan_removes_what_is_always_kept() {
         TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
     let removals = std::cell::Cell::new(0);
     let outcome = runner.run(&cases, |(truths, keep, every, dangling)| {
-        let (run, claims) = build(&truths, dangling);
-        let rules =
-            Rules { every: NonZeroU64::new(every), ..Rules::keeping(keep.try_into().unwrap()) };
-        let plan = plan(&run, &claims, &rules, SystemTime::now());
+        let (run, references) = build(&truths, dangling);
+        let rules = KeepRules {
+            every: NonZeroU64::new(every),
+            ..KeepRules::keeping(keep.try_into().unwrap())
+        };
+        let plan = plan(&run, &references, &rules, SystemTime::now());
         prop_assert_eq!(plan.saves.len(), truths.len());
         for (&(shape, number), truth) in &truths {
             let name = name_of(shape, number, truth);

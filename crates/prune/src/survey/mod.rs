@@ -16,22 +16,22 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstat, fstatat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
 
-use super::contents::{Contents, File};
-use super::plan::Rules;
-use super::references::Claims;
-use super::run::{self, Entry, Obstacle, Pointer, Run};
+use super::contents::{SaveFile, SaveFiles};
+use super::plan::KeepRules;
+use super::references::References;
+use super::run::{self, Obstacle, Pointer, RunDir, RunEntry};
 use super::{name, pointer, trash};
 pub use records::{PIN, pins_above, pointers_above};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::{Dir, Gauge, Kind, Place, Visitor, Walk, Way, lock};
+use sstage_files::walk::{DirHandle, FileKind, RequestLimiter, Visitor, Walk, WalkDir, Way, lock};
 
 const MAX_DEPTH: usize = 64;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct TreeSurvey {
     /// Ordered by path.
-    pub runs: Vec<Run>,
-    pub claims: Claims,
+    pub runs: Vec<RunDir>,
+    pub references: References,
     /// This user's trashes.
     pub trashes: Vec<PathBuf>,
     /// The other users who own something that was met.
@@ -51,12 +51,17 @@ pub fn open_top(path: &Path) -> Result<(std::fs::File, PathBuf)> {
 }
 
 /// `path` is where `top` lies, with no link in it.
-pub fn read(top: BorrowedFd, path: &Path, rules: &Rules, gauge: &Gauge) -> Result<Survey> {
+pub fn read(
+    top: BorrowedFd,
+    path: &Path,
+    rules: &KeepRules,
+    limiter: &RequestLimiter,
+) -> Result<TreeSurvey> {
     let reader = Reader { rules, uid: geteuid().as_raw(), survey: Mutex::default() };
     let about = fstat(top).on("read", path)?;
-    let node = Node { path: path.into(), about, depth: 0, ..Node::above(about) };
-    let start = Dir::start(Place::top(top, path).on("read", path)?, Node::above(about));
-    Walk::run(&reader, gauge, &start, node)?;
+    let state = DirState { path: path.into(), about, depth: 0, ..DirState::above(about) };
+    let start = WalkDir::start(DirHandle::top(top, path).on("read", path)?, DirState::above(about));
+    Walk::run(&reader, limiter, &start, state)?;
     let mut survey = std::mem::take(&mut *lock(&reader.survey));
     survey.runs = std::mem::take(&mut lock(&start.note.found).runs);
     survey.disk_bytes = lock(&start.note.found).disk_bytes;
@@ -65,20 +70,20 @@ pub fn read(top: BorrowedFd, path: &Path, rules: &Rules, gauge: &Gauge) -> Resul
 }
 
 struct Reader<'a> {
-    rules: &'a Rules,
+    rules: &'a KeepRules,
     uid: u32,
-    survey: Mutex<Survey>,
+    survey: Mutex<TreeSurvey>,
 }
 
 /// The outcome of trying to enter a directory.
 enum Access {
-    Opened(Arc<Place>),
+    Opened(Arc<DirHandle>),
     /// It is a mount, or another user's.
     Skipped,
     Failed(Problem),
 }
 
-struct Node {
+struct DirState {
     path: PathBuf,
     about: FileStat,
     depth: usize,
@@ -87,7 +92,7 @@ struct Node {
     found: Mutex<Found>,
 }
 
-impl Node {
+impl DirState {
     fn above(about: FileStat) -> Self {
         Self { path: PathBuf::new(), about, depth: 0, in_save: false, found: Mutex::default() }
     }
@@ -96,11 +101,11 @@ impl Node {
 /// What is known of one directory so far.
 #[derive(Default)]
 struct Found {
-    entries: Vec<Entry>,
+    entries: Vec<RunEntry>,
     pointers: Vec<Pointer>,
     fault: Option<String>,
     /// The rest covers all that is beneath it too.
-    runs: Vec<Run>,
+    runs: Vec<RunDir>,
     touched: Option<SystemTime>,
     bytes: u64,
     disk_bytes: u64,
@@ -109,7 +114,7 @@ struct Found {
 }
 
 impl Found {
-    fn hinder(&mut self, obstacle: Option<Obstacle>) {
+    fn add_obstacle(&mut self, obstacle: Option<Obstacle>) {
         self.obstacle = self.obstacle.into_iter().chain(obstacle).min();
     }
 }
@@ -125,19 +130,19 @@ fn time(seconds: i64, nanoseconds: i64) -> SystemTime {
 
 /// `mv` and `cp -a` keep every mtime, and `mv` changes the ctime of the topmost directory alone.
 /// Where the two times are equal, the last change was only a name that came or went.
-fn arrived(run: &Dir<Node>) -> Option<SystemTime> {
-    let below_top = run.ancestors().map(|dir| &dir.note).take_while(|node| node.depth > 0);
-    let moved = |Node { about, .. }: &Node| {
+fn arrived(run: &WalkDir<DirState>) -> Option<SystemTime> {
+    let below_top = run.ancestors().map(|dir| &dir.note).take_while(|state| state.depth > 0);
+    let moved = |DirState { about, .. }: &DirState| {
         Some(time(about.st_ctime, about.st_ctime_nsec)).filter(|&time| time != modified(about))
     };
     below_top.filter_map(moved).max()
 }
 
 impl Visitor for Reader<'_> {
-    type Note = Node;
-    type Job = Node;
+    type Note = DirState;
+    type Job = DirState;
 
-    fn job(&self, walk: &Walk<Self>, start: &Arc<Dir<Node>>, top: Node) -> Result<()> {
+    fn job(&self, walk: &Walk<Self>, start: &Arc<WalkDir<DirState>>, top: DirState) -> Result<()> {
         let place = start.place.child(".".as_ref(), Way::Direct).on("read", &top.path)?;
         walk.descend(start, place, top);
         Ok(())
@@ -146,9 +151,9 @@ impl Visitor for Reader<'_> {
     fn entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<Node>>,
+        dir: &Arc<WalkDir<DirState>>,
         name: OsString,
-        _: Option<Kind>,
+        _: Option<FileKind>,
     ) -> Result<()> {
         match self.visit(walk, dir, name.clone()) {
             // In a save, a name that vanishes is a write in progress.
@@ -159,15 +164,15 @@ impl Visitor for Reader<'_> {
         Ok(())
     }
 
-    fn unlistable(&self, dir: &Dir<Node>, errno: Errno) -> Result<()> {
+    fn unlistable(&self, dir: &WalkDir<DirState>, errno: Errno) -> Result<()> {
         self.cannot_read(dir, &dir.note.path, errno);
         Ok(())
     }
 
-    fn leave(&self, dir: &Dir<Node>) -> Result<()> {
+    fn leave(&self, dir: &WalkDir<DirState>) -> Result<()> {
         let Some(parent) = dir.parent() else { return Ok(()) };
         let mut found = std::mem::take(&mut *lock(&dir.note.found));
-        found.hinder((dir.note.about.st_uid != self.uid).then_some(Obstacle::NotOwned));
+        found.add_obstacle((dir.note.about.st_uid != self.uid).then_some(Obstacle::NotOwned));
         self.note_run(dir, &mut found);
         let entry = self.as_entry(dir, &mut found);
         let mut above = lock(&parent.note.found);
@@ -177,15 +182,20 @@ impl Visitor for Reader<'_> {
         above.bytes = above.bytes.saturating_add(found.bytes);
         above.disk_bytes = above.disk_bytes.saturating_add(found.disk_bytes);
         above.holds_trash |= found.holds_trash;
-        above.hinder(found.obstacle);
+        above.add_obstacle(found.obstacle);
         Ok(())
     }
 }
 
 impl Reader<'_> {
-    fn visit(&self, walk: &Walk<Self>, dir: &Arc<Dir<Node>>, name: OsString) -> nix::Result<()> {
+    fn visit(
+        &self,
+        walk: &Walk<Self>,
+        dir: &Arc<WalkDir<DirState>>,
+        name: OsString,
+    ) -> nix::Result<()> {
         let about = dir.place.with(|dir| fstatat(dir, &*name, AtFlags::AT_SYMLINK_NOFOLLOW))?;
-        let (kind, path) = (Kind::of_mode(about.st_mode), dir.note.path.join(&name));
+        let (kind, path) = (FileKind::of_mode(about.st_mode), dir.note.path.join(&name));
         let mut obstacle = (about.st_uid != self.uid).then_some(Obstacle::NotOwned);
         if obstacle.is_some() {
             lock(&self.survey).owners.insert(about.st_uid);
@@ -194,18 +204,22 @@ impl Reader<'_> {
         // Root opens nothing of a user's, and so must assume the most of it.
         let closed = self.uid == 0 && obstacle.is_some();
         if name == PIN {
-            records::pin(&path, &mut lock(&self.survey).claims);
-        } else if kind == Kind::Directory && trash::is_trash(&name) {
+            records::pin(&path, &mut lock(&self.survey).references);
+        } else if kind == FileKind::Directory && trash::is_trash(&name) {
             lock(&dir.note.found).holds_trash = true;
             lock(&self.survey).trashes.extend((name == trash::name()).then_some(path));
             return Ok(());
-        } else if kind == Kind::Directory {
+        } else if kind == FileKind::Directory {
             match self.enter(dir, &name, &about) {
                 Access::Opened(place) => {
                     let in_save = dir.note.in_save
                         || name::parse(name.as_bytes(), true, &self.rules.patterns).is_some();
                     let depth = dir.note.depth + 1;
-                    walk.descend(dir, place, Node { path, depth, in_save, ..Node::above(about) });
+                    walk.descend(
+                        dir,
+                        place,
+                        DirState { path, depth, in_save, ..DirState::above(about) },
+                    );
                     return Ok(());
                 }
                 Access::Skipped => {}
@@ -215,20 +229,21 @@ impl Reader<'_> {
             }
             obstacle = obstacle.or(Some(Obstacle::Unread));
         }
-        let pointers = match closed && (kind == Kind::Link || pointer::reader(&name).is_some()) {
+        let pointers = match closed && (kind == FileKind::Link || pointer::reader(&name).is_some())
+        {
             true => Err(format!("{} is another user's, and may name a save", shown(&path))),
             false => records::pointers(&dir.place, &path, kind),
         };
         if let Err(fault) = &pointers {
-            records::fault(&path, fault, &mut lock(&self.survey).claims);
+            records::fault(&path, fault, &mut lock(&self.survey).references);
         }
         let mut found = lock(&dir.note.found);
         match pointers {
             Ok(pointers) => found.pointers.extend(pointers),
             Err(fault) => found.fault = Some(fault),
         }
-        found.hinder(obstacle);
-        let is_directory = kind == Kind::Directory;
+        found.add_obstacle(obstacle);
+        let is_directory = kind == FileKind::Directory;
         let mut files = Vec::new();
         if !is_directory && name != PIN {
             found.touched = found.touched.max(Some(modified));
@@ -237,16 +252,16 @@ impl Reader<'_> {
             let disk_bytes = (about.st_blocks as u64).saturating_mul(512)
                 / (about.st_nlink as u128).max(1) as u64;
             found.disk_bytes = found.disk_bytes.saturating_add(disk_bytes);
-            files.push(File { path: name.clone().into(), bytes, disk_bytes, modified });
+            files.push(SaveFile { path: name.clone().into(), bytes, disk_bytes, modified });
         }
         let obstacle = obstacle.or((about.st_nlink > 1).then_some(Obstacle::HardLinked));
-        let may_be_save = is_directory || kind == Kind::File;
-        found.entries.push(Entry { name, is_directory, may_be_save, modified, files, obstacle });
+        let may_be_save = is_directory || kind == FileKind::File;
+        found.entries.push(RunEntry { name, is_directory, may_be_save, modified, files, obstacle });
         Ok(())
     }
 
     /// Another user's directory holds none of our runs, unless it is root's or we can write to it.
-    fn enter(&self, dir: &Dir<Node>, name: &OsString, about: &FileStat) -> Access {
+    fn enter(&self, dir: &WalkDir<DirState>, name: &OsString, about: &FileStat) -> Access {
         let can_write = || {
             let access =
                 |dir: BorrowedFd| faccessat(dir, &**name, AccessFlags::W_OK, AtFlags::empty());
@@ -267,31 +282,31 @@ impl Reader<'_> {
     }
 
     /// What was not read may have been a pointer.
-    fn cannot_read(&self, dir: &Dir<Node>, path: &Path, errno: Errno) {
+    fn cannot_read(&self, dir: &WalkDir<DirState>, path: &Path, errno: Errno) {
         let problem = Problem::io(reading(path), errno);
-        lock(&self.survey).claims.fault(&dir.note.path, problem.cause.clone());
+        lock(&self.survey).references.fault(&dir.note.path, problem.cause.clone());
         let mut found = lock(&dir.note.found);
-        found.hinder(Some(Obstacle::Unread));
+        found.add_obstacle(Some(Obstacle::Unread));
         found.fault = Some(problem.cause.clone());
         lock(&self.survey).problems.push(problem);
     }
 
-    fn note_run(&self, dir: &Dir<Node>, found: &mut Found) {
-        let Node { path, about, .. } = &dir.note;
+    fn note_run(&self, dir: &WalkDir<DirState>, found: &mut Found) {
+        let DirState { path, about, .. } = &dir.note;
         // torchtitan's fault-tolerant replicas save steps that belong with the run's own.
         let replica = path.file_name().unwrap_or_default().as_bytes().starts_with(b"ft-replicat-");
         let (mut saves, others) = run::gather(&found.entries, &self.rules.patterns);
         let mut pointers = std::mem::take(&mut found.pointers);
         let read = records::inside_saves(&dir.place, path, &mut saves, self.rules, &mut pointers);
         if !pointers.is_empty() {
-            let claims = &mut lock(&self.survey).claims;
-            pointers.iter().for_each(|pointer| claims.add(pointer));
+            let references = &mut lock(&self.survey).references;
+            pointers.iter().for_each(|pointer| references.add(pointer));
         }
         if saves.is_empty() || replica {
             return;
         }
         let changed = modified(about);
-        found.runs.push(Run {
+        found.runs.push(RunDir {
             path: path.clone(),
             saves,
             others,
@@ -306,28 +321,28 @@ impl Reader<'_> {
     }
 
     /// The directory as its parent sees it. If it is a save, it goes or stays as one.
-    fn as_entry(&self, dir: &Dir<Node>, found: &mut Found) -> Entry {
+    fn as_entry(&self, dir: &WalkDir<DirState>, found: &mut Found) -> RunEntry {
         let name = dir.place.name().to_owned();
         let mut files = Vec::new();
         for entry in found.entries.drain(..).filter(|_| dir.note.in_save) {
             let within = Path::new(if entry.is_directory { &*entry.name } else { "".as_ref() });
-            let moved = |file: File| File { path: within.join(&file.path), ..file };
+            let moved = |file: SaveFile| SaveFile { path: within.join(&file.path), ..file };
             files.extend(entry.files.into_iter().map(moved));
         }
         let may_be_save = name::parse(name.as_bytes(), true, &self.rules.patterns)
-            .filter(|name| name.layout.needs.is_none_or(|file| Contents(&files).has(file)))
+            .filter(|name| name.layout.needs.is_none_or(|file| SaveFiles(&files).has(file)))
             .is_some_and(|name| found.runs.iter().all(|run| is_part_of_save(run, name.number)));
         if may_be_save {
             found.runs.clear();
         }
         let (modified, obstacle) = (modified(&dir.note.about), found.obstacle);
-        Entry { name, is_directory: true, may_be_save, modified, files, obstacle }
+        RunEntry { name, is_directory: true, may_be_save, modified, files, obstacle }
     }
 }
 
 /// DeepSpeed saves inside a Hugging Face save. Any other series in, say, `step_2` makes that a
 /// stage of someone's pipeline.
-fn is_part_of_save(run: &Run, number: (u64, u64)) -> bool {
+fn is_part_of_save(run: &RunDir, number: (u64, u64)) -> bool {
     matches!(&run.saves[..], [only]
         if only.number == number || only.name.as_bytes().starts_with(b"global_step"))
 }

@@ -15,12 +15,12 @@ use nix::sys::stat::{Mode, fstat};
 use nix::unistd::geteuid;
 
 use crate::contents::Evidence;
-use crate::plan::Rules;
-use crate::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
-use crate::references::{Claims, surroundings};
+use crate::plan::KeepRules;
+use crate::pointer::{self, ORBAX_METRICS, PointerRole, TRAINER_STATE, Targets};
+use crate::references::{References, surroundings};
 use crate::run::{Pointer, Save};
 use sstage_base::message::{Problem, shown};
-use sstage_files::walk::{Kind, Place, note_step};
+use sstage_files::walk::{DirHandle, FileKind, note_step};
 
 pub const PIN: &str = ".sstage.keep";
 const MAX_POINTER_BYTES: u64 = 1 << 20;
@@ -56,7 +56,9 @@ fn unreadable(file: &Path, errno: Errno) -> String {
 fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, String> {
     let targets = targets.map_err(|why| format!("{} {why}", shown(file)))?;
     let pointers = targets.into_iter().inspect(|_| note_step()).map(|(role, text)| Pointer {
-        resolved: (role != Role::Listed).then(|| scope.join(&text).canonicalize().ok()).flatten(),
+        resolved: (role != PointerRole::Listed)
+            .then(|| scope.join(&text).canonicalize().ok())
+            .flatten(),
         file: file.into(),
         scope: scope.into(),
         role,
@@ -66,16 +68,16 @@ fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, 
 }
 
 /// What the entry at `path` in `dir` points at, if it is a link or a pointer file.
-pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer>, String> {
+pub fn pointers(dir: &Arc<DirHandle>, path: &Path, kind: FileKind) -> Result<Vec<Pointer>, String> {
     let (scope, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
     let reader = pointer::reader(name);
     let failed = |errno| unreadable(path, errno);
     let read = |name: &Path| text_of(path, dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)));
     match (kind, reader) {
-        (Kind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
-        (Kind::Link, _) => {
+        (FileKind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
+        (FileKind::Link, _) => {
             let text = dir.with(|dir| readlinkat(dir, name)).map_err(failed)?;
-            let mut pointers = resolve(path, scope, Ok(vec![(Role::Target, text.into())]))?;
+            let mut pointers = resolve(path, scope, Ok(vec![(PointerRole::Target, text.into())]))?;
             // `latest` may be a link to a pointer file, as well as to a save.
             let small =
                 |file: &PathBuf| file.metadata().is_ok_and(|f| f.is_file() && f.len() < 256);
@@ -92,10 +94,10 @@ pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer
 
 /// Reads the records of the saves that may count as newest. Older ones name older bests.
 pub fn inside_saves(
-    dir: &Arc<Place>,
+    dir: &Arc<DirHandle>,
     path: &Path,
     saves: &mut [Save],
-    rules: &Rules,
+    rules: &KeepRules,
     pointers: &mut Vec<Pointer>,
 ) -> Result<(), String> {
     let read = |save: &Save, record| {
@@ -151,15 +153,15 @@ pub fn is_stray(file: &Path) -> bool {
 }
 
 /// What could not be read may name a save of any run beside it.
-pub fn fault(file: &Path, why: &str, claims: &mut Claims) {
+pub fn fault(file: &Path, why: &str, references: &mut References) {
     if !is_stray(file) {
-        claims.fault(file.parent().unwrap_or(file), why.into());
+        references.fault(file.parent().unwrap_or(file), why.into());
     }
 }
 
 /// A pin file keeps the paths on its lines. One that has none, or a line that names nothing,
 /// keeps the whole of its directory. Another user's reaches no further than that.
-pub fn pin(file: &Path, claims: &mut Claims) {
+pub fn pin(file: &Path, references: &mut References) {
     if is_stray(file) {
         return;
     }
@@ -177,26 +179,28 @@ pub fn pin(file: &Path, claims: &mut Claims) {
         .collect();
     let targets = targets.filter(|targets| !targets.is_empty());
     for path in targets.unwrap_or_else(|| vec![directory.into()]) {
-        claims.pin(path, file);
+        references.pin(path, file);
     }
-    claims.pin(file.into(), file);
+    references.pin(file.into(), file);
 }
 
-pub fn pins_above(top: &Path, claims: &mut Claims) {
+pub fn pins_above(top: &Path, references: &mut References) {
     let files = top.ancestors().skip(1).map(|ancestor| ancestor.join(PIN));
-    files.filter(|file| file.symlink_metadata().is_ok()).for_each(|file| pin(&file, claims));
+    files.filter(|file| file.symlink_metadata().is_ok()).for_each(|file| pin(&file, references));
 }
 
 /// The links and pointers that stand beside `top`, as `best` may beside `checkpoints`.
-pub fn pointers_above(top: &Path, claims: &mut Claims) {
+pub fn pointers_above(top: &Path, references: &mut References) {
     for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
         note_step();
         let path = entry.path();
         let resolve = |targets| resolve(&path, path.parent().unwrap_or(top), targets);
         let pointers = match (entry.file_type(), pointer::reader(&entry.file_name())) {
-            (Ok(kind), _) if kind.is_symlink() => {
-                resolve(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
-            }
+            (Ok(kind), _) if kind.is_symlink() => resolve(Ok(path
+                .read_link()
+                .into_iter()
+                .map(|text| (PointerRole::Target, text))
+                .collect())),
             (Ok(kind), Some(reader)) if kind.is_file() => {
                 let text = text_of(&path, read(AT_FDCWD, &path, MAX_POINTER_BYTES));
                 text.and_then(|text| resolve(reader(&text)))
@@ -204,8 +208,8 @@ pub fn pointers_above(top: &Path, claims: &mut Claims) {
             _ => continue,
         };
         match pointers {
-            Ok(pointers) => pointers.iter().for_each(|pointer| claims.add(pointer)),
-            Err(why) => fault(&path, &why, claims),
+            Ok(pointers) => pointers.iter().for_each(|pointer| references.add(pointer)),
+            Err(why) => fault(&path, &why, references),
         }
     }
 }

@@ -27,12 +27,12 @@ use sstage_files::walk::{Missing, note_step, open_beneath};
 
 const RECORD: &str = "record.json";
 /// Ends the name of an item whose deletion has begun.
-const DOOMED: &str = ".deleting";
+const DELETING: &str = ".deleting";
 /// An item with no record yet is still being made for this many seconds.
-const MAKING: u64 = 3600;
+const MAX_SECONDS_WITHOUT_RECORD: u64 = 3600;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct TrashRecord {
     /// The directory that it came from, relative to the one that holds the trash.
     #[serde(with = "stored::path")]
     pub from: PathBuf,
@@ -49,19 +49,19 @@ pub struct Record {
     pub reason: String,
 }
 
-impl Format for Record {
+impl Format for TrashRecord {
     const NAME: &str = "trash's record";
     const VERSION: u32 = 1;
 }
 
-impl Record {
+impl TrashRecord {
     /// `None` for what cannot be restored: an item that is being made or deleted, or is gone.
     pub fn of(trash: &Trash, id: &OsStr) -> Result<Option<Self>> {
         let opened = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Fail)
             .and_then(|dir| open_record(&dir, OFlag::O_RDONLY));
         match opened {
             Err(Errno::ENOENT) => Ok(None),
-            _ if is_doomed(id) => Ok(None),
+            _ if is_being_deleted(id) => Ok(None),
             opened => {
                 Self::read(&opened.on("read", trash.path().join(id))?, &trash.path().join(id))
             }
@@ -88,16 +88,16 @@ fn open_record(item: &OwnedFd, how: OFlag) -> nix::Result<File> {
 }
 
 /// Whoever can write beside a trash can give its name to any directory, so only the names that
-/// [`Item::put`] makes are items.
+/// [`TrashItem::put`] makes are items.
 pub fn is_id(name: &[u8]) -> bool {
     static ID: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(&format!(r"(?-u)^\d+-[0-9a-f]{{16}}(\{DOOMED})?$")).expect("a fixed pattern")
+        Regex::new(&format!(r"(?-u)^\d+-[0-9a-f]{{16}}(\{DELETING})?$")).expect("a fixed pattern")
     });
     ID.is_match(name)
 }
 
-fn is_doomed(id: &OsStr) -> bool {
-    id.as_bytes().ends_with(DOOMED.as_bytes())
+fn is_being_deleted(id: &OsStr) -> bool {
+    id.as_bytes().ends_with(DELETING.as_bytes())
 }
 
 fn exists(dir: impl AsFd, name: &OsStr) -> nix::Result<bool> {
@@ -109,24 +109,24 @@ fn exists(dir: impl AsFd, name: &OsStr) -> nix::Result<bool> {
 }
 
 /// An item that this process has locked.
-pub struct Item<'a> {
+pub struct TrashItem<'a> {
     trash: &'a Trash,
     id: OsString,
     dir: OwnedFd,
     lock: File,
-    record: Option<Record>,
+    record: Option<TrashRecord>,
 }
 
-impl<'a> Item<'a> {
+impl<'a> TrashItem<'a> {
     /// Moves the members of `record` out of `from`. Unless it is to be `restorable`, its record
     /// stays empty.
     pub fn put(
         trash: &'a Trash,
         from: BorrowedFd,
-        record: Record,
+        record: TrashRecord,
         restorable: bool,
     ) -> Result<Self> {
-        let ending = if restorable { "" } else { DOOMED };
+        let ending = if restorable { "" } else { DELETING };
         let id = format!("{}-{:016x}{ending}", record.trashed, RandomState::new().hash_one(0));
         let path = trash.path().join(&id);
         let dir = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Create(0o700))
@@ -144,7 +144,7 @@ impl<'a> Item<'a> {
         for (index, member) in record.members.iter().enumerate() {
             note_step();
             if let Err(errno) = renameat(from, &**member, &item.dir, &*index.to_string()) {
-                let source = trash.site_path.join(&record.from).join(&**member);
+                let source = trash.parent_path.join(&record.from).join(&**member);
                 item.restore()?;
                 let doing = format!("move {} to {}", shown(&source), shown(&trash.path()));
                 return Err(Problem::io(doing, errno));
@@ -169,7 +169,7 @@ impl<'a> Item<'a> {
         if !exists(&trash.dir, id).on("open", &path)? {
             return Ok(None);
         }
-        let record = Record::read(&lock, &path)?;
+        let record = TrashRecord::read(&lock, &path)?;
         Ok(Some(Self { trash, id: id.into(), dir, lock, record }))
     }
 
@@ -200,16 +200,17 @@ impl<'a> Item<'a> {
             seconds(SystemTime::now()).saturating_sub(grace.for_item(self.dir.as_fd()));
         let holds_a_save = exists(&self.dir, "0".as_ref()).on("read", self.path())?;
         let changed = fstat(&self.dir).on("read", self.path())?.st_mtime as u64;
-        let abandoned = changed.saturating_add(MAKING) < seconds(SystemTime::now());
+        let abandoned =
+            changed.saturating_add(MAX_SECONDS_WITHOUT_RECORD) < seconds(SystemTime::now());
         match self.record.clone() {
-            None if (holds_a_save || abandoned) && is_doomed(&self.id) => self.delete()?,
+            None if (holds_a_save || abandoned) && is_being_deleted(&self.id) => self.delete()?,
             None if !holds_a_save && abandoned => self.remove_if_bare()?,
             None => {}
-            Some(_) if is_doomed(&self.id) => self.delete()?,
+            Some(_) if is_being_deleted(&self.id) => self.delete()?,
             Some(record) if self.present()?.len() < record.members.len() => self.restore()?,
             Some(record) if record.trashed > expired_since => self.note(grace),
             Some(record) => {
-                let path = self.trash.site_path.join(&record.from).join(&record.name);
+                let path = self.trash.parent_path.join(&record.from).join(&record.name);
                 let job = record.job.unwrap_or(0);
                 let reason = format!("its grace has passed since job {job}: {}", record.reason);
                 log_removal("deleted", &path, record.bytes, &reason);
@@ -230,10 +231,11 @@ impl<'a> Item<'a> {
     /// Moves the members back, unless one of their names has been taken.
     pub fn restore(self) -> Result<()> {
         let Some(record) = &self.record else { return Ok(()) };
-        let origin = self.trash.site_path.join(&record.from);
+        let origin = self.trash.parent_path.join(&record.from);
         let present = self.present()?;
-        let into = open_beneath(self.trash.site.as_fd(), &record.from, Missing::Create(0o777))
-            .on("open", &origin)?;
+        let into =
+            open_beneath(self.trash.parent_dir.as_fd(), &record.from, Missing::Create(0o777))
+                .on("open", &origin)?;
         for (_, name) in &present {
             if exists(&into, name).on("read", &origin)? {
                 let cause = format!("{} exists", shown(&origin.join(name)));
@@ -248,10 +250,10 @@ impl<'a> Item<'a> {
 
     pub fn delete(mut self) -> Result<()> {
         let (trash, path) = (self.trash.dir.as_fd(), self.path());
-        if !is_doomed(&self.id) {
-            let doomed = [&*self.id, DOOMED.as_ref()].join(OsStr::new(""));
-            renameat(trash, &*self.id, trash, &*doomed).on("delete", &path)?;
-            self.id = doomed;
+        if !is_being_deleted(&self.id) {
+            let marked = [&*self.id, DELETING.as_ref()].join(OsStr::new(""));
+            renameat(trash, &*self.id, trash, &*marked).on("delete", &path)?;
+            self.id = marked;
         }
         let within = |problem: Problem| problem.within(shown(&path));
         for (stored, _) in self.present()?.iter().rev() {
@@ -270,10 +272,10 @@ mod tests {
     #[test]
     fn the_first_record_format_still_opens() {
         let record =
-            Record::decode(include_bytes!("../../../../tests/fixtures/trash-record-1.json"));
+            TrashRecord::decode(include_bytes!("../../../../tests/fixtures/trash-record-1.json"));
         let record = record.unwrap();
         assert_eq!(record.from.as_os_str().as_bytes(), b"caf\xe9/run");
         assert_eq!(record.members, ["ckpt-7.index".into(), "ckpt-7.data-00000-of-00001".into()]);
-        assert_eq!(Record::decode(record.encode().as_bytes()).unwrap(), record);
+        assert_eq!(TrashRecord::decode(record.encode().as_bytes()).unwrap(), record);
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{Record, open_and_list};
+use super::{TrashRecord, open_and_list};
 use sstage_base::message::Problem;
 use sstage_base::stored;
 
@@ -31,9 +31,19 @@ pub fn list(trashes: &[PathBuf], warnings: &mut Vec<Problem>) -> Vec<Trashed> {
     for path in trashes {
         let Some((trash, ids)) = open_and_list(path, warnings) else { continue };
         for id in ids {
-            match Record::of(&trash, &id) {
-                Ok(Some(Record { from, name, whole_run, bytes, trashed, job, reason, .. })) => {
-                    let (place, path) = ((path.clone(), id), trash.site_path.join(from).join(name));
+            match TrashRecord::of(&trash, &id) {
+                Ok(Some(TrashRecord {
+                    from,
+                    name,
+                    whole_run,
+                    bytes,
+                    trashed,
+                    job,
+                    reason,
+                    ..
+                })) => {
+                    let (place, path) =
+                        ((path.clone(), id), trash.parent_path.join(from).join(name));
                     found.push(Trashed { path, whole_run, bytes, trashed, job, reason, place });
                 }
                 Ok(None) => {}

@@ -12,7 +12,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
@@ -20,7 +19,7 @@ use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
 use super::name;
 pub use grace::Grace;
-pub use item::{Item, Record};
+pub use item::{TrashItem, TrashRecord};
 pub use listing::{Trashed, list};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Missing, note_step, open_beneath};
@@ -50,11 +49,11 @@ pub fn sweep(trashes: &[PathBuf], config: &Prune, _: Unprivileged) -> Vec<Proble
     for path in trashes {
         let Some((trash, ids)) = open_and_list(path, &mut warnings) else { continue };
         for id in ids {
-            let item = Item::claim(&trash, &id);
+            let item = TrashItem::claim(&trash, &id);
             warnings
                 .extend(item.and_then(|item| item.map_or(Ok(()), |item| item.sweep(grace))).err());
         }
-        trash.vanish_if_empty();
+        trash.remove_if_empty();
     }
     warnings
 }
@@ -67,27 +66,27 @@ fn open_and_list(path: &Path, warnings: &mut Vec<Problem>) -> Option<(Trash, Vec
 
 pub struct Trash {
     /// The directory that holds the trash. Records give their origins from here.
-    site: OwnedFd,
-    pub site_path: PathBuf,
+    parent_dir: OwnedFd,
+    pub parent_path: PathBuf,
     dir: OwnedFd,
 }
 
 /// Remembers which directories hold saves, as thousands of runs may share a parent.
 #[derive(Default)]
-pub struct Sites(HashMap<PathBuf, bool>);
+pub struct TrashFinder(HashMap<PathBuf, bool>);
 
-impl Sites {
+impl TrashFinder {
     /// The nearest trash above `run` on its file system, outside any series: some frameworks
     /// stumble over every strange name in theirs.
     pub fn trash_for(&mut self, run: BorrowedFd, path: &Path) -> Result<Trash> {
         let device = fstat(run).on("read", path)?.st_dev;
         let mut why = Problem::new(format!("{} is the top of its file system", shown(path)));
-        for (level, site) in path.ancestors().skip(1).enumerate() {
-            if site.metadata().on("read", site)?.dev() != device {
+        for (level, parent_dir) in path.ancestors().skip(1).enumerate() {
+            if parent_dir.metadata().on("read", parent_dir)?.dev() != device {
                 break;
             }
-            if !*self.0.entry(site.into()).or_insert_with(|| holds_saves(site)) {
-                match Trash::in_site(site, Missing::Create(0o700)) {
+            if !*self.0.entry(parent_dir.into()).or_insert_with(|| holds_saves(parent_dir)) {
+                match Trash::open_in(parent_dir, Missing::Create(0o700)) {
                     Ok(trash) => return Ok(trash),
                     Err(problem) if level == 0 || problem.is(Errno::ENOSPC) => why = problem,
                     Err(_) => {}
@@ -110,26 +109,27 @@ fn holds_saves(directory: &Path) -> bool {
 
 impl Trash {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::in_site(path.parent().unwrap_or(path), Missing::Fail)
+        Self::open_in(path.parent().unwrap_or(path), Missing::Fail)
     }
 
-    fn in_site(site_path: &Path, missing: Missing) -> Result<Self> {
+    fn open_in(parent_path: &Path, missing: Missing) -> Result<Self> {
         note_step();
-        let path = site_path.join(name());
+        let path = parent_path.join(name());
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let site = open(site_path, flags, Mode::empty()).on("open", site_path)?;
-        let dir = open_private(site.as_fd(), &path, missing)?;
-        Ok(Self { site, site_path: site_path.into(), dir })
+        let parent_dir = open(parent_path, flags, Mode::empty()).on("open", parent_path)?;
+        let dir = open_private(parent_dir.as_fd(), &path, missing)?;
+        Ok(Self { parent_dir, parent_path: parent_path.into(), dir })
     }
 
     pub fn path(&self) -> PathBuf {
-        self.site_path.join(name())
+        self.parent_path.join(name())
     }
 
     fn ids(&self) -> Result<Vec<OsString>> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let mut listing = (openat(&self.dir, ".", flags, Mode::empty()).and_then(Dir::from_fd))
-            .on("list", self.path())?;
+        let mut listing = (openat(&self.dir, ".", flags, Mode::empty())
+            .and_then(nix::dir::Dir::from_fd))
+        .on("list", self.path())?;
         let names = listing
             .iter()
             .flatten()
@@ -139,8 +139,8 @@ impl Trash {
         Ok(names.map(|name| OsStr::from_bytes(&name).into()).collect())
     }
 
-    pub fn vanish_if_empty(&self) {
-        let _ = unlinkat(&self.site, &*name(), UnlinkatFlags::RemoveDir);
+    pub fn remove_if_empty(&self) {
+        let _ = unlinkat(&self.parent_dir, &*name(), UnlinkatFlags::RemoveDir);
     }
 }
 

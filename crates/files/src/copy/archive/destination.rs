@@ -14,22 +14,22 @@ use nix::sys::stat::{Mode, fchmod, fstatat, mkdirat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::member::{Member, Output};
-use super::name_owners::{Claims, Holder};
+use super::member::{ContentWriter, Member};
+use super::name_owners::{NameOwner, NameOwners};
 use crate::copy::write::{Attributes, Folder, NewFile, Writer};
 use crate::copy::{BLOCK, Options, size};
 use crate::walk::{Missing, Way, lock, open_beneath};
 use sstage_base::message::{Problem, Result, shown};
 
 /// What the threads that write into one destination share.
-pub struct Destination<'a> {
+pub struct UnpackTarget<'a> {
     pub archives: &'a [PathBuf],
     pub options: &'a Options,
     /// Refuses a name that is taken.
     pub creator: Writer<'a>,
     replacer: Writer<'a>,
     top: Folder,
-    claims: Claims,
+    name_owners: NameOwners,
     /// Their modes and times are set last. Of several archives, the later one decides.
     directories: Mutex<BTreeMap<PathBuf, (usize, Attributes)>>,
     failure: OnceLock<Problem>,
@@ -37,21 +37,21 @@ pub struct Destination<'a> {
     pub bytes: AtomicU64,
 }
 
-impl<'a> Destination<'a> {
+impl<'a> UnpackTarget<'a> {
     pub fn new(
         archives: &'a [PathBuf],
         writer: &Writer<'a>,
         [creator, replacer]: [Writer<'a>; 2],
     ) -> Result<Self> {
         let (options, top) = (writer.options, writer.top_directory(None)?);
-        let (claims, directories, failure, files, bytes) = Default::default();
+        let (name_owners, directories, failure, files, bytes) = Default::default();
         Ok(Self {
             archives,
             options,
             creator,
             replacer,
             top,
-            claims,
+            name_owners,
             directories,
             failure,
             files,
@@ -81,14 +81,14 @@ impl<'a> Destination<'a> {
 
 /// One thread's way into the destination. It keeps the directories of the last member open.
 pub struct Cursor<'a> {
-    pub destination: &'a Destination<'a>,
+    pub destination: &'a UnpackTarget<'a>,
     /// The archive whose members it writes.
     pub archive: usize,
     entered: Vec<Folder>,
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(destination: &'a Destination<'a>) -> Self {
+    pub fn new(destination: &'a UnpackTarget<'a>) -> Self {
         Self { destination, archive: 0, entered: Vec::new() }
     }
 
@@ -115,7 +115,7 @@ impl<'a> Cursor<'a> {
         &mut self,
         member: &Member,
         size: u64,
-        fill: &mut dyn FnMut(&mut dyn Output) -> Result<()>,
+        fill: &mut dyn FnMut(&mut dyn ContentWriter) -> Result<()>,
     ) -> Result<()> {
         let destination = self.destination;
         destination.creator.meter.hooks.admit(size.div_ceil(BLOCK).saturating_mul(BLOCK), 1)?;
@@ -169,7 +169,7 @@ impl<'a> Cursor<'a> {
     fn count_file(&self, bytes: u64) {
         self.destination.files.fetch_add(1, Relaxed);
         self.destination.bytes.fetch_add(bytes, Relaxed);
-        self.destination.creator.meter.control.gauge.tick();
+        self.destination.creator.meter.control.limiter.tick();
     }
 
     fn create<T>(
@@ -177,19 +177,20 @@ impl<'a> Cursor<'a> {
         path: &Path,
         make: impl Fn(&Writer, &Folder, &OsStr) -> Result<T>,
     ) -> Result<T> {
-        let Destination { archives, options, creator, replacer, claims, .. } = self.destination;
+        let UnpackTarget { archives, options, creator, replacer, name_owners, .. } =
+            self.destination;
         let (parent, name) = split(path)?;
         let folder = self.enter(parent, 0o777)?;
-        claims.add(self.archive, path);
+        name_owners.add(self.archive, path);
         match make(creator, &folder, name) {
-            Err(taken) if taken.is(Errno::EEXIST) => match claims.holder(self.archive, path) {
-                Holder::Archive(other) => {
+            Err(taken) if taken.is(Errno::EEXIST) => match name_owners.owner(self.archive, path) {
+                NameOwner::Archive(other) => {
                     let cause = format!("{} holds {} too", shown(&archives[other]), shown(path));
                     Err(Problem::new(cause)
                         .hint("exclude that name, or give each archive its own DEST"))
                 }
-                Holder::Nobody if !options.merge => Err(taken),
-                Holder::Nobody | Holder::SameArchive => make(replacer, &folder, name),
+                NameOwner::Nobody if !options.merge => Err(taken),
+                NameOwner::Nobody | NameOwner::SameArchive => make(replacer, &folder, name),
             },
             made => made,
         }
@@ -223,7 +224,7 @@ impl<'a> Cursor<'a> {
                     Err(errno) => Err(errno),
                 };
         }
-        meter.control.gauge.tick();
+        meter.control.limiter.tick();
         match opened {
             Err(Errno::ENOTDIR | Errno::ELOOP) => {
                 let path = parent.place.label(name);
@@ -254,17 +255,17 @@ fn attributes(member: &Member) -> Attributes {
 struct Filling<'a> {
     file: NewFile,
     length: u64,
-    destination: &'a Destination<'a>,
+    destination: &'a UnpackTarget<'a>,
 }
 
-impl Output for Filling<'_> {
+impl ContentWriter for Filling<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.destination.may_go_on()?;
         self.file.write_at(bytes, self.length)?;
         self.length += bytes.len() as u64;
         let meter = self.destination.creator.meter;
         meter.count_filled(bytes.len() as u64);
-        meter.control.gauge.tick();
+        meter.control.limiter.tick();
         Ok(())
     }
 

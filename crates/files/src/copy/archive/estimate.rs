@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::format::Format;
-use super::input::{Input, Supply};
-use super::member::{Kind, Member, Output, Sink};
+use super::format::ArchiveFormat;
+use super::input::{ArchiveFile, ReadContext};
+use super::member::{ContentWriter, Member, MemberKind, MemberSink};
 use super::{at_once, cores, format_of, naming, start_readers, unpack_tar, zip};
 use crate::copy::control::Meter;
 use crate::copy::{BLOCK, Control, Excludes, Totals};
@@ -20,23 +20,24 @@ pub struct Estimate {
     pub seconds: f64,
 }
 
-/// Reads `archives`, which hold `packed_bytes`, for about `patience`, and scales up what it saw.
+/// Reads `archives`, which hold `packed_bytes`, for about `sample_time`, and scales up what it saw.
 pub fn estimate(
     archives: &[PathBuf],
     packed_bytes: u64,
     exclude: &Excludes,
     control: &Control,
-    patience: Duration,
+    sample_time: Duration,
 ) -> Result<Estimate> {
     let meter = Meter::new(control, &());
-    let supply = Supply::new(&meter);
+    let context = ReadContext::new(&meter);
     let (began, before) = (Instant::now(), control.progress().bytes);
-    let deadline = began + patience;
+    let deadline = began + sample_time;
     let mut tally = Tally { exclude, totals: Totals::default(), deadline, gave_up: false };
     thread::scope(|scope| {
         let readers = start_readers(scope)?;
         for path in archives {
-            let looked = Input::open(path, &supply, readers.clone()).and_then(|it| tally.add(&it));
+            let looked =
+                ArchiveFile::open(path, &context, readers.clone()).and_then(|it| tally.add(&it));
             if tally.gave_up {
                 break;
             }
@@ -68,16 +69,16 @@ struct Tally<'a> {
 }
 
 impl Tally<'_> {
-    fn add(&mut self, input: &Input) -> Result<()> {
+    fn add(&mut self, input: &ArchiveFile) -> Result<()> {
         match format_of(input)? {
-            (Format::Zip, _) => zip::list(input, self.exclude, |member, packed| {
+            (ArchiveFormat::Zip, _) => zip::list(input, self.exclude, |member, packed| {
                 match member.mode & libc::S_IFMT {
                     libc::S_IFREG => self.count(1, packed.size),
                     file_type => self.count_other(file_type == libc::S_IFDIR),
                 }
                 Ok(())
             })?,
-            (format, stream) => unpack_tar(format, stream, input.supply(), self.exclude, self)?,
+            (format, stream) => unpack_tar(format, stream, input.context(), self.exclude, self)?,
         }
         input.count_as_done();
         Ok(())
@@ -104,13 +105,13 @@ impl Tally<'_> {
     }
 }
 
-impl<'a> Sink<'a> for Tally<'_> {
-    fn push(&mut self, _: Member, kind: Kind<'a>) -> Result<()> {
+impl<'a> MemberSink<'a> for Tally<'_> {
+    fn push(&mut self, _: Member, kind: MemberKind<'a>) -> Result<()> {
         match kind {
-            Kind::File { size, .. } => self.count(1, size),
-            Kind::HardLink(_) => self.count(1, 0),
-            Kind::Directory => self.count_other(true),
-            Kind::Symlink(_) => self.count_other(false),
+            MemberKind::File { size, .. } => self.count(1, size),
+            MemberKind::HardLink(_) => self.count(1, 0),
+            MemberKind::Directory => self.count_other(true),
+            MemberKind::Symlink(_) => self.count_other(false),
         }
         Ok(())
     }
@@ -119,7 +120,7 @@ impl<'a> Sink<'a> for Tally<'_> {
         &mut self,
         _: &Member,
         _: u64,
-        fill: &mut dyn FnMut(&mut dyn Output) -> Result<()>,
+        fill: &mut dyn FnMut(&mut dyn ContentWriter) -> Result<()>,
     ) -> Result<()> {
         self.count(1, 0);
         fill(self)
@@ -132,7 +133,7 @@ impl<'a> Sink<'a> for Tally<'_> {
     }
 }
 
-impl Output for Tally<'_> {
+impl ContentWriter for Tally<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.count(0, bytes.len() as u64);
         self.check_time()

@@ -14,7 +14,7 @@ use sstage_base::message::{Problem, Result};
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum ArchiveFormat {
     Tar,
     CompressedTar(Compression),
     Zip,
@@ -26,7 +26,7 @@ pub enum Compression {
     Zstd,
 }
 
-impl Format {
+impl ArchiveFormat {
     pub fn of(start: &[u8]) -> Result<Self> {
         let unsupported = |format: &str, fix: &str| {
             Err(Problem::new(format!("it is in {format} format, which sstage does not unpack"))

@@ -18,35 +18,35 @@ use sstage_base::message::{Problem, Result, shown};
 pub const READ_AHEAD: usize = 24;
 
 /// What the readers of all archives share.
-pub struct Supply<'a> {
+pub struct ReadContext<'a> {
     pub meter: &'a Meter<'a>,
     pub buffers: Chunks,
     streams: AtomicUsize,
 }
 
-impl<'a> Supply<'a> {
+impl<'a> ReadContext<'a> {
     pub fn new(meter: &'a Meter<'a>) -> Self {
         Self { meter, buffers: Chunks::new(), streams: AtomicUsize::new(0) }
     }
 }
 
-pub struct Request<'a> {
+pub struct ReadRequest<'a> {
     file: Arc<File<'a>>,
     offset: u64,
     reply: Sender<io::Result<Bytes>>,
 }
 
 /// The life of a reader thread.
-pub fn serve(requests: Receiver<Request>) {
-    for Request { file, offset, reply } in requests {
+pub fn serve(requests: Receiver<ReadRequest>) {
+    for ReadRequest { file, offset, reply } in requests {
         let _ = reply.send(file.read(offset, CHUNK));
     }
 }
 
 struct File<'a> {
     path: &'a Path,
-    opened: read::Input,
-    supply: &'a Supply<'a>,
+    opened: read::SourceFile,
+    context: &'a ReadContext<'a>,
     /// The bytes counted as progress.
     used: AtomicU64,
 }
@@ -55,9 +55,9 @@ impl File<'_> {
     /// `length` bytes from `offset`, or up to the end. Both must be aligned.
     fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         let wanted = size(&self.opened.stat).saturating_sub(offset).min(length as u64) as usize;
-        let control = self.supply.meter.control;
+        let control = self.context.meter.control;
         control.throttle(wanted as u64);
-        self.supply.buffers.chunk(|buffer| {
+        self.context.buffers.chunk(|buffer| {
             let buffer = &mut buffer[..wanted.next_multiple_of(ALIGNMENT)];
             match control.request(|| self.opened.read(buffer, offset, wanted)) {
                 Ok(read) if read >= wanted => Ok(wanted),
@@ -71,7 +71,7 @@ impl File<'_> {
     fn count_used(&self, bytes: u64) {
         let size = size(&self.opened.stat);
         let left = size.saturating_sub(self.used.fetch_add(bytes, Relaxed));
-        self.supply.meter.count_bytes(bytes.min(left));
+        self.context.meter.count_bytes(bytes.min(left));
     }
 }
 
@@ -89,17 +89,21 @@ pub fn require_file(path: &Path, stat: &FileStat) -> Result<()> {
 
 /// An open archive.
 #[derive(Clone)]
-pub struct Input<'a> {
+pub struct ArchiveFile<'a> {
     file: Arc<File<'a>>,
-    readers: Sender<Request<'a>>,
+    readers: Sender<ReadRequest<'a>>,
 }
 
-impl<'a> Input<'a> {
-    pub fn open(path: &'a Path, supply: &'a Supply, readers: Sender<Request<'a>>) -> Result<Self> {
-        let opened = supply.meter.control.request(|| read::Input::open(path));
+impl<'a> ArchiveFile<'a> {
+    pub fn open(
+        path: &'a Path,
+        context: &'a ReadContext,
+        readers: Sender<ReadRequest<'a>>,
+    ) -> Result<Self> {
+        let opened = context.meter.control.request(|| read::SourceFile::open(path));
         let opened = opened.map_err(|errno| problems::reading(path, errno))?;
         require_file(path, &opened.stat)?;
-        Ok(Self { file: Arc::new(File { path, opened, supply, used: 0.into() }), readers })
+        Ok(Self { file: Arc::new(File { path, opened, context, used: 0.into() }), readers })
     }
 
     pub fn size(&self) -> u64 {
@@ -110,12 +114,12 @@ impl<'a> Input<'a> {
         &self.file.opened.stat
     }
 
-    pub fn supply(&self) -> &'a Supply<'a> {
-        self.file.supply
+    pub fn context(&self) -> &'a ReadContext<'a> {
+        self.file.context
     }
 
     pub fn stream_from(&self, offset: u64) -> Stream<'a> {
-        self.supply().streams.fetch_add(1, Relaxed);
+        self.context().streams.fetch_add(1, Relaxed);
         let unwanted = (offset % ALIGNMENT as u64) as usize;
         let next = if offset < self.size() { offset - unwanted as u64 } else { self.size() };
         let input = self.clone();
@@ -123,7 +127,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn require_unchanged(&self) -> Result<()> {
-        match self.supply().meter.control.request(|| self.file.opened.unchanged()) {
+        match self.context().meter.control.request(|| self.file.opened.unchanged()) {
             Ok(true) => Ok(()),
             Ok(false) => Err(changed()),
             Err(errno) => Err(problems::reading(self.file.path, errno)),
@@ -132,11 +136,11 @@ impl<'a> Input<'a> {
 
     pub fn count_as_done(&self) {
         self.file.count_used(self.size());
-        self.supply().meter.count_file();
+        self.context().meter.count_file();
     }
 }
 
-impl rawzip::ReaderAt for Input<'_> {
+impl rawzip::ReaderAt for ArchiveFile<'_> {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let unwanted = (offset % ALIGNMENT as u64) as usize;
         let length = (unwanted + buffer.len()).next_multiple_of(ALIGNMENT).min(CHUNK);
@@ -146,7 +150,7 @@ impl rawzip::ReaderAt for Input<'_> {
 }
 
 struct ReadAhead<'a> {
-    input: Input<'a>,
+    input: ArchiveFile<'a>,
     next: u64,
     /// What the first chunk holds before the stream's start.
     unwanted: usize,
@@ -159,15 +163,15 @@ impl Iterator for ReadAhead<'_> {
     type Item = io::Result<Bytes>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Input { file, readers } = &self.input;
+        let ArchiveFile { file, readers } = &self.input;
         while self.asked.len() < self.window && self.next < self.input.size() {
             let (reply, answer) = crossbeam_channel::bounded(1);
-            let request = Request { file: file.clone(), offset: self.next, reply };
+            let request = ReadRequest { file: file.clone(), offset: self.next, reply };
             readers.send(request).expect("the readers outlive the streams");
             self.asked.push_back(answer);
             self.next += CHUNK as u64;
         }
-        let share = READ_AHEAD / file.supply.streams.load(Relaxed);
+        let share = READ_AHEAD / file.context.streams.load(Relaxed);
         self.window = (self.window * 2).min(share.max(2));
         let chunk = self.asked.pop_front()?.recv().expect("a reader answers each request");
         let chunk = chunk.map(|chunk| chunk.slice(std::mem::take(&mut self.unwanted)..));
@@ -177,6 +181,6 @@ impl Iterator for ReadAhead<'_> {
 
 impl Drop for ReadAhead<'_> {
     fn drop(&mut self) {
-        self.input.supply().streams.fetch_sub(1, Relaxed);
+        self.input.context().streams.fetch_sub(1, Relaxed);
     }
 }

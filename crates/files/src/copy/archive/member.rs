@@ -23,15 +23,15 @@ pub struct Member {
 }
 
 /// Receives a file's content, from its start to its end.
-pub trait Output {
+pub trait ContentWriter {
     fn write(&mut self, bytes: &[u8]) -> Result<()>;
     fn leave_hole_until(&mut self, offset: u64) -> Result<()>;
 }
 
 /// Writes a file's content. It is called once.
-pub type Fill<'a> = Box<dyn FnMut(&mut dyn Output) -> Result<()> + Send + 'a>;
+pub type Fill<'a> = Box<dyn FnMut(&mut dyn ContentWriter) -> Result<()> + Send + 'a>;
 
-pub enum Kind<'a> {
+pub enum MemberKind<'a> {
     Directory,
     /// `size` leaves out holes.
     File {
@@ -44,14 +44,14 @@ pub enum Kind<'a> {
 }
 
 /// Receives one archive's members in their order.
-pub trait Sink<'a> {
-    fn push(&mut self, member: Member, kind: Kind<'a>) -> Result<()>;
+pub trait MemberSink<'a> {
+    fn push(&mut self, member: Member, kind: MemberKind<'a>) -> Result<()>;
     /// Takes a file whose content is too large to wait in memory.
     fn write_now(
         &mut self,
         member: &Member,
         size: u64,
-        fill: &mut dyn FnMut(&mut dyn Output) -> Result<()>,
+        fill: &mut dyn FnMut(&mut dyn ContentWriter) -> Result<()>,
     ) -> Result<()>;
     fn leave_out_special(&self, path: &Path);
     /// Counts `length` bytes of the stream as held by the member that is pushed next.

@@ -27,12 +27,12 @@ use std::thread::{self, Scope};
 use crossbeam_channel::Sender;
 use nix::fcntl::AT_FDCWD;
 
-use self::destination::{Cursor, Destination};
+use self::destination::{Cursor, UnpackTarget};
 pub use self::estimate::{Estimate, estimate};
-use self::format::Format;
-use self::input::{Input, READ_AHEAD, Request, Supply};
-use self::member::{Sink, unreadable};
-use self::queue::Queue;
+use self::format::ArchiveFormat;
+use self::input::{ArchiveFile, READ_AHEAD, ReadContext, ReadRequest};
+use self::member::{MemberSink, unreadable};
+use self::queue::MemberQueue;
 use self::stream::{CHUNK, Stream};
 use super::side_by_side::side_by_side;
 use super::write::Writer;
@@ -49,8 +49,8 @@ pub fn extract(archives: &[PathBuf], writer: &Writer) -> Result<(u64, u64)> {
     let modes = [false, true].map(|merge| Options { merge, ..writer.options.clone() });
     let parent = writer.parent.place.open().map_err(writer.parent.failure(""))?;
     let with = |options| Writer::new(parent.as_fd(), writer.name, options, writer.meter);
-    let destination = Destination::new(archives, writer, [with(&modes[0])?, with(&modes[1])?])?;
-    let supply = Supply::new(writer.meter);
+    let destination = UnpackTarget::new(archives, writer, [with(&modes[0])?, with(&modes[1])?])?;
+    let context = ReadContext::new(writer.meter);
     thread::scope(|scope| {
         let readers = start_readers(scope)?;
         let (writers, batches) = crossbeam_channel::bounded(MAX_WRITERS);
@@ -62,8 +62,8 @@ pub fn extract(archives: &[PathBuf], writer: &Writer) -> Result<(u64, u64)> {
         let at_once = at_once(archives.len());
         side_by_side(archives, at_once, |index, _| {
             let budget = WAITING_BYTES / at_once as u64;
-            let queue = Queue::new(&destination, index, writers.clone(), budget);
-            Input::open(&archives[index], &supply, readers.clone())
+            let queue = MemberQueue::new(&destination, index, writers.clone(), budget);
+            ArchiveFile::open(&archives[index], &context, readers.clone())
                 .and_then(|input| {
                     extract_one(&archives[index], &input, &writer.options.exclude, queue)
                 })
@@ -76,18 +76,18 @@ pub fn extract(archives: &[PathBuf], writer: &Writer) -> Result<(u64, u64)> {
 
 fn extract_one<'a>(
     path: &Path,
-    input: &Input<'a>,
+    input: &ArchiveFile<'a>,
     exclude: &Excludes,
-    mut queue: Queue<'a>,
+    mut queue: MemberQueue<'a>,
 ) -> Result<()> {
     let unpacked = match format_of(input)? {
-        (Format::Zip, _) => zip::unpack(input, exclude, &mut queue),
-        (format, stream) => unpack_tar(format, stream, input.supply(), exclude, &mut queue),
+        (ArchiveFormat::Zip, _) => zip::unpack(input, exclude, &mut queue),
+        (format, stream) => unpack_tar(format, stream, input.context(), exclude, &mut queue),
     };
     let members = unpacked.and_then(|()| queue.finish());
     // A change explains any damage that was found, so it is reported first.
     input.require_unchanged()?;
-    let meter = input.supply().meter;
+    let meter = input.context().meter;
     if members? == 0 {
         let empty = Problem::new(format!("nothing was unpacked from {}", shown(path)));
         meter.warn(empty.hint("check the excludes, and that the archive was fully written"));
@@ -98,25 +98,25 @@ fn extract_one<'a>(
 }
 
 /// With a stream that is still at the archive's start.
-fn format_of<'a>(input: &Input<'a>) -> Result<(Format, Stream<'a>)> {
+fn format_of<'a>(input: &ArchiveFile<'a>) -> Result<(ArchiveFormat, Stream<'a>)> {
     let mut stream = input.stream_from(0);
-    Ok((Format::of(stream.fill_buf().map_err(unreadable)?)?, stream))
+    Ok((ArchiveFormat::of(stream.fill_buf().map_err(unreadable)?)?, stream))
 }
 
 fn unpack_tar<'a>(
-    format: Format,
+    format: ArchiveFormat,
     mut stream: Stream,
-    supply: &Supply,
+    context: &ReadContext,
     exclude: &Excludes,
-    sink: &mut dyn Sink<'a>,
+    sink: &mut dyn MemberSink<'a>,
 ) -> Result<()> {
-    let Format::CompressedTar(compression) = format else {
+    let ArchiveFormat::CompressedTar(compression) = format else {
         return tar::unpack(&mut stream, exclude, sink);
     };
     thread::scope(|scope| {
         let (chunks, decoded) = crossbeam_channel::bounded(2);
         spawn(scope, move || {
-            if let Err(error) = compression.decode(stream, &supply.buffers, &chunks) {
+            if let Err(error) = compression.decode(stream, &context.buffers, &chunks) {
                 let _ = chunks.send(Err(error));
             }
         })?;
@@ -171,7 +171,7 @@ fn at_once(archives: usize) -> usize {
 
 fn start_readers<'scope, 'a: 'scope>(
     scope: &'scope Scope<'scope, '_>,
-) -> Result<Sender<Request<'a>>> {
+) -> Result<Sender<ReadRequest<'a>>> {
     let (readers, requests) = crossbeam_channel::unbounded();
     for requests in std::iter::repeat_n(requests, READ_AHEAD) {
         spawn(scope, || input::serve(requests))?;

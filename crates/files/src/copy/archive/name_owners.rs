@@ -9,14 +9,14 @@ use std::sync::Mutex;
 use crate::walk::lock;
 
 /// Who else wants a name.
-pub enum Holder {
+pub enum NameOwner {
     Nobody,
     SameArchive,
     Archive(usize),
 }
 
 #[derive(Default)]
-pub struct Claims {
+pub struct NameOwners {
     hasher: RandomState,
     table: Mutex<Table>,
 }
@@ -30,7 +30,7 @@ struct Table {
     later: HashMap<u64, usize>,
 }
 
-impl Claims {
+impl NameOwners {
     /// To be called before `path` is created.
     pub fn add(&self, archive: usize, path: &Path) {
         let name = self.hasher.hash_one(path.as_os_str());
@@ -38,7 +38,7 @@ impl Claims {
     }
 
     /// Who claimed `path` besides `archive`, which just has.
-    pub fn holder(&self, archive: usize, path: &Path) -> Holder {
+    pub fn owner(&self, archive: usize, path: &Path) -> NameOwner {
         let Table { listed, first, later } = &mut *lock(&self.table);
         for (claimant, names) in listed.drain() {
             for name in names {
@@ -51,9 +51,9 @@ impl Claims {
         }
         let name = self.hasher.hash_one(path.as_os_str());
         match (first.get(&name), later.get(&name)) {
-            (Some(&other), _) | (_, Some(&other)) if other != archive => Holder::Archive(other),
-            (_, Some(_)) => Holder::SameArchive,
-            (_, None) => Holder::Nobody,
+            (Some(&other), _) | (_, Some(&other)) if other != archive => NameOwner::Archive(other),
+            (_, Some(_)) => NameOwner::SameArchive,
+            (_, None) => NameOwner::Nobody,
         }
     }
 }

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::destination::{Cursor, Destination};
-use super::member::{Kind, MAX_HELD, Member, Output, Sink};
+use super::destination::{Cursor, UnpackTarget};
+use super::member::{ContentWriter, MAX_HELD, Member, MemberKind, MemberSink};
 use super::stream::CHUNK;
 use sstage_base::message::{Problem, Result, shown};
 
@@ -19,7 +19,7 @@ const MAX_UNSETTLED_BYTES: usize = 4 << 20;
 
 pub struct Batch<'a> {
     archive: usize,
-    members: Vec<(Member, Kind<'a>)>,
+    members: Vec<(Member, MemberKind<'a>)>,
     _receipt: Receipt,
 }
 
@@ -36,12 +36,12 @@ pub fn serve(batches: Receiver<Batch>, mut cursor: Cursor) {
     }
 }
 
-fn write(cursor: &mut Cursor, member: &Member, kind: Kind) -> Result<()> {
+fn write(cursor: &mut Cursor, member: &Member, kind: MemberKind) -> Result<()> {
     match kind {
-        Kind::Directory => cursor.directory(member),
-        Kind::File { size, mut fill } => cursor.file(member, size, &mut fill),
-        Kind::Symlink(target) => cursor.symlink(member, &target),
-        Kind::HardLink(target) => cursor.hard_link(&member.path, &target),
+        MemberKind::Directory => cursor.directory(member),
+        MemberKind::File { size, mut fill } => cursor.file(member, size, &mut fill),
+        MemberKind::Symlink(target) => cursor.symlink(member, &target),
+        MemberKind::HardLink(target) => cursor.hard_link(&member.path, &target),
     }
 }
 
@@ -57,10 +57,10 @@ impl Drop for Receipt {
     }
 }
 
-pub struct Queue<'a> {
+pub struct MemberQueue<'a> {
     cursor: Cursor<'a>,
     writers: Sender<Batch<'a>>,
-    batch: Vec<(Member, Kind<'a>)>,
+    batch: Vec<(Member, MemberKind<'a>)>,
     /// How much of the stream `batch` may keep in memory, and how much the batches sent do.
     batch_holds: u64,
     sent_hold: u64,
@@ -70,14 +70,14 @@ pub struct Queue<'a> {
     unsettled: HashSet<u64>,
     unsettled_bytes: usize,
     hasher: RandomState,
-    hard_links: Vec<(Member, Kind<'a>)>,
+    hard_links: Vec<(Member, MemberKind<'a>)>,
     members: u64,
 }
 
-impl<'a> Queue<'a> {
+impl<'a> MemberQueue<'a> {
     /// `budget` bounds the bytes that wait for `writers`.
     pub fn new(
-        destination: &'a Destination<'a>,
+        destination: &'a UnpackTarget<'a>,
         archive: usize,
         writers: Sender<Batch<'a>>,
         budget: u64,
@@ -152,23 +152,24 @@ impl<'a> Queue<'a> {
     }
 }
 
-impl<'a> Sink<'a> for Queue<'a> {
-    fn push(&mut self, member: Member, kind: Kind<'a>) -> Result<()> {
+impl<'a> MemberSink<'a> for MemberQueue<'a> {
+    fn push(&mut self, member: Member, kind: MemberKind<'a>) -> Result<()> {
         self.members += 1;
         match &kind {
             // Made at once, so that it has its mode before anything is written into it.
-            Kind::Directory => write(&mut self.cursor, &member, kind),
+            MemberKind::Directory => write(&mut self.cursor, &member, kind),
             // tar stores a file that it was given twice as a link to itself.
-            Kind::HardLink(target) if *target == member.path => Ok(()),
-            Kind::HardLink(target) => {
+            MemberKind::HardLink(target) if *target == member.path => Ok(()),
+            MemberKind::HardLink(target) => {
                 self.take_name(&member.path)?;
                 self.note(target);
                 self.hard_links.push((member, kind));
                 Ok(())
             }
-            Kind::File { .. } | Kind::Symlink(_) => {
+            MemberKind::File { .. } | MemberKind::Symlink(_) => {
                 self.take_name(&member.path)?;
-                let is_large = matches!(kind, Kind::File { size, .. } if size >= CHUNK as u64);
+                let is_large =
+                    matches!(kind, MemberKind::File { size, .. } if size >= CHUNK as u64);
                 self.batch.push((member, kind));
                 let is_full = self.batch.len() == BATCH_MEMBERS || self.batch_holds >= CHUNK as u64;
                 if is_large || is_full { self.send() } else { Ok(()) }
@@ -180,7 +181,7 @@ impl<'a> Sink<'a> for Queue<'a> {
         &mut self,
         member: &Member,
         size: u64,
-        fill: &mut dyn FnMut(&mut dyn Output) -> Result<()>,
+        fill: &mut dyn FnMut(&mut dyn ContentWriter) -> Result<()>,
     ) -> Result<()> {
         self.members += 1;
         self.take_name(&member.path)?;

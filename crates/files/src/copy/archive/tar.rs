@@ -8,7 +8,8 @@ use ::tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 use nix::sys::time::TimeSpec;
 
 use super::member::{
-    Kind, MAX_HELD, Member, Output, Sink, cut_short, damaged, path_inside, unreadable, wanted_path,
+    ContentWriter, MAX_HELD, Member, MemberKind, MemberSink, cut_short, damaged, path_inside,
+    unreadable, wanted_path,
 };
 use super::pax::{self, Extensions};
 use super::stream::Stream;
@@ -40,7 +41,7 @@ fn has_valid_checksum(header: &Header) -> bool {
     })
 }
 
-pub fn unpack(stream: &mut Stream, exclude: &Excludes, sink: &mut dyn Sink) -> Result<()> {
+pub fn unpack(stream: &mut Stream, exclude: &Excludes, sink: &mut dyn MemberSink) -> Result<()> {
     let mut global = Extensions::default();
     let mut start = stream.position();
     while let Some((header, extensions)) = next_member(stream, &mut global)? {
@@ -115,7 +116,7 @@ fn unpack_member(
     stored: u64,
     stream: &mut Stream,
     exclude: &Excludes,
-    sink: &mut dyn Sink,
+    sink: &mut dyn MemberSink,
 ) -> Result<()> {
     let kind = header.entry_type().as_byte();
     if kind == b'S' {
@@ -135,14 +136,14 @@ fn unpack_member(
     let modified = extensions.modified.unwrap_or(TimeSpec::new(seconds, 0));
     let member = Member { path, mode: header.mode().map_err(unreadable)?, modified };
     match kind {
-        b'1' => sink.push(member, Kind::HardLink(path_inside(&link)?))?,
-        b'2' => sink.push(member, Kind::Symlink(OsString::from_vec(link)))?,
+        b'1' => sink.push(member, MemberKind::HardLink(path_inside(&link)?))?,
+        b'2' => sink.push(member, MemberKind::Symlink(OsString::from_vec(link)))?,
         b'3' | b'4' | b'6' => sink.leave_out_special(&member.path),
         b'M' => {
             return Err(Problem::new("it is one volume of a multi-volume archive")
                 .hint("unpack the volumes once with `tar -xM`, and pack them as one archive"));
         }
-        _ if is_directory => sink.push(member, Kind::Directory)?,
+        _ if is_directory => sink.push(member, MemberKind::Directory)?,
         _ if extensions.sparse_size.is_some() => {
             return unpack_sparse(&member, extensions, stored, stream, sink);
         }
@@ -151,15 +152,16 @@ fn unpack_member(
         }
         _ => {
             let pieces = stream.pieces(stored).map_err(unreadable)?;
-            let fill =
-                move |out: &mut dyn Output| pieces.iter().try_for_each(|piece| out.write(piece));
-            return sink.push(member, Kind::File { size: stored, fill: Box::new(fill) });
+            let fill = move |out: &mut dyn ContentWriter| {
+                pieces.iter().try_for_each(|piece| out.write(piece))
+            };
+            return sink.push(member, MemberKind::File { size: stored, fill: Box::new(fill) });
         }
     }
     stream.skip(stored).map_err(unreadable)
 }
 
-fn pour(stream: &mut Stream, mut length: u64, out: &mut dyn Output) -> Result<()> {
+fn pour(stream: &mut Stream, mut length: u64, out: &mut dyn ContentWriter) -> Result<()> {
     while length > 0 {
         let piece = stream.piece(length).map_err(unreadable)?;
         out.write(&piece)?;
@@ -173,7 +175,7 @@ fn unpack_sparse(
     extensions: Extensions,
     mut stored: u64,
     stream: &mut Stream,
-    sink: &mut dyn Sink,
+    sink: &mut dyn MemberSink,
 ) -> Result<()> {
     let mismatch = || damaged("a sparse member's map does not fit its size");
     let (mut map, size) = (extensions.sparse_map, extensions.sparse_size.unwrap_or(0));

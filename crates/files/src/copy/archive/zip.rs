@@ -13,9 +13,10 @@ use rawzip::time::{UtcDateTime, ZipDateTimeKind};
 use rawzip::{CompressionMethod, CreatorSystem, ErrorKind, ZipFileHeaderRecord, ZipLocator};
 
 use super::format::zstd_decoder;
-use super::input::Input;
+use super::input::ArchiveFile;
 use super::member::{
-    Kind, MAX_HELD, MAX_NAME, Member, Output, Sink, cut_short, damaged, unreadable, wanted_path,
+    ContentWriter, MAX_HELD, MAX_NAME, Member, MemberKind, MemberSink, cut_short, damaged,
+    unreadable, wanted_path,
 };
 use super::stream::{CHUNK, Stream, read_fully};
 use crate::copy::Excludes;
@@ -38,7 +39,7 @@ pub struct Packed {
 
 /// Calls `visit` with each member that is not excluded.
 pub fn list(
-    input: &Input,
+    input: &ArchiveFile,
     exclude: &Excludes,
     mut visit: impl FnMut(Member, Packed) -> Result<()>,
 ) -> Result<()> {
@@ -76,7 +77,11 @@ fn malformed(error: rawzip::Error) -> Problem {
     }
 }
 
-pub fn unpack<'a>(input: &Input<'a>, exclude: &Excludes, sink: &mut dyn Sink<'a>) -> Result<()> {
+pub fn unpack<'a>(
+    input: &ArchiveFile<'a>,
+    exclude: &Excludes,
+    sink: &mut dyn MemberSink<'a>,
+) -> Result<()> {
     let (mut listed, mut name_bytes) = (Vec::new(), 0);
     list(input, exclude, |member, packed| {
         name_bytes += member.path.as_os_str().len();
@@ -92,25 +97,25 @@ pub fn unpack<'a>(input: &Input<'a>, exclude: &Excludes, sink: &mut dyn Sink<'a>
 
 fn unpack_in_order<'a>(
     mut listed: Vec<(Member, Packed)>,
-    input: &Input<'a>,
-    sink: &mut dyn Sink<'a>,
+    input: &ArchiveFile<'a>,
+    sink: &mut dyn MemberSink<'a>,
 ) -> Result<()> {
     listed.sort_by_key(|(_, packed)| packed.offset);
     let (mut start, mut stream) = (0, input.stream_from(0));
     for (member, packed) in listed {
         let (size, file_type) = (packed.size, member.mode & libc::S_IFMT);
         if file_type == libc::S_IFDIR {
-            sink.push(member, Kind::Directory)?;
+            sink.push(member, MemberKind::Directory)?;
         } else if file_type != libc::S_IFREG && file_type != libc::S_IFLNK {
             sink.leave_out_special(&member.path);
         } else if file_type == libc::S_IFREG && packed.length > MAX_HELD {
             let (input, path) = (input.clone(), member.path.clone());
-            let fill = move |out: &mut dyn Output| {
+            let fill = move |out: &mut dyn ContentWriter| {
                 let mut stream = input.stream_from(packed.offset);
                 skip_local_header(&mut stream)?;
                 packed.inflate(&mut stream, &path, |data| out.write(data))
             };
-            sink.push(member, Kind::File { size, fill: Box::new(fill) })?;
+            sink.push(member, MemberKind::File { size, fill: Box::new(fill) })?;
         } else {
             let mut before = stream.position();
             match packed.offset.checked_sub(start + before) {
@@ -124,13 +129,13 @@ fn unpack_in_order<'a>(
             let pieces = stream.pieces(packed.length.min(MAX_HELD)).map_err(unreadable)?;
             let mut content = Stream::new(pieces.into_iter().map(Ok));
             let kind = if file_type == libc::S_IFLNK {
-                Kind::Symlink(packed.link_target(&mut content, &member.path)?)
+                MemberKind::Symlink(packed.link_target(&mut content, &member.path)?)
             } else {
                 let path = member.path.clone();
-                let fill = move |out: &mut dyn Output| {
+                let fill = move |out: &mut dyn ContentWriter| {
                     packed.inflate(&mut content, &path, |data| out.write(data))
                 };
-                Kind::File { size, fill: Box::new(fill) }
+                MemberKind::File { size, fill: Box::new(fill) }
             };
             sink.account_for(stream.position() - before)?;
             sink.push(member, kind)?;

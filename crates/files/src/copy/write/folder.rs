@@ -9,14 +9,14 @@ use nix::sys::stat::{Mode, fchmod, fstat, futimens, mkdirat};
 
 use super::{Attributes, Writer, if_allowed};
 use crate::copy::{BLOCK, Options, identity, problems};
-use crate::walk::{Place, Way};
+use crate::walk::{DirHandle, Way};
 use sstage_base::message::{Problem, Result};
 use sstage_sys::path_of;
 
 /// A directory at the destination.
 #[derive(Clone)]
 pub struct Folder {
-    pub place: Arc<Place>,
+    pub place: Arc<DirHandle>,
     /// What it gets when it is finished; `None` leaves it as it is.
     attributes: Option<Attributes>,
     /// It has one, and the copy obeys it: what is made here keeps the mode that the kernel gives.
@@ -88,8 +88,8 @@ impl Writer<'_> {
             .map_err(folder.failure(""))
     }
 
-    /// Not by `Place::with`, which would retry a failed flush into a success.
-    fn flush_directory(&self, place: &Arc<Place>) -> nix::Result<()> {
+    /// Not by `DirHandle::with`, which would retry a failed flush into a success.
+    fn flush_directory(&self, place: &Arc<DirHandle>) -> nix::Result<()> {
         if self.options.flush { self.flush(place.open()?.as_fd()) } else { Ok(()) }
     }
 
@@ -111,12 +111,12 @@ impl Attributes {
 }
 
 impl Folder {
-    pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
+    pub fn new(place: Arc<DirHandle>, attributes: Option<Attributes>) -> Self {
         Self { place, attributes, has_default_acl: false }
     }
 
     pub(super) fn opened(
-        place: Arc<Place>,
+        place: Arc<DirHandle>,
         attributes: Option<Attributes>,
         options: &Options,
     ) -> Self {

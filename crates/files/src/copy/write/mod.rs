@@ -17,7 +17,7 @@ use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlin
 pub use self::folder::Folder;
 use super::control::Meter;
 use super::{At, BLOCK, Identity, Options, Origin, problems};
-use crate::walk::{Kind, Place, retry};
+use crate::walk::{DirHandle, FileKind, retry};
 use sstage_base::message::{Context, Problem, Result};
 
 /// What a copy keeps of an entry besides its content.
@@ -31,7 +31,8 @@ pub struct Attributes {
 impl From<&FileStat> for Attributes {
     fn from(stat: &FileStat) -> Self {
         // Whoever read the source through its group or an ACL owns the copy, and must read that.
-        let read = if Kind::of_mode(stat.st_mode) == Kind::Directory { 0o500 } else { 0o400 };
+        let read =
+            if FileKind::of_mode(stat.st_mode) == FileKind::Directory { 0o500 } else { 0o400 };
         let locked_out =
             stat.st_mode & read != read && ![0, stat.st_uid].contains(&geteuid().as_raw());
         Self {
@@ -82,7 +83,7 @@ impl<'a> Writer<'a> {
         options: &'a Options,
         meter: &'a Meter,
     ) -> Result<Self> {
-        let place = Place::top(parent, &options.parent_label).on("write", name)?;
+        let place = DirHandle::top(parent, &options.parent_label).on("write", name)?;
         let parent = Folder::opened(place, None, options);
         let (top, unmasked) = (OnceLock::new(), 0.into());
         Ok(Self { options, meter, parent, name, top, unmasked })
