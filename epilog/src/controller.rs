@@ -173,7 +173,8 @@ impl EndedJob {
         Ok(())
     }
 
-    /// The job's processes may still be saving, and stage-out runs beside this epilog.
+    /// Waits until the job is no longer COMPLETING, because its processes may still be saving, and
+    /// stage-out runs at the same time as this epilog.
     fn wait(&self, config: &Config) -> Result<JobPhase> {
         let began = Instant::now();
         let mut failures = 0..3;
@@ -229,7 +230,8 @@ impl EndedJob {
     }
 }
 
-/// The tree is the user's choice and the machine is the controller. Ending at any point is safe.
+/// Protects the controller from a huge tree, which any user can name. Pruning is safe to kill at
+/// any point.
 fn limit_time_and_memory(config: &Config) -> Result<()> {
     let timeout = config.prune.timeout;
     std::thread::spawn(move || {

@@ -12,7 +12,8 @@ use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::config::Config;
 use sstage_sys::command;
 
-/// What a site may demand of every job. The rest of the environment could make srun start a step.
+/// A site may require these of every job. Other variables are left out, as they could make srun
+/// start a step in the caller's allocation.
 const PASSED_ON: [&str; 5] =
     ["SLURM_ACCOUNT", "SLURM_PARTITION", "SLURM_QOS", "SLURM_RESERVATION", "SLURM_TIMELIMIT"];
 
@@ -46,7 +47,7 @@ pub fn ask<T: DeserializeOwned>(config: &Config, node: &str, arguments: &[OsStri
     })
 }
 
-/// Those that hold `node`, with the default one first.
+/// Lists the partitions that hold `node`, with the default one first.
 fn partitions(config: &Config, node: &str) -> Result<Vec<String>> {
     let mut sinfo = config.slurm_command("sinfo");
     sinfo.args(["--noheader", "--all", "--Node", "--format=%P"]).arg(format!("--nodes={node}"));

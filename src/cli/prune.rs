@@ -66,7 +66,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     if !config.enabled && !args.dry_run {
         let off = Problem::new("nothing is pruned, as sstage is switched off here")
             .hint("an admin can set enabled = true in sstage.toml");
-        // The timer must not fail for it.
+        // The timer's unit must not fail just because sstage is switched off.
         if args.policy {
             eprintln!("{}", off.as_warning());
             return Ok(ExitCode::SUCCESS);
@@ -116,7 +116,7 @@ fn print(report: &PruneReport, args: &Args, config: &Config) -> io::Result<()> {
         return writeln!(out, "{}", stored::json(&listing)).and_then(|()| out.flush());
     }
     for plan in &report.plans {
-        // The timer's log needs only what went.
+        // The timer's log lists only the saves that were removed.
         let saves = plan.saves.iter().filter(|save| match (args.dry_run, args.policy) {
             (true, _) => true,
             (false, true) => save.fate == Fate::Remove,

@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.name.is_none() && !args.all {
         return unless_pipe_closed(print(&found, &dir, args.json)).map(|()| ExitCode::SUCCESS);
     }
-    // Of two that had one path, the later comes back.
+    // If two saves had the same path, the one that was pruned later is restored.
     found.reverse();
     found.dedup_by(|a, b| a.path == b.path);
     found.reverse();

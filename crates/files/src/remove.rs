@@ -88,7 +88,7 @@ fn remove(parent: BorrowedFd, name: &OsStr, filter: Option<Filter>) -> Result<Re
 
 #[derive(Default)]
 struct Level {
-    /// Something in it stays, so it does too.
+    /// An entry in this directory stays, so the directory cannot be removed.
     stays: AtomicBool,
 }
 
@@ -185,7 +185,7 @@ impl Pass<'_> {
 
     fn unlink(&self, dir: &WalkDir<Level>, name: &OsStr, how: UnlinkatFlags) -> nix::Result<()> {
         dir.place.with(|fd| match unlinkat(fd, name, how) {
-            // The caller's own directory is not ours to change.
+            // The mode of the directory above the tree is the caller's, and is never changed.
             Err(denied @ Errno::EACCES) if dir.parent().is_some() => {
                 fchmod(fd, with_owner_access(fd)?).map_err(|_| denied)?;
                 unlinkat(fd, name, how)

@@ -1,5 +1,6 @@
 //! Prunes old checkpoints: `survey` reads a tree, `plan` decides, and `pass` acts.
-//! A job's end comes in through `epilog`, the timer through `policy`.
+//! The controller's epilog runs a `PruneTask`, the command goes through `owners`, and the timer
+//! through `policy`.
 
 mod contents;
 mod layouts;
@@ -40,7 +41,7 @@ fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
-/// This process's user. Nothing asks before the process has become the owner for good.
+/// The name of this process's user. It is cached, so call this only after privileges are dropped.
 pub fn user_name() -> &'static str {
     static NAME: OnceLock<String> = OnceLock::new();
     NAME.get_or_init(|| {
@@ -49,7 +50,7 @@ pub fn user_name() -> &'static str {
     })
 }
 
-/// The logger adds the job.
+/// Writes one line of the audit log, to which the logger adds the job.
 fn log_removal(verb: &str, path: &Path, bytes: u64, reason: &str) {
     log::info!("{verb} owner={} bytes={bytes} path={} reason={reason}", user_name(), shown(path));
 }

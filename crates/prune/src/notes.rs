@@ -68,7 +68,7 @@ pub fn owners(config: &Prune) -> BTreeSet<u32> {
     directories(config).into_iter().flatten().map(|(owner, _)| owner).collect()
 }
 
-/// Anyone may ask, so that most jobs' ends need no sudo.
+/// Whether the policy should run for `uid`. Any user can check this, so most epilogs need no sudo.
 pub fn is_due(config: &Prune, uid: u32, policy: &Policy) -> bool {
     directory(config, uid).is_none_or(|notes| is_due_in(&notes, uid, policy))
 }
@@ -87,7 +87,7 @@ impl Notes {
         let usual = usual_directory(config, uid);
         let path = directory(config, uid).unwrap_or_else(|| usual.clone());
         Self::at(config, path, Missing::Create(0o711)).or_else(|problem| {
-            // Without a listing, nobody would find a directory of another name again.
+            // A random name is of use only if `state_dir` can be listed to find it again.
             directories(config).map_err(|_| problem)?;
             let own = usual.with_extension(format!("{:016x}", RandomState::new().hash_one(0)));
             let made = Self::at(config, own, Missing::Create(0o711))?;
@@ -111,7 +111,8 @@ impl Notes {
         Ok(Self { dir: open_private(parent.as_fd(), &path, missing)?, path })
     }
 
-    /// Of any number of jobs that end together, one gets `true`.
+    /// Records a run of the policy if one is due. Of the jobs that end together, only one gets
+    /// `true`.
     pub fn claim_if_due(&self, policy: &Policy) -> Result<bool> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         let stamp =

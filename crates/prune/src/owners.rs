@@ -20,7 +20,7 @@ use sstage_sys::{Owner, Unprivileged};
 
 const NO_GROUP: u32 = 65534;
 
-/// A worker's report, in pieces.
+/// One message of a worker's report, which is sent in parts because it can be large.
 #[derive(Serialize, Deserialize)]
 enum ReportPart {
     Plan(RunPlan),
@@ -34,7 +34,7 @@ pub fn look_up(uid: u32) -> Result<Owner> {
     Owner::look_up(uid, user.map_or(NO_GROUP, |user| user.gid.as_raw()))
 }
 
-/// Carries `options` out for this user or, as root, for everyone who has files in its tree.
+/// Prunes this user's files or, as root, those of everyone who has files in the tree.
 pub fn prune(options: &PruneOptions, config: &Config) -> PruneReport {
     let task = PruneTask::Prune(options.clone());
     if let Some(as_user) = Unprivileged::already() {

@@ -70,7 +70,8 @@ impl<'a> Pass<'a> {
 
     fn run(mut self, report: &mut PruneReport) -> Result<()> {
         let PruneOptions { rules, dry_run, shared, .. } = self.options;
-        // Tasks that end together take turns, so that the last one sees all the others gone.
+        // Array tasks that end together prune one after another, so that the last of them finds no
+        // live sibling.
         if !dry_run && !shared {
             self.lock(&self.top, &self.path)?;
         }
@@ -148,7 +149,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Leaves `plan` saying what happened.
+    /// Carries `plan` out, and marks in it as kept whatever was not removed.
     fn prune(&mut self, plan: &mut RunPlan) -> Vec<Problem> {
         let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
@@ -179,7 +180,8 @@ impl<'a> Pass<'a> {
         }
         let mut survey = survey::read(dir.as_fd(), &path, &self.options.rules, &self.limiter)?;
         survey::pins_above(&path, &mut survey.references);
-        // Not beside a project, where there may be thousands of others to list for each.
+        // A project's parent is skipped, as it may hold thousands of projects, and would be listed
+        // once for each.
         if project_of(&path) != path {
             survey::pointers_above(&path, &mut survey.references);
         }
@@ -200,7 +202,8 @@ impl<'a> Pass<'a> {
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
         let removal = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
         {
-            // Even a trash that is emptied at once takes a directory.
+            // Even a trash that is emptied at once needs a new directory, so on a full volume the
+            // save is deleted in place.
             Err(problem) if !restorable && is_full(&problem) => {
                 for member in &verdict.members {
                     sstage_files::remove::tree(from.as_fd(), member)?;
@@ -229,7 +232,7 @@ impl<'a> Pass<'a> {
         verdict: &Verdict,
         restorable: bool,
     ) -> Result<Removal> {
-        // Another pass may remove the trash while it is still empty.
+        // Another pass may remove the trash while it is still empty, so this tries again.
         let mut tries = 0..5;
         loop {
             let trash = self.trash_finder.trash_for(run.as_fd(), &plan.path)?;

@@ -186,7 +186,8 @@ fn doubts(
     doubts
 }
 
-/// A full disk cuts saves short, and a copy that was killed may have brought the marker first.
+/// Whether `save` is suspiciously small. A full disk cuts saves short, and a copy that was killed
+/// may have written the marker before the weights.
 fn is_short(save: &Save, earlier: &[u64], strict: bool) -> bool {
     const SMALL_FILES: u64 = 64 << 10;
     let Some(&largest) = earlier.last() else { return false };
@@ -217,7 +218,7 @@ fn extremes<'a>(series: &'a [Save], newest_first: &[usize]) -> Vec<(&'a str, usi
     ends.collect()
 }
 
-/// What keeps a save that newer ones have replaced.
+/// The reason, if there is one, to keep a save that newer ones have replaced.
 fn protection(
     save: &Save,
     run: &RunDir,

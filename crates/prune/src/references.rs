@@ -9,7 +9,7 @@ use super::layouts::project_of;
 use super::pointer::PointerRole;
 use super::run::{Pointer, RunDir, Save};
 
-/// Each map leads to the files that make the claim.
+/// The values of each map are the pointer or pin files that make the reference.
 #[derive(Debug, Default)]
 pub struct References {
     targets: BTreeMap<PathBuf, Vec<PathBuf>>,
@@ -27,7 +27,7 @@ impl References {
         match &pointer.resolved {
             Some(target) => {
                 self.targets.entry(target.clone()).or_default().push(pointer.file.clone());
-                // It may also pass through a save on its way.
+                // The unresolved path counts too, as it may pass through a link inside a save.
                 let way = pointer.scope.join(&pointer.text);
                 self.targets.entry(way).or_default().push(pointer.file.clone());
             }

@@ -11,7 +11,7 @@ pub struct PruneReport {
     pub plans: Vec<RunPlan>,
     pub warnings: Vec<Problem>,
     pub errors: Vec<Problem>,
-    /// After a policy's dry run, the room that emptying the trash will make on its volume.
+    /// After a policy's dry run, the bytes that emptying the trash will free on its volume.
     pub trashed: u64,
     /// Other users with files in the tree.
     pub owners: BTreeSet<u32>,

@@ -45,7 +45,7 @@ pub fn list(dir: &Path, warnings: &mut Vec<Problem>, _: Unprivileged) -> Result<
 impl Trashed {
     pub fn restore(&self, _: Unprivileged) -> Result<()> {
         let (trash, id) = (Trash::open(&self.place.0)?, &self.place.1);
-        // A sweep holds each lock for a moment.
+        // A sweep locks each item for a moment, so a second try may succeed.
         let claim = || TrashItem::claim(&trash, id)?.ok_or(Problem::new("it is being deleted"));
         let item = claim().or_else(|_| {
             std::thread::sleep(std::time::Duration::from_secs(1));
@@ -55,7 +55,8 @@ impl Trashed {
             |problem: Problem| problem.within(format!("cannot restore {}", shown(&self.path)));
         item.and_then(TrashItem::restore).map_err(failed)?;
         trash.remove_if_empty();
-        // A run must not be retired again at once. A save keeps its time, which orders rotation.
+        // A restored run is touched so that it is not retired again at once. A single save keeps
+        // its time, because that decides which saves are the newest.
         if self.whole_run
             && let Ok((dir, _)) = open_top(&self.path)
         {

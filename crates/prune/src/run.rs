@@ -18,7 +18,7 @@ pub struct RunDir {
     pub path: PathBuf,
     /// Ordered by series, then by number.
     pub saves: Vec<Save>,
-    /// The names beside them.
+    /// The names in the directory that are not saves.
     pub others: Vec<OsString>,
     pub pointers: Vec<Pointer>,
     /// Why nothing here may be pruned.
@@ -57,7 +57,7 @@ pub struct RunEntry {
     pub obstacle: Option<Obstacle>,
 }
 
-/// Why a save must stay, however old it is. The gravest comes first.
+/// Why a save must stay, however old it is. Where several apply, the first is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     NotOwned,
@@ -128,7 +128,7 @@ impl Save {
         let files: Vec<SaveFile> = entries.iter().flat_map(|entry| &entry.files).cloned().collect();
         let contents = SaveFiles(&files);
         let mut members: Vec<_> = entries.iter().map(|entry| entry.name.clone()).collect();
-        // An index goes first, so that half a save never looks whole.
+        // An index is removed first, so that a half-removed save never looks whole.
         members.sort_by_key(|name| (!name.as_bytes().ends_with(b".index"), name.clone()));
         let obstacle = entries.iter().filter_map(|entry| entry.obstacle).min();
         let unfinished =

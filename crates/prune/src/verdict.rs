@@ -27,7 +27,7 @@ pub struct Verdict {
     pub name: OsString,
     /// Not measured for names that are not saves.
     pub bytes: Option<u64>,
-    /// The room that it takes, which holes and compression make less than `bytes`.
+    /// Its size on disk, which holes and compression make less than `bytes`.
     pub disk_bytes: Option<u64>,
     pub fate: Fate,
     #[serde(flatten)]

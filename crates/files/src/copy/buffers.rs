@@ -67,7 +67,7 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let mut stock = lock(&self.0.stock);
         stock.free.push(std::mem::take(&mut self.1));
-        // Notifying is a system call, even with nobody to wake.
+        // Notifying costs a system call even when nobody waits, so it is done only when needed.
         if stock.waiting > 0 {
             self.0.returned.notify_one();
         }

@@ -101,7 +101,7 @@ impl Control {
     }
 }
 
-/// The accounts of one copy.
+/// The counts and warnings of one copy.
 pub(super) struct Meter<'a> {
     pub control: &'a Control,
     pub hooks: &'a dyn Hooks,

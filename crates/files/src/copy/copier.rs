@@ -47,17 +47,17 @@ pub struct Attempt {
     pub unlinked: bool,
 }
 
-/// A file on its way.
+/// A file that is being copied.
 pub struct Transfer {
     pub input: SourceFile,
     pub output: NewFile,
     pub attempt: Attempt,
-    /// Other names wait for this copy.
+    /// Hard links to this file wait for its copy.
     pub awaited: bool,
     /// Where the next range starts.
     pub next: AtomicU64,
     pub counted_bytes: AtomicU64,
-    /// Why what was read is of no use.
+    /// Set when the file must be read again, as it changed or its handle went stale.
     pub read_failure: Mutex<Option<Problem>>,
     /// File systems take one write to a file at a time, and would have the others spin.
     pub writing: Mutex<()>,

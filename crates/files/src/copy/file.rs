@@ -131,7 +131,7 @@ impl Copier<'_> {
         }
     }
 
-    /// From the file's start on, so that ranges which arrive in any order lie in order on disk.
+    /// Allocates up to `end`, so that ranges which arrive in any order lie in order on disk.
     fn allocate(&self, transfer: &Transfer, end: u64) {
         let Some(allocated) = &transfer.allocated else { return };
         let start = allocated.fetch_max(end, Relaxed);

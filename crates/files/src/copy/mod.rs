@@ -1,7 +1,7 @@
 //! The copy engine. It knows nothing of Slurm.
 //!
 //! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
-//! through `read` and writing through `write`.
+//! through `read` and writing through `write`. `archive` unpacks in place of `tree`.
 
 mod archive;
 mod buffers;

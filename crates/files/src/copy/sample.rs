@@ -92,7 +92,7 @@ impl<'a> Parents<'a> {
     }
 }
 
-/// A file's lot, path and size. The lowest lots are kept.
+/// A random key, and a file's path and size. The files with the lowest keys are the sample.
 type Picked = (u64, PathBuf, u64);
 
 /// Two random samples of the files: one in which each is as likely, one that favours the large.

@@ -96,7 +96,7 @@ impl<A: Action> SourceEntry<'_, '_, A> {
         self.dir.place.label(&self.name.source)
     }
 
-    /// Makes a call on the source's directory and name, and again after a passing error.
+    /// Makes a call on the source's directory and name, and retries after a transient error.
     pub fn read<T>(&self, call: impl Fn(BorrowedFd, &OsStr) -> nix::Result<T>) -> Result<T> {
         let result = self.dir.place.with(|dir| call(dir, &self.name.source));
         result.map_err(|errno| problems::reading(&self.label(), errno))

@@ -57,7 +57,8 @@ impl Copier<'_> {
         entry.read(|dir, name| Ok(placer.wants(&origin, At { dir, name }, target)))
     }
 
-    /// Notes what holds for the copy as a whole.
+    /// Makes the checks that are needed once per copy: for a slow destination, and for a Python
+    /// environment.
     fn notice(&self, entry: &SourceEntry<Self>) {
         if entry.dir.parent().is_none()
             && !self.began.swap(true, Relaxed)

@@ -35,7 +35,7 @@ pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
     Budget { threads: shares.min(256), directories: shares * 4 }
 });
 
-/// The places that may be open, oldest first.
+/// The directories that may be open, oldest first.
 static OPEN: Mutex<VecDeque<Weak<DirHandle>>> = Mutex::new(VecDeque::new());
 
 /// How a directory is entered from its parent.
@@ -112,7 +112,7 @@ impl DirHandle {
         Ok(child)
     }
 
-    /// Runs `call` on the descriptor, and again after a passing error.
+    /// Runs `call` on the descriptor, and retries after a transient error.
     pub fn with<T>(
         self: &Arc<Self>,
         mut call: impl FnMut(BorrowedFd) -> nix::Result<T>,

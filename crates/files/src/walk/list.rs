@@ -89,7 +89,8 @@ pub fn read(dir: BorrowedFd) -> nix::Result<Option<Piece>> {
             break;
         }
     }
-    // Names leave from the end, so in inode order: neighbours share blocks on disk.
+    // Names are popped from the end, which gives inode order. Neighbouring inodes share disk
+    // blocks.
     found.sort_unstable_by_key(|(inode, ..)| std::cmp::Reverse(*inode));
     let mut piece = Piece::default();
     for (_, name, kind) in found {

@@ -27,9 +27,9 @@ enum Unexplored<N, J> {
 }
 
 pub struct WalkQueue<N, J> {
-    /// Each keeps files open, so they go first, and in turn.
+    /// Jobs that have begun keep files open, so they go first, oldest first.
     begun: VecDeque<(Hold<N>, J)>,
-    /// Each keeps a descriptor open, so they go on before any other begins.
+    /// A listing that has begun keeps a descriptor open, so it is finished before another begins.
     listings: Vec<(Hold<N>, Arc<Opened>)>,
     /// A stack: depth first keeps few directories unfinished.
     unexplored: Vec<Unexplored<N, J>>,

@@ -1,4 +1,4 @@
-//! Which runs live jobs name.
+//! Finds the paths that live jobs name, so that pruning leaves those runs alone.
 
 mod named;
 mod words;
@@ -44,7 +44,7 @@ pub struct LiveJobs<'a> {
 }
 
 impl<'a> LiveJobs<'a> {
-    /// With no question, no job counts as live.
+    /// Without a query, no job counts as live.
     pub fn new(query: Option<&'a LiveJobQuery>, config: &'a Config) -> Self {
         Self { query, config, answer: None }
     }
@@ -61,7 +61,7 @@ impl<'a> LiveJobs<'a> {
     }
 }
 
-/// A job may name a path on a volume that hangs.
+/// Asks on another thread, because a job may name a path on a volume that hangs.
 fn ask_with_timeout(query: LiveJobQuery, config: Config) -> Result<NamedPaths> {
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(query.ask(&config)));
@@ -106,7 +106,8 @@ impl LiveJobQuery {
                 let texts = job.texts.iter().chain(submit_lines.get(&job.id)).chain([&*script]);
                 let text = texts.map(Vec::as_slice).collect::<Vec<_>>().join(&b'\n');
                 let variables = variables(job, user.as_ref().filter(|_| own), *tasks < MAX_TASKS);
-                // All the jobs of another user share one allowance.
+                // All the jobs of another user share one budget, so that nobody can fill our
+                // memory.
                 let budget = budgets.entry(job.uid).or_insert(words::MAX_BYTES);
                 if own {
                     *budget = words::MAX_BYTES;
@@ -118,7 +119,7 @@ impl LiveJobQuery {
                 for path in paths.unwrap_or_default() {
                     let real = links.follow(&path);
                     *budget = budget.saturating_sub(real.as_os_str().len());
-                    // Another user's wildcard could stop all pruning on the cluster.
+                    // Only our own wildcards count, as another user's could stop all pruning.
                     if own && path.as_os_str().as_bytes().contains(&b'*') {
                         named.wildcards.insert(real, job.id);
                     } else if own || *budget > 0 {
@@ -127,7 +128,7 @@ impl LiveJobQuery {
                         break;
                     }
                 }
-                // These fields are paths as they stand, blanks and all.
+                // Each of these fields may also be one path that contains spaces.
                 literal.extend(job.texts.iter().map(|t| job.work_dir.join(OsStr::from_bytes(t))));
                 literal.push(job.work_dir.clone());
             }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::layouts::project_of;
 use crate::references::beneath;
 
-/// Each path leads to a job that names it.
+/// Maps each path to the id of a job that names it.
 #[derive(Clone, Debug, Default)]
 pub struct NamedPaths {
     pub paths: BTreeMap<PathBuf, u32>,

@@ -104,7 +104,7 @@ struct Found {
     entries: Vec<RunEntry>,
     pointers: Vec<Pointer>,
     fault: Option<String>,
-    /// The rest covers all that is beneath it too.
+    /// This field and those below also cover its subdirectories.
     runs: Vec<RunDir>,
     touched: Option<SystemTime>,
     bytes: u64,
@@ -156,7 +156,7 @@ impl Visitor for Reader<'_> {
         _: Option<FileKind>,
     ) -> Result<()> {
         match self.visit(walk, dir, name.clone()) {
-            // In a save, a name that vanishes is a write in progress.
+            // A name that vanishes matters only inside a save, where it shows a write in progress.
             Err(Errno::ENOENT) if !dir.note.in_save => {}
             Err(errno) => self.cannot_read(dir, &dir.note.path.join(name), errno),
             Ok(()) => {}
@@ -201,7 +201,7 @@ impl Reader<'_> {
             lock(&self.survey).owners.insert(about.st_uid);
         }
         let (bytes, modified) = (about.st_size as u64, modified(&about));
-        // Root opens nothing of a user's, and so must assume the most of it.
+        // Root never opens a user's file, so it must assume that the file protects everything.
         let closed = self.uid == 0 && obstacle.is_some();
         if name == PIN {
             records::pin(&path, &mut lock(&self.survey).references);
@@ -281,7 +281,7 @@ impl Reader<'_> {
         }
     }
 
-    /// What was not read may have been a pointer.
+    /// Stops pruning around `dir`, because what could not be read may be a pointer to a save.
     fn cannot_read(&self, dir: &WalkDir<DirState>, path: &Path, errno: Errno) {
         let problem = Problem::io(reading(path), errno);
         lock(&self.survey).references.fault(&dir.note.path, problem.cause.clone());

@@ -92,7 +92,8 @@ pub fn pointers(dir: &Arc<DirHandle>, path: &Path, kind: FileKind) -> Result<Vec
     }
 }
 
-/// Reads the records of the saves that may count as newest. Older ones name older bests.
+/// Reads the records inside the newest saves. Those of older saves name a best save that is out of
+/// date.
 pub fn inside_saves(
     dir: &Arc<DirHandle>,
     path: &Path,
@@ -144,7 +145,8 @@ fn other_author(file: &Path) -> Option<u32> {
     (author != 0 && author != geteuid().as_raw()).then_some(author)
 }
 
-/// Anyone can leave a file in a sticky directory, and its other users cannot remove it.
+/// Whether another user left `file` in a sticky directory. Such a file is ignored, because anyone
+/// can make one and nobody else can remove it.
 pub fn is_stray(file: &Path) -> bool {
     other_author(file).is_some_and(|author| {
         let directory = file.parent().and_then(|directory| directory.metadata().ok());
@@ -152,7 +154,7 @@ pub fn is_stray(file: &Path) -> bool {
     })
 }
 
-/// What could not be read may name a save of any run beside it.
+/// Notes an unreadable pointer, which may name a save of any run beside it.
 pub fn fault(file: &Path, why: &str, references: &mut References) {
     if !is_stray(file) {
         references.fault(file.parent().unwrap_or(file), why.into());
@@ -167,7 +169,7 @@ pub fn pin(file: &Path, references: &mut References) {
     }
     let directory = file.parent().unwrap_or(file);
     let foreign = other_author(file).is_some();
-    // Root opens nothing of a user's, and so must assume the most of it.
+    // Root never opens a user's file, so it must assume that the file protects everything.
     let text = match foreign && geteuid().is_root() {
         true => Vec::new(),
         false => read(AT_FDCWD, file, MAX_POINTER_BYTES).ok().flatten().unwrap_or_default(),

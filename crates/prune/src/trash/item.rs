@@ -28,7 +28,7 @@ use sstage_files::walk::{Missing, note_step, open_beneath};
 const RECORD: &str = "record.json";
 /// Ends the name of an item whose deletion has begun.
 const DELETING: &str = ".deleting";
-/// An item with no record yet is still being made for this many seconds.
+/// An item without a record may still be being made. After this long it counts as abandoned.
 const MAX_SECONDS_WITHOUT_RECORD: u64 = 3600;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,8 +87,8 @@ fn open_record(item: &OwnedFd, how: OFlag) -> nix::Result<File> {
     openat(item, RECORD, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
 
-/// Whoever can write beside a trash can give its name to any directory, so only the names that
-/// [`TrashItem::put`] makes are items.
+/// Only the names that [`TrashItem::put`] makes are items, because anyone who can write to the
+/// parent can rename some other directory to look like a trash.
 pub fn is_id(name: &[u8]) -> bool {
     static ID: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(&format!(r"(?-u)^\d+-[0-9a-f]{{16}}(\{DELETING})?$")).expect("a fixed pattern")

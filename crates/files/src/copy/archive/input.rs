@@ -36,7 +36,7 @@ pub struct ReadRequest<'a> {
     reply: Sender<io::Result<Bytes>>,
 }
 
-/// The life of a reader thread.
+/// The loop of a reader thread.
 pub fn serve(requests: Receiver<ReadRequest>) {
     for ReadRequest { file, offset, reply } in requests {
         let _ = reply.send(file.read(offset, CHUNK));

@@ -97,7 +97,7 @@ fn extract_one<'a>(
     Ok(())
 }
 
-/// With a stream that is still at the archive's start.
+/// Returns the format, and a stream that is still at the archive's start.
 fn format_of<'a>(input: &ArchiveFile<'a>) -> Result<(ArchiveFormat, Stream<'a>)> {
     let mut stream = input.stream_from(0);
     Ok((ArchiveFormat::of(stream.fill_buf().map_err(unreadable)?)?, stream))

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use crate::walk::lock;
 
-/// Who else wants a name.
+/// Which archive, if any, has already written a name.
 pub enum NameOwner {
     Nobody,
     SameArchive,

@@ -23,7 +23,7 @@ pub struct Batch<'a> {
     _receipt: Receipt,
 }
 
-/// The life of a writer thread.
+/// The loop of a writer thread.
 pub fn serve(batches: Receiver<Batch>, mut cursor: Cursor) {
     for mut batch in batches {
         cursor.archive = batch.archive;

@@ -19,7 +19,7 @@ pub struct Folder {
     pub place: Arc<DirHandle>,
     /// What it gets when it is finished; `None` leaves it as it is.
     attributes: Option<Attributes>,
-    /// It has one, and the copy obeys it: what is made here keeps the mode that the kernel gives.
+    /// The copy obeys its default ACL, so what is made here keeps the mode that the kernel gives.
     pub(super) has_default_acl: bool,
 }
 
@@ -31,7 +31,8 @@ impl Writer<'_> {
         let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
         let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
         self.top.get_or_init(|| identity(&stat));
-        // The user named this one, so it is sealed only if an earlier copy had sealed it.
+        // The user named this directory, so it is made read-only only if an earlier copy had left
+        // it so.
         folder.attributes.take_if(|new| !is_new && new.mode != stat.st_mode & 0o7777);
         Ok(folder)
     }
@@ -88,7 +89,7 @@ impl Writer<'_> {
             .map_err(folder.failure(""))
     }
 
-    /// Not by `DirHandle::with`, which would retry a failed flush into a success.
+    /// This avoids `DirHandle::with`, whose retry would turn a failed flush into a success.
     fn flush_directory(&self, place: &Arc<DirHandle>) -> nix::Result<()> {
         if self.options.flush { self.flush(place.open()?.as_fd()) } else { Ok(()) }
     }
@@ -120,7 +121,7 @@ impl Folder {
         attributes: Option<Attributes>,
         options: &Options,
     ) -> Self {
-        // By path, as a descriptor made with O_PATH has no attributes.
+        // This asks by path, because fgetxattr refuses a descriptor that was opened with O_PATH.
         let has_acl = |dir: BorrowedFd| {
             let size = rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default");
             Ok(matches!(size, Ok(1..)))

@@ -91,7 +91,7 @@ impl<'a> Writer<'a> {
 
     /// Creates an empty file, which the caller has admitted.
     pub fn file(&self, folder: &Folder, name: &OsStr, mut kept: Attributes) -> Result<NewFile> {
-        // The copy has another owner, whose rights these bits would hand out.
+        // The copy has a new owner, and setuid or setgid would hand out that owner's rights.
         kept.mode &= !(libc::S_ISUID | libc::S_ISGID);
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let mode = Mode::from_bits_truncate(folder.mode_to_create(kept.mode));
@@ -242,8 +242,8 @@ impl NewFile {
         Ok(())
     }
 
-    /// Takes blocks for a piece at once, which spares a local file system a sixth of the work of
-    /// writing it. The write reports any fault.
+    /// Allocates a range in one call, which saves a local file system a sixth of the work of
+    /// writing it. A failure is ignored, because the write will report it.
     pub fn allocate(&self, offset: u64, length: u64) {
         let _ = fallocate(&self.fd, FallocateFlags::empty(), offset as i64, length as i64);
     }
