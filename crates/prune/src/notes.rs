@@ -6,20 +6,18 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open, openat};
-use nix::sys::stat::Mode;
+use nix::fcntl::OFlag;
 use nix::unistd::{UnlinkatFlags, geteuid, symlinkat, unlinkat};
 use sha2::{Digest, Sha256};
 
-use super::trash::open_private;
+use super::trash::{open_file, open_private};
 use sstage_base::message::{Context, Result};
 use sstage_files::walk::{Missing, note_step};
 use sstage_site::config::prune::{Policy, Prune};
@@ -86,13 +84,13 @@ impl Notes {
         let uid = geteuid().as_raw();
         let usual = usual_directory(config, uid);
         let path = directory(config, uid).unwrap_or_else(|| usual.clone());
-        Self::at(config, path, Missing::Create(0o711)).or_else(|problem| {
+        Self::at(path, Missing::Create(0o711)).or_else(|problem| {
             // A random name is of use only if `state_dir` can be listed to find it again.
             directories(config).map_err(|_| problem)?;
             let own = usual.with_extension(format!("{:016x}", RandomState::new().hash_one(0)));
-            let made = Self::at(config, own, Missing::Create(0o711))?;
+            let made = Self::at(own, Missing::Create(0o711))?;
             // Jobs that end together may each have made one, and should all use the same.
-            directory(config, uid).map_or(Ok(made), |first| Self::at(config, first, Missing::Fail))
+            directory(config, uid).map_or(Ok(made), |first| Self::at(first, Missing::Fail))
         })
     }
 
@@ -101,23 +99,19 @@ impl Notes {
         let uid = geteuid().as_raw();
         let own = directories(config).into_iter().flatten().filter(|(owner, _)| *owner == uid);
         let paths: BTreeSet<_> = own.map(|(_, path)| path).chain(directory(config, uid)).collect();
-        paths.into_iter().map(|path| Self::at(config, path, Missing::Fail)).collect()
+        paths.into_iter().map(|path| Self::at(path, Missing::Fail)).collect()
     }
 
-    fn at(config: &Prune, path: PathBuf, missing: Missing) -> Result<Self> {
-        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let parent =
-            open(&*config.state_dir, flags, Mode::empty()).on("open", &config.state_dir)?;
-        Ok(Self { dir: open_private(parent.as_fd(), &path, missing)?, path })
+    fn at(path: PathBuf, missing: Missing) -> Result<Self> {
+        Ok(Self { dir: open_private(&path, missing)?.1, path })
     }
 
     /// Records a run of the policy if one is due. Of the jobs that end together, only one gets
     /// `true`.
     pub fn claim_if_due(&self, policy: &Policy) -> Result<bool> {
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let stamp =
-            openat(&self.dir, &*name("policy", &policy.root), flags, Mode::S_IRUSR | Mode::S_IWUSR);
-        let mut stamp = File::from(stamp.on("write in", &self.path)?);
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT;
+        let mut stamp = open_file(&self.dir, &name("policy", &policy.root), flags)
+            .on("write in", &self.path)?;
         stamp.lock().on("lock", &self.path)?;
         let due = is_due_in(&self.path, geteuid().as_raw(), policy);
         if due {

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, openat, renameat};
+use nix::fcntl::{AT_FDCWD, FcntlArg, OFlag, fcntl, openat, renameat};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, mkdirat};
 
@@ -30,7 +30,8 @@ pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
         limit = hard.min(WANTED);
     }
     // Growing the descriptor table stalls every thread for milliseconds, so do it before any runs.
-    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), limit.min(WANTED) as i32 - 1);
+    let highest = FcntlArg::F_DUPFD_CLOEXEC(limit.min(WANTED) as i32 - 1);
+    let _ = fcntl(std::io::stderr(), highest).and_then(nix::unistd::close);
     let shares = (limit.min(WANTED).saturating_sub(LEFT_TO_THE_CALLER) / 12).max(1) as usize;
     Budget { threads: shares.min(256), directories: shares * 4 }
 });

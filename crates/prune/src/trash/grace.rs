@@ -3,13 +3,12 @@
 //! A config that is empty or missing while it is being replaced reads as the defaults, and their
 //! grace may be shorter than the site's. So each save notes a longer one beside its record.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 
-use nix::fcntl::{OFlag, openat};
-use nix::sys::stat::Mode;
+use nix::fcntl::OFlag;
 
+use super::open_file;
 use sstage_site::config::prune::Prune;
 
 /// Holds a number of seconds.
@@ -43,18 +42,14 @@ impl Grace {
         if !self.is_stated || noted(item).max(default) == self.seconds.max(default) {
             return Ok(());
         }
-        let mut note = open(item, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC)?;
+        let mut note = open_file(item, NOTE, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC)?;
         note.write_all(format!("{}\n", self.seconds).as_bytes())
     }
 }
 
 fn noted(item: BorrowedFd) -> u64 {
     let mut text = String::new();
-    let read = open(item, OFlag::O_RDONLY).and_then(|note| note.take(32).read_to_string(&mut text));
+    let Ok(note) = open_file(item, NOTE, OFlag::O_RDONLY) else { return 0 };
+    let read = note.take(32).read_to_string(&mut text);
     read.ok().and_then(|_| text.trim().parse().ok()).unwrap_or(0)
-}
-
-fn open(item: BorrowedFd, how: OFlag) -> io::Result<File> {
-    let flags = how | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    Ok(openat(item, NOTE, flags, Mode::S_IRUSR | Mode::S_IWUSR)?.into())
 }

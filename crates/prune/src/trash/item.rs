@@ -12,13 +12,13 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
-use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{Mode, fstat, fstatat};
+use nix::fcntl::{AtFlags, OFlag, renameat};
+use nix::sys::stat::{fstat, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::{Grace, Trash};
+use super::{Grace, Trash, open_file};
 use crate::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Bytes, Format};
@@ -58,7 +58,7 @@ impl TrashRecord {
     /// `None` for what cannot be restored: an item that is being made or deleted, or is gone.
     pub fn of(trash: &Trash, id: &OsStr) -> Result<Option<Self>> {
         let opened = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Fail)
-            .and_then(|dir| open_record(&dir, OFlag::O_RDONLY));
+            .and_then(|dir| open_file(&dir, RECORD, OFlag::O_RDONLY));
         match opened {
             Err(Errno::ENOENT) => Ok(None),
             _ if is_being_deleted(id) => Ok(None),
@@ -79,12 +79,6 @@ impl TrashRecord {
         }
         Ok(record)
     }
-}
-
-fn open_record(item: &OwnedFd, how: OFlag) -> nix::Result<File> {
-    note_step();
-    let flags = how | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    openat(item, RECORD, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
 
 /// Only the names that [`TrashItem::put`] makes are items, because anyone who can write to the
@@ -131,7 +125,7 @@ impl<'a> TrashItem<'a> {
         let path = trash.path().join(&id);
         let dir = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Create(0o700))
             .on("make", &path)?;
-        let lock = open_record(&dir, OFlag::O_RDWR | OFlag::O_CREAT).on("write in", &path)?;
+        let lock = open_file(&dir, RECORD, OFlag::O_RDWR | OFlag::O_CREAT).on("write in", &path)?;
         lock.lock().on("lock", &path)?;
         let item = Self { trash, id: id.into(), dir, lock, record: Some(record.clone()) };
         let text = if restorable { record.encode() + "\n" } else { String::new() };
@@ -157,7 +151,7 @@ impl<'a> TrashItem<'a> {
     pub fn claim(trash: &'a Trash, id: &OsStr) -> Result<Option<Self>> {
         let path = trash.path().join(id);
         let opened = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Fail)
-            .and_then(|dir| Ok((open_record(&dir, OFlag::O_RDWR | OFlag::O_CREAT)?, dir)));
+            .and_then(|dir| Ok((open_file(&dir, RECORD, OFlag::O_RDWR | OFlag::O_CREAT)?, dir)));
         let (lock, dir) = match opened {
             Err(Errno::ENOENT) => return Ok(None),
             opened => opened.on("open", &path)?,

@@ -7,6 +7,7 @@ mod listing;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -113,11 +114,7 @@ impl Trash {
     }
 
     fn open_in(parent_path: &Path, missing: Missing) -> Result<Self> {
-        note_step();
-        let path = parent_path.join(name());
-        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let parent_dir = open(parent_path, flags, Mode::empty()).on("open", parent_path)?;
-        let dir = open_private(parent_dir.as_fd(), &path, missing)?;
+        let (parent_dir, dir) = open_private(&parent_path.join(name()), missing)?;
         Ok(Self { parent_dir, parent_path: parent_path.into(), dir })
     }
 
@@ -144,14 +141,26 @@ impl Trash {
     }
 }
 
-/// Opens a directory in `parent` that only this user can change, as `parent` may be shared.
-pub fn open_private(parent: BorrowedFd, path: &Path, missing: Missing) -> Result<OwnedFd> {
+/// Opens a small file that only its owner may read, without following a link or waiting on a pipe.
+pub fn open_file(dir: impl AsFd, name: &str, how: OFlag) -> nix::Result<File> {
+    note_step();
+    let flags = how | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    openat(dir, name, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
+}
+
+/// Opens the parent of `path`, which may be shared, and then `path`, which must be a directory that
+/// only this user can change.
+pub fn open_private(path: &Path, missing: Missing) -> Result<(OwnedFd, OwnedFd)> {
+    note_step();
+    let above = path.parent().unwrap_or(path);
+    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    let parent = open(above, flags, Mode::empty()).on("open", above)?;
     let name = path.file_name().unwrap_or_default();
-    let dir = open_beneath(parent, name.as_ref(), missing).on("open", path)?;
+    let dir = open_beneath(parent.as_fd(), name.as_ref(), missing).on("open", path)?;
     let about = fstat(&dir).on("open", path)?;
     if about.st_uid != geteuid().as_raw() || about.st_mode & 0o022 != 0 {
         let cause = format!("{} belongs to another user, or others can write to it", shown(path));
         return Err(Problem::new(cause).hint("have it moved aside"));
     }
-    Ok(dir)
+    Ok((parent, dir))
 }
