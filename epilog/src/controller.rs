@@ -16,17 +16,15 @@ use serde::{Deserialize, Serialize};
 
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored::{Bytes, Format};
-use sstage_prune::Reason;
-use sstage_prune::Rules;
-use sstage_prune::live::Question;
-use sstage_prune::live::queue::{self, Standing};
 use sstage_prune::notes::{self, Notes};
-use sstage_prune::{Order, Report};
-use sstage_prune::{policy, user_name};
+use sstage_prune::{
+    KeepRules, LiveJobQuery, PruneOptions, PruneReport, PruneTask, Reason, policy, user_name,
+};
 use sstage_site::config::{Config, DEFAULT_PATH, read_text};
 use sstage_site::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
-use sstage_sys::logging;
-use sstage_sys::{Owner, command, process};
+use sstage_slurm::controller::{self, JobPhase};
+use sstage_slurm::host_list;
+use sstage_sys::{Owner, Unprivileged, command, logging, process};
 
 /// The one argument that the sudoers rule allows.
 const AS_OWNER: &str = "as-owner";
@@ -36,7 +34,7 @@ const MAX_MEMORY: u64 = 4 << 30;
 
 /// What passes through sudo, on standard input.
 #[derive(Debug, Serialize, Deserialize)]
-struct Ended {
+struct EndedJob {
     job: u32,
     uid: u32,
     gid: u32,
@@ -45,7 +43,7 @@ struct Ended {
     prune: Vec<Prune>,
 }
 
-impl Format for Ended {
+impl Format for EndedJob {
     const NAME: &str = "ended job";
     const VERSION: u32 = 1;
 }
@@ -95,7 +93,7 @@ fn begin() -> Result<()> {
     if !config.enabled || (request.prune.is_empty() && (!due || uid == 0)) {
         return Ok(());
     }
-    let ended = Ended {
+    let ended = EndedJob {
         job,
         uid,
         gid: number("SLURM_JOB_GID")?,
@@ -116,7 +114,7 @@ fn deadline(config: &Config) -> Duration {
     config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN + config.prune.timeout.0
 }
 
-fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
+fn through_sudo(ended: &EndedJob, config: &Config) -> Result<()> {
     let helper = std::env::current_exe().doing("find this program")?;
     let mut sudo = command::clean("sudo");
     sudo.args(["-n", "-u", &format!("#{}", ended.uid)]).arg(&helper).arg(AS_OWNER);
@@ -134,7 +132,7 @@ fn through_sudo(ended: &Ended, config: &Config) -> Result<()> {
 fn from_sudo() -> Result<()> {
     let mut text = Vec::new();
     std::io::stdin().take(1 << 20).read_to_end(&mut text).doing("read the job")?;
-    let ended = Ended::decode(&text)?;
+    let ended = EndedJob::decode(&text)?;
     logging::about(ended.job, ended.uid);
     let config = Config::load(None)?;
     if config.enabled { ended.prune(&config) } else { Ok(()) }
@@ -147,57 +145,59 @@ fn config_unless_empty() -> Result<Option<Config>> {
     (!text.trim().is_empty()).then(|| Config::parse(&text, DEFAULT_PATH.as_ref())).transpose()
 }
 
-impl Ended {
+impl EndedJob {
     fn prune(&self, config: &Config) -> Result<()> {
-        if self.uid == 0 || self.uid != geteuid().as_raw() {
+        let as_user = Unprivileged::already().filter(|_| self.uid == geteuid().as_raw());
+        let Some(as_user) = as_user else {
             return Err(Problem::new("the epilog acts only as the job's owner, and never as root"));
-        }
-        let standing = self.wait(config)?;
+        };
+        let phase = self.wait(config)?;
         let newer = config_unless_empty()?;
         let config = newer.as_ref().unwrap_or(config);
         if !config.enabled {
             return Ok(());
         }
         limit_time_and_memory(config)?;
-        if standing == Standing::Ended {
-            log_failure(self.requested(config));
+        if phase == JobPhase::Ended {
+            log_failure(self.prune_requested(config, as_user));
         } else if !self.prune.is_empty() {
             log::info!(
                 "the job was requeued and may resume from any save: it is pruned at its end"
             );
         }
         for policy in &config.prune.policies {
-            if Notes::open(&config.prune)?.take_turn(policy)? {
+            if Notes::open(&config.prune)?.claim_if_due(policy)? {
                 log_report(&policy.root, &policy::apply(policy, config, Some(self.job), false));
             }
         }
         Ok(())
     }
 
-    /// The job's processes may still be saving, and stage-out runs beside this epilog.
-    fn wait(&self, config: &Config) -> Result<Standing> {
+    /// Waits until the job is no longer COMPLETING, because its processes may still be saving, and
+    /// stage-out runs at the same time as this epilog.
+    fn wait(&self, config: &Config) -> Result<JobPhase> {
         let began = Instant::now();
         let mut failures = 0..3;
         while began.elapsed() < config.scratch.stage_out_timeout.0 + COMPLETING_MARGIN {
             let pause = began.elapsed() / 2;
             std::thread::sleep(pause.clamp(Duration::from_millis(500), Duration::from_secs(30)));
-            match queue::standing(config, self.job) {
-                Ok(Standing::Completing) => {}
+            match controller::phase(config, self.job) {
+                Ok(JobPhase::Completing) => {}
                 Err(_) if failures.next().is_some() => {}
-                standing => return standing.map_err(|p| p.within("cannot look up live jobs")),
+                phase => return phase.map_err(|p| p.within("cannot look up live jobs")),
             }
         }
         Err(Problem::new("the job is still COMPLETING, so its results may still be arriving"))
     }
 
     /// Where entries overlap, the nearest governs, and of two for one directory the larger KEEP.
-    fn directories(&self, config: &Config) -> Result<BTreeMap<PathBuf, NonZeroU32>> {
+    fn directories(&self) -> Result<BTreeMap<PathBuf, NonZeroU32>> {
         let nodes = match self.prune.iter().any(|prune| prune.dir.uses(b"N")) {
-            true => queue::host_names(config, &self.nodes)?,
-            false => vec![OsString::new()],
+            true => host_list::expand(&self.nodes.to_string_lossy())?,
+            false => vec![String::new()],
         };
         let mut directories = BTreeMap::new();
-        for node in nodes {
+        for node in nodes.into_iter().map(OsString::from) {
             let names = Some(self.names.clone());
             let fields = Fields { job: self.job, user: user_name().into(), node, names };
             for prune in &self.prune {
@@ -210,22 +210,28 @@ impl Ended {
         Ok(directories)
     }
 
-    fn requested(&self, config: &Config) -> Result<()> {
-        let directories = self.directories(config)?;
+    fn prune_requested(&self, config: &Config, as_user: Unprivileged) -> Result<()> {
+        let directories = self.directories()?;
         let patterns = self.prune.iter().map(|prune| prune.dir.clone()).collect();
         let siblings = self.names.array_job.map(|array| (array, patterns));
-        let live = Question { config: config.clone(), own_job: None, siblings };
+        let live = LiveJobQuery { own_job: None, siblings };
         for (top, &keep) in &directories {
             let inner = directories.keys().filter(|dir| dir.starts_with(top) && *dir != top);
-            let order = Order::new(top.clone(), Rules::keeping(keep), Some(live.clone()));
-            let order = Order { job: Some(self.job), except: inner.cloned().collect(), ..order };
-            log_report(top, &order.carry_out(config));
+            let options =
+                PruneOptions::new(top.clone(), KeepRules::keeping(keep), Some(live.clone()));
+            let options = PruneOptions {
+                job: Some(self.job),
+                except: inner.map(Bytes::from).collect(),
+                ..options
+            };
+            log_report(top, &PruneTask::Prune(options).run(config, as_user));
         }
         Ok(())
     }
 }
 
-/// The tree is the user's choice and the machine is the controller. Ending at any point is safe.
+/// Protects the controller from a huge tree, which any user can name. Pruning is safe to kill at
+/// any point.
 fn limit_time_and_memory(config: &Config) -> Result<()> {
     let timeout = config.prune.timeout;
     std::thread::spawn(move || {
@@ -237,7 +243,7 @@ fn limit_time_and_memory(config: &Config) -> Result<()> {
     setrlimit(Resource::RLIMIT_DATA, limit, limit).doing("limit memory")
 }
 
-fn log_report(top: &Path, report: &Report) {
+fn log_report(top: &Path, report: &PruneReport) {
     report.warnings.iter().for_each(|problem| log::warn!("{}", with_hint(problem)));
     report.errors.iter().for_each(|problem| log::error!("{}", with_hint(problem)));
     for plan in &report.plans {

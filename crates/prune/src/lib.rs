@@ -1,20 +1,24 @@
 //! Prunes old checkpoints: `survey` reads a tree, `plan` decides, and `pass` acts.
-//! A job's end comes in through `epilog`, the timer through `policy`.
+//! The controller's epilog runs a `PruneTask`, the command goes through `owners`, and the timer
+//! through `policy`.
 
-mod claims;
 mod contents;
 mod layouts;
-pub mod live;
+mod live;
 pub mod name;
 pub mod notes;
+mod options;
 pub mod owners;
 mod pass;
 mod plan;
 mod pointer;
 pub mod policy;
+mod references;
+mod report;
 pub mod restore;
 mod run;
 mod survey;
+mod task;
 mod trash;
 mod verdict;
 
@@ -24,18 +28,20 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::unistd::{User, geteuid};
 
-pub use live::Question;
-pub use pass::{Order, Report};
-pub use plan::Rules;
+pub use live::LiveJobQuery;
+pub use options::PruneOptions;
+pub use plan::KeepRules;
+pub use report::PruneReport;
 use sstage_base::message::shown;
 pub use survey::PIN;
-pub use verdict::{Fate, Plan, Reason};
+pub use task::PruneTask;
+pub use verdict::{Fate, Reason, RunPlan};
 
 fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
-/// This process's user. Nothing asks before the process has become the owner for good.
+/// The name of this process's user. It is cached, so call this only after privileges are dropped.
 pub fn user_name() -> &'static str {
     static NAME: OnceLock<String> = OnceLock::new();
     NAME.get_or_init(|| {
@@ -44,7 +50,7 @@ pub fn user_name() -> &'static str {
     })
 }
 
-/// The logger adds the job.
+/// Writes one line of the audit log, to which the logger adds the job.
 fn log_removal(verb: &str, path: &Path, bytes: u64, reason: &str) {
     log::info!("{verb} owner={} bytes={bytes} path={} reason={reason}", user_name(), shown(path));
 }

@@ -4,24 +4,26 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use nix::unistd::{Uid, User, geteuid};
+use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
-use super::pass::{Order, Report};
-use super::verdict::Plan;
+use super::options::PruneOptions;
+use super::report::PruneReport;
+use super::task::PruneTask;
+use super::verdict::RunPlan;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::config::Config;
-use sstage_sys::Owner;
 use sstage_sys::channel::Received;
 use sstage_sys::logging;
 use sstage_sys::process::Worker;
+use sstage_sys::{Owner, Unprivileged};
 
 const NO_GROUP: u32 = 65534;
 
-/// A worker's report, in pieces.
+/// One message of a worker's report, which is sent in parts because it can be large.
 #[derive(Serialize, Deserialize)]
-enum Piece {
-    Plan(Plan),
+enum ReportPart {
+    Plan(RunPlan),
     Warning(Problem),
     Error(Problem),
     End { trashed: u64, owners: BTreeSet<u32> },
@@ -32,37 +34,35 @@ pub fn look_up(uid: u32) -> Result<Owner> {
     Owner::look_up(uid, user.map_or(NO_GROUP, |user| user.gid.as_raw()))
 }
 
-/// Carries `order` out for this user or, as root, for everyone who has files in its tree.
-pub fn carry_out(order: &Order, config: &Config) -> Report {
-    if !geteuid().is_root() {
-        return order.carry_out(config);
+/// Prunes this user's files or, as root, those of everyone who has files in the tree.
+pub fn prune(options: &PruneOptions, config: &Config) -> PruneReport {
+    let task = PruneTask::Prune(options.clone());
+    if let Some(as_user) = Unprivileged::already() {
+        return task.run(config, as_user);
     }
-    let mut report = Report::default();
-    report.owners.insert(order.top.metadata().map_or(0, |top| top.uid()));
+    let mut report = PruneReport::default();
+    report.owners.insert(options.top.metadata().map_or(0, |top| top.uid()));
     let mut done = BTreeSet::new();
     while let Some(&uid) = report.owners.difference(&done).next() {
         done.insert(uid);
-        report.absorb(as_owner(uid, order.job, config, || order.carry_out(config)));
+        report.absorb(as_owner(uid, &task, config));
     }
     report
 }
 
-pub fn as_owner(
-    uid: u32,
-    job: Option<u32>,
-    config: &Config,
-    work: impl FnOnce() -> Report,
-) -> Report {
-    let mut report = Report::default();
+/// Runs `task` in a worker that has become `uid`. Only root can do this.
+pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> PruneReport {
+    let mut report = PruneReport::default();
     let worker = look_up(uid).and_then(|owner| {
-        Worker::start(&owner, &[], |_, channel| {
-            logging::about(job.unwrap_or(0), uid);
-            let Report { plans, warnings, errors, trashed, owners } = work();
-            let pieces = (plans.into_iter().map(Piece::Plan))
-                .chain(warnings.into_iter().map(Piece::Warning))
-                .chain(errors.into_iter().map(Piece::Error))
-                .chain([Piece::End { trashed, owners }]);
-            pieces.take_while(|piece| channel.send(piece)).for_each(drop);
+        Worker::start(&owner, &[], |as_user, channel| {
+            logging::about(task.job().unwrap_or(0), uid);
+            let PruneReport { plans, warnings, errors, trashed, owners } =
+                task.run(config, as_user);
+            let parts = (plans.into_iter().map(ReportPart::Plan))
+                .chain(warnings.into_iter().map(ReportPart::Warning))
+                .chain(errors.into_iter().map(ReportPart::Error))
+                .chain([ReportPart::End { trashed, owners }]);
+            parts.take_while(|part| channel.send(part)).for_each(drop);
         })
     });
     let failure = worker.and_then(|worker| listen(worker, config, &mut report)).err();
@@ -70,14 +70,14 @@ pub fn as_owner(
     report
 }
 
-fn listen(mut worker: Worker, config: &Config, report: &mut Report) -> Result<()> {
+fn listen(mut worker: Worker, config: &Config, report: &mut PruneReport) -> Result<()> {
     let began = Instant::now();
     while began.elapsed() < config.prune.timeout.0 {
         match worker.channel.receive(Duration::from_secs(1)) {
-            Received::Message(Piece::Plan(plan)) => report.plans.push(plan),
-            Received::Message(Piece::Warning(problem)) => report.warnings.push(problem),
-            Received::Message(Piece::Error(problem)) => report.errors.push(problem),
-            Received::Message(Piece::End { trashed, owners }) => {
+            Received::Message(ReportPart::Plan(plan)) => report.plans.push(plan),
+            Received::Message(ReportPart::Warning(problem)) => report.warnings.push(problem),
+            Received::Message(ReportPart::Error(problem)) => report.errors.push(problem),
+            Received::Message(ReportPart::End { trashed, owners }) => {
                 (report.trashed, report.owners) = (trashed, owners);
                 return Ok(());
             }

@@ -3,147 +3,88 @@
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
 
 use super::layouts::project_of;
-use super::live::{LiveJobs, Question};
+use super::live::LiveJobs;
 use super::notes::Notes;
-use super::plan::{Rules, plan};
+use super::options::PruneOptions;
+use super::plan::{KeepRules, plan};
+use super::report::PruneReport;
 use super::run::Obstacle;
-use super::survey::{self, Survey};
-use super::trash::{self, Grace, Item, Record, Sites, Trash};
-use super::verdict::{Plan, Reason, Verdict};
+use super::survey::{self, TreeSurvey, open_top};
+use super::trash::{self, Grace, TrashFinder, TrashItem, TrashRecord};
+use super::verdict::{Reason, RunPlan, Verdict};
 use super::{log_removal, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_files::walk::{Gauge, Missing, open_beneath};
+use sstage_files::walk::{Missing, RequestLimiter, note_step, open_beneath};
 use sstage_site::config::Config;
-use sstage_site::config::prune::Prune;
 use sstage_site::volume::MountTable;
+use sstage_sys::Unprivileged;
 use sstage_sys::command::poll_interval;
 
-#[derive(Clone, Debug)]
-pub struct Order {
-    pub top: PathBuf,
-    pub rules: Rules,
-    pub dry_run: bool,
-    /// `top` is a policy's root. All users' runs lie there, so naming it protects none.
-    pub shared: bool,
-    /// Trees that have rules of their own.
-    pub except: Vec<PathBuf>,
-    /// Saves written from this second on stay, as older ones make room enough.
-    pub cutoff: Option<u64>,
-    /// The job on whose behalf this is done.
-    pub job: Option<u32>,
-    /// `None` counts no job as live.
-    pub live: Option<Question>,
+/// Prunes the files of the user that this process has become.
+pub fn run(options: &PruneOptions, config: &Config, as_user: Unprivileged) -> PruneReport {
+    let mut report = PruneReport::default();
+    let failure =
+        Pass::begin(options, config, as_user).and_then(|pass| pass.run(&mut report)).err();
+    report.errors.extend(failure);
+    report
 }
 
-#[derive(Debug, Default)]
-pub struct Report {
-    /// After a real pass, whatever is still marked for removal was removed.
-    pub plans: Vec<Plan>,
-    pub warnings: Vec<Problem>,
-    pub errors: Vec<Problem>,
-    /// After a policy's dry run, the room that emptying the trash will make on its volume.
-    pub trashed: u64,
-    /// Other users with files in the tree.
-    pub owners: BTreeSet<u32>,
-}
-
-impl Order {
-    pub fn new(top: PathBuf, rules: Rules, live: Option<Question>) -> Self {
-        let except = Vec::new();
-        Self { top, rules, dry_run: false, shared: false, except, cutoff: None, job: None, live }
-    }
-
-    /// Acts as the user of this process.
-    pub fn carry_out(&self, config: &Config) -> Report {
-        let mut report = Report::default();
-        let failure = Pass::begin(self, config).and_then(|pass| pass.run(&mut report)).err();
-        report.errors.extend(failure);
-        report
-    }
-}
-
-impl Report {
-    pub fn absorb(&mut self, other: Self) {
-        self.plans.extend(other.plans);
-        self.warnings.extend(other.warnings);
-        self.errors.extend(other.errors);
-        self.trashed = self.trashed.saturating_add(other.trashed);
-        self.owners.extend(other.owners);
-    }
-
-    /// How many saves go, and their bytes.
-    pub fn removed(&self) -> (u64, u64) {
-        let sizes = self.plans.iter().flat_map(Plan::removals).filter_map(|save| save.bytes);
-        sizes.fold((0, 0), |(count, sum), bytes| (count + 1, bytes.saturating_add(sum)))
-    }
-
-    pub(super) fn sweep(&mut self, trashes: &[PathBuf], config: &Prune) {
-        let grace = Grace::of(config);
-        for trash in trashes {
-            match Trash::open(trash).and_then(|trash| trash.sweep(grace, &mut self.warnings)) {
-                Ok(()) => {}
-                Err(problem) if problem.is(Errno::ENOENT) => {}
-                Err(problem) => self.warnings.push(problem),
-            }
-        }
-    }
-}
-
-/// Opens a directory that a user named, and says where it really is.
-pub fn open_top(path: &Path) -> Result<(File, PathBuf)> {
-    let hint =
-        |problem: Problem| problem.hint("check the path, and that its volume is mounted here");
-    let real = path.canonicalize().on("open", path).map_err(hint)?;
-    let mut options = File::options();
-    let top = options.read(true).custom_flags(libc::O_DIRECTORY).open(&real);
-    Ok((top.on("open", path).map_err(hint)?, real))
+/// What became of a save that has left its run.
+enum Removal {
+    Trashed,
+    Deleted,
+    /// What is left of it is marked in the trash, so that the next prune finishes the deletion.
+    PartlyDeleted(Problem),
 }
 
 struct Pass<'a> {
-    order: &'a Order,
+    options: &'a PruneOptions,
     config: &'a Config,
     top: File,
     path: PathBuf,
-    gauge: Gauge,
-    live: LiveJobs,
-    sites: Sites,
+    limiter: RequestLimiter,
+    live: LiveJobs<'a>,
+    trash_finder: TrashFinder,
+    as_user: Unprivileged,
 }
 
 impl<'a> Pass<'a> {
-    fn begin(order: &'a Order, config: &'a Config) -> Result<Self> {
-        let (top, path) = open_top(&order.top)?;
-        let gauge = Gauge::default();
+    fn begin(options: &'a PruneOptions, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
+        let (top, path) = open_top(&options.top)?;
+        let limiter = RequestLimiter::default();
         let volume = config.volume_of(&path, &MountTable::read()?);
         if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
-            gauge.set_max_requests(limit.get() as usize);
+            limiter.set_max_requests(limit.get() as usize);
         }
-        let (live, sites) = (LiveJobs::new(order.live.clone()), Sites::default());
-        Ok(Self { order, config, top, path, gauge, live, sites })
+        let (live, trash_finder) =
+            (LiveJobs::new(options.live.as_ref(), config), TrashFinder::default());
+        Ok(Self { options, config, top, path, limiter, live, trash_finder, as_user })
     }
 
-    fn run(mut self, report: &mut Report) -> Result<()> {
-        let Order { rules, dry_run, shared, .. } = self.order;
-        // Tasks that end together take turns, so that the last one sees all the others gone.
+    fn run(mut self, report: &mut PruneReport) -> Result<()> {
+        let PruneOptions { rules, dry_run, shared, .. } = self.options;
+        // Array tasks that end together prune one after another, so that the last of them finds no
+        // live sibling.
         if !dry_run && !shared {
             self.lock(&self.top, &self.path)?;
         }
-        let mut survey = survey::read(self.top.as_fd(), &self.path, rules, &self.gauge)?;
-        survey::pins_above(&self.path, &mut survey.claims);
-        survey::pointers_above(&self.path, &mut survey.claims);
+        let mut survey = survey::read(self.top.as_fd(), &self.path, rules, &self.limiter)?;
+        survey::pins_above(&self.path, &mut survey.references);
+        survey::pointers_above(&self.path, &mut survey.references);
         survey.trashes.extend(trash::above(&self.path));
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
         if !dry_run {
-            report.sweep(&survey.trashes, &self.config.prune);
+            report.warnings.extend(trash::sweep(&survey.trashes, &self.config.prune, self.as_user));
         } else if *shared {
-            let sizes = survey.trashes.iter().filter_map(|trash| self.room_in(trash));
+            let sizes = survey.trashes.iter().filter_map(|trash| self.bytes_in(trash));
             report.trashed = sizes.fold(0, u64::saturating_add);
         }
         let mut lookup_failure = None;
@@ -168,28 +109,29 @@ impl<'a> Pass<'a> {
     }
 
     /// An owner can write any size into a record, so it counts only as far as the disk agrees.
-    fn room_in(&self, trash: &Path) -> Option<u64> {
-        let records = super::restore::records(&[trash.into()], &mut Vec::new());
+    fn bytes_in(&self, trash: &Path) -> Option<u64> {
+        let records = trash::list(&[trash.into()], &mut Vec::new());
         let recorded = records.iter().map(|trashed| trashed.bytes).reduce(u64::saturating_add)?;
         let (dir, path) = open_top(trash).ok()?;
         if dir.metadata().ok()?.dev() != self.top.metadata().ok()?.dev() {
             return None;
         }
-        let survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge).ok()?;
+        let survey = survey::read(dir.as_fd(), &path, &self.options.rules, &self.limiter).ok()?;
         Some(recorded.min(survey.disk_bytes))
     }
 
-    fn plans(&self, survey: &Survey) -> Vec<Plan> {
-        let Order { rules, except, cutoff, .. } = self.order;
-        let except: Vec<_> = except.iter().flat_map(|root| root.canonicalize()).collect();
+    fn plans(&self, survey: &TreeSurvey) -> Vec<RunPlan> {
+        let PruneOptions { rules, except, cutoff, .. } = self.options;
+        let except: Vec<_> =
+            except.iter().flat_map(|root| Path::new(&**root).canonicalize()).collect();
         let runs = survey.runs.iter().filter(|run| {
             run.saves.iter().any(|save| save.obstacle != Some(Obstacle::NotOwned))
                 && !except.iter().any(|root| run.path.starts_with(root))
         });
         let plans = runs.map(|run| {
             let retire_after = rules.retire_after.filter(|_| run.path != self.path);
-            let rules = Rules { retire_after, ..rules.clone() };
-            let mut plan = plan(run, &survey.claims, &rules, SystemTime::now());
+            let rules = KeepRules { retire_after, ..rules.clone() };
+            let mut plan = plan(run, &survey.references, &rules, SystemTime::now());
             plan.spare(&Reason::EnoughRoom, |save| {
                 cutoff.is_some_and(|cutoff| save.modified >= cutoff)
             });
@@ -198,8 +140,8 @@ impl<'a> Pass<'a> {
         plans.collect()
     }
 
-    fn spare_if_named(&mut self, plan: &mut Plan) -> Result<()> {
-        let floor = self.path.iter().count() + usize::from(self.order.shared);
+    fn spare_if_named(&mut self, plan: &mut RunPlan) -> Result<()> {
+        let floor = self.path.iter().count() + usize::from(self.options.shared);
         let named = self.live.named().inspect_err(|_| plan.spare(&Reason::Stopped, |_| true))?;
         if let Some(job) = named.job_in(&plan.path, floor) {
             plan.spare(&Reason::LiveJob(job), |_| true);
@@ -207,12 +149,14 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Leaves `plan` saying what happened.
-    fn prune(&mut self, plan: &mut Plan) -> Vec<Problem> {
+    /// Carries `plan` out, and marks in it as kept whatever was not removed.
+    fn prune(&mut self, plan: &mut RunPlan) -> Vec<Problem> {
         let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
             for verdict in plan.removals() {
-                problems.extend(self.remove(&dir, plan, verdict)?.err());
+                if let Removal::PartlyDeleted(problem) = self.remove(&dir, plan, verdict)? {
+                    problems.push(problem);
+                }
                 removed.insert(verdict.name.clone());
             }
             Ok(())
@@ -223,7 +167,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Locks the run and reads it again, as much may have happened since the survey passed it.
-    fn confirm(&mut self, plan: &mut Plan) -> Result<File> {
+    fn confirm(&mut self, plan: &mut RunPlan) -> Result<File> {
         let path = plan.path.clone();
         let within = path.strip_prefix(&self.path).unwrap_or(&path);
         let dir =
@@ -231,50 +175,51 @@ impl<'a> Pass<'a> {
         if plan.removals().next().is_none() {
             return Ok(dir);
         }
-        if self.order.shared || path != self.path {
+        if self.options.shared || path != self.path {
             self.lock(&dir, &path)?;
         }
-        let mut survey = survey::read(dir.as_fd(), &path, &self.order.rules, &self.gauge)?;
-        survey::pins_above(&path, &mut survey.claims);
-        // Not beside a project, where there may be thousands of others to list for each.
+        let mut survey = survey::read(dir.as_fd(), &path, &self.options.rules, &self.limiter)?;
+        survey::pins_above(&path, &mut survey.references);
+        // A project's parent is skipped, as it may hold thousands of projects, and would be listed
+        // once for each.
         if project_of(&path) != path {
-            survey::pointers_above(&path, &mut survey.claims);
+            survey::pointers_above(&path, &mut survey.references);
         }
         let fresh = self.plans(&survey).into_iter().find(|fresh| fresh.path == path);
         let fresh = fresh.filter(|fresh| fresh.retire == plan.retire);
-        let goes: BTreeSet<_> = fresh.iter().flat_map(Plan::removals).map(|v| &v.members).collect();
+        let goes: BTreeSet<_> =
+            fresh.iter().flat_map(RunPlan::removals).map(|v| &v.members).collect();
         plan.spare(&Reason::Changed, |verdict| !goes.contains(&verdict.members));
         self.spare_if_named(plan).map(|()| dir)
     }
 
-    /// The inner error is that of deleting a save that has left its run. What stays of it is marked,
-    /// for the next prune to finish.
-    fn remove(&mut self, run: &File, plan: &Plan, verdict: &Verdict) -> Result<Result<()>> {
+    fn remove(&mut self, run: &File, plan: &RunPlan, verdict: &Verdict) -> Result<Removal> {
         let parent = plan.path.parent().filter(|_| plan.retire);
         let origin = parent.unwrap_or(&plan.path);
         let within = origin.strip_prefix(&self.path).unwrap_or(origin);
         let from = open_beneath(self.top.as_fd(), within, Missing::Fail).on("open", origin)?;
         let restorable = !self.config.prune.grace.0.is_zero();
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
-        let deleted = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
+        let removal = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
         {
-            // Even a trash that is emptied at once takes a directory.
+            // Even a trash that is emptied at once needs a new directory, so on a full volume the
+            // save is deleted in place.
             Err(problem) if !restorable && is_full(&problem) => {
                 for member in &verdict.members {
                     sstage_files::remove::tree(from.as_fd(), member)?;
                 }
-                Ok(())
+                Removal::Deleted
             }
             moved => moved?,
         };
-        let verb = if restorable || deleted.is_err() { "trashed" } else { "deleted" };
+        let verb = if matches!(removal, Removal::Deleted) { "deleted" } else { "trashed" };
         log_removal(
             verb,
             &origin.join(&verdict.name),
             verdict.bytes.unwrap_or(0),
             &verdict.reason.to_string(),
         );
-        Ok(deleted)
+        Ok(removal)
     }
 
     /// `from` is open on `origin`, which holds the verdict's members.
@@ -283,29 +228,34 @@ impl<'a> Pass<'a> {
         run: &File,
         from: BorrowedFd,
         origin: &Path,
-        plan: &Plan,
+        plan: &RunPlan,
         verdict: &Verdict,
         restorable: bool,
-    ) -> Result<Result<()>> {
-        // Another pass may remove the trash while it is still empty.
+    ) -> Result<Removal> {
+        // Another pass may remove the trash while it is still empty, so this tries again.
         let mut tries = 0..5;
         loop {
-            let trash = self.sites.trash_for(run.as_fd(), &plan.path)?;
-            let record = Record {
-                from: origin.strip_prefix(&trash.site_path).unwrap_or(origin).into(),
+            let trash = self.trash_finder.trash_for(run.as_fd(), &plan.path)?;
+            let record = TrashRecord {
+                from: origin.strip_prefix(&trash.parent_path).unwrap_or(origin).into(),
                 name: verdict.name.clone(),
                 members: verdict.members.iter().map(Into::into).collect(),
                 whole_run: plan.retire,
                 bytes: verdict.bytes.unwrap_or(0),
                 trashed: seconds(SystemTime::now()),
-                job: self.order.job,
+                job: self.options.job,
                 reason: verdict.reason.to_string(),
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
-            let outcome = Item::put(&trash, from, record, restorable)
+            let outcome = TrashItem::put(&trash, from, record, restorable)
                 .inspect(|item| item.note(Grace::of(&self.config.prune)))
-                .map(|item| if restorable { Ok(()) } else { item.delete() });
-            trash.vanish_if_empty();
+                .map(|item| match restorable {
+                    true => Removal::Trashed,
+                    false => {
+                        item.delete().map_or_else(Removal::PartlyDeleted, |()| Removal::Deleted)
+                    }
+                });
+            trash.remove_if_empty();
             if let Err(problem) = noted {
                 log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));
             }
@@ -321,6 +271,8 @@ impl<'a> Pass<'a> {
         loop {
             match dir.try_lock() {
                 Err(TryLockError::WouldBlock) if began.elapsed() < self.config.prune.timeout.0 => {
+                    // This wait has its own timeout and message, so it must not look like a stall.
+                    note_step();
                     std::thread::sleep(poll_interval(began).max(Duration::from_millis(10)));
                 }
                 Err(TryLockError::WouldBlock) => {

@@ -1,12 +1,12 @@
 //! The copy engine. It knows nothing of Slurm.
 //!
 //! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
-//! through `read` and writing through `write`.
+//! through `read` and writing through `write`. `archive` unpacks in place of `tree`.
 
 mod archive;
 mod buffers;
 mod control;
-mod entry;
+mod copier;
 mod exclude;
 mod file;
 mod glob;

@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
@@ -11,13 +10,13 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
 use super::buffers::Buffers;
-use super::file::{Attempt, Transfer};
+use super::copier::{Attempt, Copier, CopyJob};
 use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
-use super::scan::{self, Action, Entry, Level, Name, Root, leads_nowhere};
+use super::scan::{self, Action, Root, SourceDir, SourceEntry, leads_nowhere};
 use super::write::{Folder, Writer};
 use super::{At, Origin, identity, size};
-use crate::walk::{Hold, Missing, Place, open_beneath};
+use crate::walk::{Missing, open_beneath};
 use sstage_base::message::{Problem, Result, shown};
 
 /// Copies one root with an empty name to the destination, or named roots into it.
@@ -48,42 +47,8 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
     Ok(())
 }
 
-pub struct Copier<'a> {
-    pub writer: &'a Writer<'a>,
-    pub buffers: Buffers,
-    pub hard_links: HardLinks<Arc<Original>, (Hold<Level<Folder>>, Name)>,
-    began: AtomicBool,
-    saw_python: AtomicBool,
-}
-
-/// The first copy of a file that has several names.
-pub struct Original {
-    pub place: Arc<Place>,
-    pub name: Box<OsStr>,
-    pub inode: Option<u64>,
-}
-
-pub enum Job {
-    Copy(Attempt),
-    /// Copy the next range of a big file.
-    Range(Arc<Transfer>),
-    /// Give the first copy of a file this name too.
-    Link(Arc<Original>, Box<FileStat>),
-}
-
 impl Copier<'_> {
-    /// The directory and name of an entry's copy.
-    pub fn target<'a>(&'a self, entry: &'a Entry<Self>) -> (&'a Folder, &'a OsStr) {
-        let name = Some(entry.new_name()).filter(|name| !name.is_empty());
-        (&entry.dir.note.made, name.unwrap_or(self.writer.name))
-    }
-
-    /// What the placer is told of an entry, if there is one.
-    pub fn origin(&self, entry: &Entry<Self>, stat: &FileStat) -> Option<Origin> {
-        self.writer.meter.hooks.placer().map(|_| Origin { path: entry.path(), stat: *stat })
-    }
-
-    fn is_wanted(&self, entry: &Entry<Self>) -> Result<bool> {
+    fn is_wanted(&self, entry: &SourceEntry<Self>) -> Result<bool> {
         let Some(placer) = self.writer.meter.hooks.placer() else { return Ok(true) };
         let (origin, (folder, name)) =
             (Origin { path: entry.path(), stat: entry.stat()? }, self.target(entry));
@@ -92,8 +57,9 @@ impl Copier<'_> {
         entry.read(|dir, name| Ok(placer.wants(&origin, At { dir, name }, target)))
     }
 
-    /// Notes what holds for the copy as a whole.
-    fn notice(&self, entry: &Entry<Self>) {
+    /// Makes the checks that are needed once per copy: for a slow destination, and for a Python
+    /// environment.
+    fn notice(&self, entry: &SourceEntry<Self>) {
         if entry.dir.parent().is_none()
             && !self.began.swap(true, Relaxed)
             && (self.writer.options.flush
@@ -114,53 +80,24 @@ impl Copier<'_> {
     }
 
     /// Hard-links the caller's earlier copy, if there is one and that works.
-    fn reuse(&self, entry: &Entry<Self>, stat: &FileStat) -> bool {
+    fn reuse(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> bool {
         let (path, meter) = (entry.path(), self.writer.meter);
         let Some(earlier) = meter.hooks.earlier_copy(&path, stat) else { return false };
         let old = Path::new(self.writer.name).join(&path);
         let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
         let (folder, name) = self.target(entry);
-        let linked = open_beneath(earlier, old_dir, Missing::Fail).and_then(|dir| {
-            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None)
+        let linked = open_beneath(earlier, old_dir, Missing::Fail).is_ok_and(|dir| {
+            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None) == Ok(true)
         });
-        if linked.is_ok() {
+        if linked {
             meter.count_reused(size(stat));
             self.count_linked(entry, stat);
         }
-        linked.is_ok()
-    }
-
-    /// Copies the file anew where the destination has no hard links, or no more for this file.
-    pub fn link_to(&self, entry: Entry<Self>, first: &Original, stat: &FileStat) -> Result<()> {
-        let (folder, name) = self.target(&entry);
-        let linked = first.place.open().and_then(|dir| {
-            self.writer.hard_link(
-                folder,
-                name,
-                (dir.as_fd(), &first.name),
-                first.inode,
-                self.origin(&entry, stat),
-            )
-        });
-        if linked.is_ok() {
-            self.count_linked(&entry, stat);
-            return Ok(());
-        }
-        self.copy_file(entry, Attempt::unlinked())
-    }
-
-    fn count_linked(&self, entry: &Entry<Self>, stat: &FileStat) {
-        self.writer.meter.count_bytes(size(stat));
-        self.count_whole(entry, stat);
-    }
-
-    pub fn count_whole(&self, entry: &Entry<Self>, stat: &FileStat) {
-        self.writer.meter.count_file();
-        self.writer.meter.hooks.copied(&entry.path(), stat);
+        linked
     }
 
     /// Refuses to merge a source into itself.
-    fn require_distinct(&self, entry: &Entry<Self>, source: &FileStat) -> Result<()> {
+    fn require_distinct(&self, entry: &SourceEntry<Self>, source: &FileStat) -> Result<()> {
         let (folder, name) = self.target(entry);
         let there = folder.place.with(|dir| fstatat(dir, name, AtFlags::empty()));
         let root = entry.dir.ancestors().filter_map(|dir| dir.note.stat.as_ref()).last();
@@ -176,9 +113,9 @@ impl Copier<'_> {
 
 impl Action for Copier<'_> {
     type Made = Folder;
-    type Job = Job;
+    type Job = CopyJob;
 
-    fn directory(&self, entry: &Entry<Self>, stat: &FileStat) -> Result<Option<Folder>> {
+    fn directory(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<Option<Folder>> {
         self.notice(entry);
         if self.writer.top.get() == Some(&identity(stat)) {
             entry
@@ -195,11 +132,11 @@ impl Action for Copier<'_> {
         .map(Some)
     }
 
-    fn leave(&self, level: &Level<Folder>) -> Result<()> {
+    fn leave(&self, level: &SourceDir<Folder>) -> Result<()> {
         self.writer.finish_directory(&level.made)
     }
 
-    fn file(&self, entry: Entry<Self>, stat: Option<FileStat>) -> Result<()> {
+    fn file(&self, entry: SourceEntry<Self>, stat: Option<FileStat>) -> Result<()> {
         self.notice(&entry);
         if let (Some(stat), None) = (&stat, entry.dir.parent())
             && self.writer.options.merge
@@ -217,7 +154,7 @@ impl Action for Copier<'_> {
         self.copy_file(entry, Attempt::default())
     }
 
-    fn link(&self, entry: &Entry<Self>, target: &OsStr) -> Result<()> {
+    fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
         if !self.writer.options.confined
             && let Err(problem) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
             && leads_nowhere(&problem)
@@ -243,11 +180,11 @@ impl Action for Copier<'_> {
         self.writer.link(folder, name, target, (&stat).into(), self.origin(entry, &stat))
     }
 
-    fn job(&self, entry: Entry<Self>, job: Job) -> Result<()> {
+    fn job(&self, entry: SourceEntry<Self>, job: CopyJob) -> Result<()> {
         match job {
-            Job::Copy(attempt) => self.copy_file(entry, attempt),
-            Job::Range(transfer) => self.copy_range(entry, transfer),
-            Job::Link(first, stat) => self.link_to(entry, &first, &stat),
+            CopyJob::Copy(attempt) => self.copy_file(entry, attempt),
+            CopyJob::Range(transfer) => self.copy_range(entry, transfer),
+            CopyJob::Link(first, stat) => self.link_to(entry, &first, &stat),
         }
     }
 }

@@ -1,35 +1,35 @@
-//! Which runs live jobs name.
+//! Finds the paths that live jobs name, so that pruning leaves those runs alone.
 
 mod named;
-pub mod queue;
 mod words;
 
 use std::collections::{HashMap, hash_map};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use nix::unistd::{User, geteuid};
+use serde::{Deserialize, Serialize};
 
-pub use named::Named;
-use queue::Job;
+pub use named::NamedPaths;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
+use sstage_files::walk::note_step;
 use sstage_site::config::Config;
 use sstage_site::request::{Fields, JobNames, Pattern};
+use sstage_slurm::controller::{self, LiveJob};
 
 /// How long one look-up is trusted.
-const FRESH: Duration = Duration::from_secs(60);
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_ANSWER_AGE: Duration = Duration::from_secs(60);
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(300);
 /// Past this many tasks of one array, the index counts as unknown.
 const MAX_TASKS: usize = 1000;
 
 /// What to ask about live jobs.
-#[derive(Clone, Debug)]
-pub struct Question {
-    pub config: Config,
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LiveJobQuery {
     /// The job that this command runs in, which is not "another job".
     pub own_job: Option<u32>,
     /// An array, and the directories that its request names for each of its tasks.
@@ -37,53 +37,66 @@ pub struct Question {
 }
 
 /// Looks live jobs up when that is first needed, and again once the answer is stale.
-pub struct LiveJobs {
-    question: Option<Question>,
-    answer: Option<(Instant, Result<Named>)>,
+pub struct LiveJobs<'a> {
+    query: Option<&'a LiveJobQuery>,
+    config: &'a Config,
+    answer: Option<(Instant, Result<NamedPaths>)>,
 }
 
-impl LiveJobs {
-    /// With no question, no job counts as live.
-    pub fn new(question: Option<Question>) -> Self {
-        Self { question, answer: None }
+impl<'a> LiveJobs<'a> {
+    /// Without a query, no job counts as live.
+    pub fn new(query: Option<&'a LiveJobQuery>, config: &'a Config) -> Self {
+        Self { query, config, answer: None }
     }
 
-    pub fn named(&mut self) -> Result<&Named> {
-        self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > FRESH);
+    pub fn named(&mut self) -> Result<&NamedPaths> {
+        self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > MAX_ANSWER_AGE);
         let (_, answer) = self.answer.get_or_insert_with(|| {
-            let answer = self.question.clone().map_or(Ok(Named::default()), ask_patiently);
+            let answer = self.query.map_or(Ok(NamedPaths::default()), |query| {
+                ask_with_timeout(query.clone(), self.config.clone())
+            });
             (Instant::now(), answer.map_err(|problem| problem.within("cannot look up live jobs")))
         });
         answer.as_ref().map_err(Problem::clone)
     }
 }
 
-/// A job may name a path on a volume that hangs.
-fn ask_patiently(question: Question) -> Result<Named> {
+/// Asks on another thread, because a job may name a path on a volume that hangs.
+fn ask_with_timeout(query: LiveJobQuery, config: Config) -> Result<NamedPaths> {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(question.ask()));
-    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(Problem::new("it took too long")))
+    std::thread::spawn(move || sender.send(query.ask(&config)));
+    let began = Instant::now();
+    while began.elapsed() < LOOK_UP_TIMEOUT {
+        // This wait has its own timeout and message, so it must not look like a stall.
+        note_step();
+        match receiver.recv_timeout(Duration::from_millis(250)) {
+            Ok(answer) => return answer,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    Err(Problem::new("it took too long"))
 }
 
-impl Question {
-    fn ask(&self) -> Result<Named> {
-        let mut jobs = queue::live_jobs(&self.config)?;
+impl LiveJobQuery {
+    fn ask(&self, config: &Config) -> Result<NamedPaths> {
+        let mut jobs = controller::live_jobs(config)?;
         jobs.retain(|job| Some(job.id) != self.own_job);
-        let mut named = Named::default();
+        let mut named = NamedPaths::default();
         if jobs.is_empty() {
             return Ok(named);
         }
-        let submit_lines = queue::submit_lines(&self.config)?;
+        let submit_lines = controller::submit_lines(config)?;
         let user = User::from_uid(geteuid()).ok().flatten();
         let mut scripts = HashMap::new();
         let mut links = Links::default();
-        let mut rooms = HashMap::new();
+        let mut budgets = HashMap::new();
         for job in &jobs {
             let own = job.uid == geteuid().as_raw();
             let (script, tasks) = match scripts.entry(job.array.map_or(job.id, |array| array.0)) {
                 hash_map::Entry::Occupied(seen) => seen.into_mut(),
                 hash_map::Entry::Vacant(new) if own && job.has_script => {
-                    new.insert((queue::script(&self.config, job.id)?, 0))
+                    new.insert((controller::batch_script(config, job.id)?, 0))
                 }
                 hash_map::Entry::Vacant(new) => new.insert((Vec::new(), 0)),
             };
@@ -93,28 +106,29 @@ impl Question {
                 let texts = job.texts.iter().chain(submit_lines.get(&job.id)).chain([&*script]);
                 let text = texts.map(Vec::as_slice).collect::<Vec<_>>().join(&b'\n');
                 let variables = variables(job, user.as_ref().filter(|_| own), *tasks < MAX_TASKS);
-                // All the jobs of another user share one allowance.
-                let room = rooms.entry(job.uid).or_insert(words::MAX_BYTES);
+                // All the jobs of another user share one budget, so that nobody can fill our
+                // memory.
+                let budget = budgets.entry(job.uid).or_insert(words::MAX_BYTES);
                 if own {
-                    *room = words::MAX_BYTES;
+                    *budget = words::MAX_BYTES;
                 }
-                let paths = words::paths(&text, &job.work_dir, variables, room);
+                let paths = words::paths(&text, &job.work_dir, variables, budget);
                 if own && paths.is_none() {
                     return Err(Problem::new(format!("job {} names too many paths", job.id)));
                 }
                 for path in paths.unwrap_or_default() {
                     let real = links.follow(&path);
-                    *room = room.saturating_sub(real.as_os_str().len());
-                    // Another user's wildcard could stop all pruning on the cluster.
+                    *budget = budget.saturating_sub(real.as_os_str().len());
+                    // Only our own wildcards count, as another user's could stop all pruning.
                     if own && path.as_os_str().as_bytes().contains(&b'*') {
                         named.wildcards.insert(real, job.id);
-                    } else if own || *room > 0 {
+                    } else if own || *budget > 0 {
                         named.paths.insert(real, job.id);
                     } else {
                         break;
                     }
                 }
-                // These fields are paths as they stand, blanks and all.
+                // Each of these fields may also be one path that contains spaces.
                 literal.extend(job.texts.iter().map(|t| job.work_dir.join(OsStr::from_bytes(t))));
                 literal.push(job.work_dir.clone());
             }
@@ -123,7 +137,7 @@ impl Question {
         Ok(named)
     }
 
-    fn requested_by(&self, job: &Job, user: Option<&User>) -> Vec<PathBuf> {
+    fn requested_by(&self, job: &LiveJob, user: Option<&User>) -> Vec<PathBuf> {
         let Some(((array, task), (own, directories))) = job.array.zip(self.siblings.as_ref())
         else {
             return Vec::new();
@@ -136,8 +150,8 @@ impl Question {
     }
 }
 
-fn variables(job: &Job, user: Option<&User>, index_known: bool) -> words::Variables {
-    let mut variables = words::Variables::new();
+fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::ShellVariables {
+    let mut variables = words::ShellVariables::new();
     let mut set = |names: &[&str], value: &OsStr| {
         variables.extend(names.iter().map(|&name| (name.into(), value.as_bytes().into())));
     };

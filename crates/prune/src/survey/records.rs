@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -13,31 +11,42 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, fstat};
 use nix::unistd::geteuid;
 
-use crate::claims::{Claims, surroundings};
 use crate::contents::Evidence;
-use crate::plan::Rules;
-use crate::pointer::{self, ORBAX_METRICS, Role, TRAINER_STATE, Targets};
+use crate::plan::KeepRules;
+use crate::pointer::{self, ORBAX_METRICS, PointerRole, TRAINER_STATE, Targets};
+use crate::references::{References, surroundings};
 use crate::run::{Pointer, Save};
 use sstage_base::message::{Problem, shown};
-use sstage_files::walk::{Kind, Place};
+use sstage_files::walk::{DirHandle, FileKind, note_step};
 
 pub const PIN: &str = ".sstage.keep";
 const MAX_POINTER_BYTES: u64 = 1 << 20;
 const MAX_RECORD_BYTES: u64 = 256 << 20;
 
-fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Vec<u8>> {
-    let errno = |error: std::io::Error| Errno::try_from(error).unwrap_or(Errno::EINVAL);
+/// Returns `None` if the file is larger than `limit`.
+fn read(dir: BorrowedFd, name: &Path, limit: u64) -> nix::Result<Option<Vec<u8>>> {
     let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    let file = File::from(openat(dir, name, flags, Mode::empty())?);
-    if file.metadata().map_err(errno)?.len() > limit {
-        return Err(Errno::EFBIG);
+    let file = openat(dir, name, flags, Mode::empty())?;
+    let size = fstat(&file)?.st_size as u64;
+    let (mut text, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
+    while size.max(text.len() as u64) <= limit {
+        note_step();
+        match nix::unistd::read(&file, &mut buffer) {
+            Ok(0) => return Ok(Some(text)),
+            Err(Errno::EINTR) => {}
+            count => text.extend(&buffer[..count?]),
+        }
     }
-    let mut text = Vec::with_capacity(16 << 10);
-    file.take(limit).read_to_end(&mut text).map_err(errno)?;
-    Ok(text)
+    Ok(None)
+}
+
+/// Words the outcome of [`read`] for the user.
+fn text_of(file: &Path, read: nix::Result<Option<Vec<u8>>>) -> Result<Vec<u8>, String> {
+    let text = read.map_err(|errno| unreadable(file, errno))?;
+    text.ok_or_else(|| format!("cannot read {}: File too large", shown(file)))
 }
 
 fn unreadable(file: &Path, errno: Errno) -> String {
@@ -46,8 +55,10 @@ fn unreadable(file: &Path, errno: Errno) -> String {
 
 fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, String> {
     let targets = targets.map_err(|why| format!("{} {why}", shown(file)))?;
-    let pointers = targets.into_iter().map(|(role, text)| Pointer {
-        resolved: (role != Role::Listed).then(|| scope.join(&text).canonicalize().ok()).flatten(),
+    let pointers = targets.into_iter().inspect(|_| note_step()).map(|(role, text)| Pointer {
+        resolved: (role != PointerRole::Listed)
+            .then(|| scope.join(&text).canonicalize().ok())
+            .flatten(),
         file: file.into(),
         scope: scope.into(),
         role,
@@ -57,16 +68,16 @@ fn resolve(file: &Path, scope: &Path, targets: Targets) -> Result<Vec<Pointer>, 
 }
 
 /// What the entry at `path` in `dir` points at, if it is a link or a pointer file.
-pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer>, String> {
+pub fn pointers(dir: &Arc<DirHandle>, path: &Path, kind: FileKind) -> Result<Vec<Pointer>, String> {
     let (scope, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
     let reader = pointer::reader(name);
     let failed = |errno| unreadable(path, errno);
-    let read = |name: &Path| dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)).map_err(failed);
+    let read = |name: &Path| text_of(path, dir.with(|dir| read(dir, name, MAX_POINTER_BYTES)));
     match (kind, reader) {
-        (Kind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
-        (Kind::Link, _) => {
+        (FileKind::File, Some(reader)) => resolve(path, scope, reader(&read(name.as_ref())?)),
+        (FileKind::Link, _) => {
             let text = dir.with(|dir| readlinkat(dir, name)).map_err(failed)?;
-            let mut pointers = resolve(path, scope, Ok(vec![(Role::Target, text.into())]))?;
+            let mut pointers = resolve(path, scope, Ok(vec![(PointerRole::Target, text.into())]))?;
             // `latest` may be a link to a pointer file, as well as to a save.
             let small =
                 |file: &PathBuf| file.metadata().is_ok_and(|f| f.is_file() && f.len() < 256);
@@ -81,19 +92,20 @@ pub fn pointers(dir: &Arc<Place>, path: &Path, kind: Kind) -> Result<Vec<Pointer
     }
 }
 
-/// Reads the records of the saves that may count as newest. Older ones name older bests.
+/// Reads the records inside the newest saves. Those of older saves name a best save that is out of
+/// date.
 pub fn inside_saves(
-    dir: &Arc<Place>,
+    dir: &Arc<DirHandle>,
     path: &Path,
     saves: &mut [Save],
-    rules: &Rules,
+    rules: &KeepRules,
     pointers: &mut Vec<Pointer>,
 ) -> Result<(), String> {
     let read = |save: &Save, record| {
         let name = Path::new(&save.name).join(record);
         let text = dir.with(|dir| read(dir, &name, MAX_RECORD_BYTES));
         let file = path.join(name);
-        text.map_err(|errno| unreadable(&file, errno)).map(|text| (file, text))
+        text_of(&file, text).map(|text| (file, text))
     };
     let finished = |save: &Save| save.evidence != Evidence::Unfinished;
     for save in saves.iter_mut().filter(|s| s.record == Some(ORBAX_METRICS) && finished(s)) {
@@ -133,7 +145,8 @@ fn other_author(file: &Path) -> Option<u32> {
     (author != 0 && author != geteuid().as_raw()).then_some(author)
 }
 
-/// Anyone can leave a file in a sticky directory, and its other users cannot remove it.
+/// Whether another user left `file` in a sticky directory. Such a file is ignored, because anyone
+/// can make one and nobody else can remove it.
 pub fn is_stray(file: &Path) -> bool {
     other_author(file).is_some_and(|author| {
         let directory = file.parent().and_then(|directory| directory.metadata().ok());
@@ -141,59 +154,64 @@ pub fn is_stray(file: &Path) -> bool {
     })
 }
 
-/// What could not be read may name a save of any run beside it.
-pub fn fault(file: &Path, why: &str, claims: &mut Claims) {
+/// Notes an unreadable pointer, which may name a save of any run beside it.
+pub fn fault(file: &Path, why: &str, references: &mut References) {
     if !is_stray(file) {
-        claims.fault(file.parent().unwrap_or(file), why.into());
+        references.fault(file.parent().unwrap_or(file), why.into());
     }
 }
 
 /// A pin file keeps the paths on its lines. One that has none, or a line that names nothing,
 /// keeps the whole of its directory. Another user's reaches no further than that.
-pub fn pin(file: &Path, claims: &mut Claims) {
+pub fn pin(file: &Path, references: &mut References) {
     if is_stray(file) {
         return;
     }
     let directory = file.parent().unwrap_or(file);
     let foreign = other_author(file).is_some();
-    // Root opens nothing of a user's, and so must assume the most of it.
+    // Root never opens a user's file, so it must assume that the file protects everything.
     let text = match foreign && geteuid().is_root() {
         true => Vec::new(),
-        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).unwrap_or_default(),
+        false => read(AT_FDCWD, file, MAX_POINTER_BYTES).ok().flatten().unwrap_or_default(),
     };
     let targets: Option<Vec<PathBuf>> = (pointer::lines(&text))
+        .inspect(|_| note_step())
         .map(|line| directory.join(OsStr::from_bytes(line)).canonicalize().ok())
         .filter(|path| !foreign || path.as_ref().is_none_or(|path| path.starts_with(directory)))
         .collect();
     let targets = targets.filter(|targets| !targets.is_empty());
     for path in targets.unwrap_or_else(|| vec![directory.into()]) {
-        claims.pin(path, file);
+        references.pin(path, file);
     }
-    claims.pin(file.into(), file);
+    references.pin(file.into(), file);
 }
 
-pub fn pins_above(top: &Path, claims: &mut Claims) {
+pub fn pins_above(top: &Path, references: &mut References) {
     let files = top.ancestors().skip(1).map(|ancestor| ancestor.join(PIN));
-    files.filter(|file| file.symlink_metadata().is_ok()).for_each(|file| pin(&file, claims));
+    files.filter(|file| file.symlink_metadata().is_ok()).for_each(|file| pin(&file, references));
 }
 
 /// The links and pointers that stand beside `top`, as `best` may beside `checkpoints`.
-pub fn pointers_above(top: &Path, claims: &mut Claims) {
+pub fn pointers_above(top: &Path, references: &mut References) {
     for entry in surroundings(top).flat_map(Path::read_dir).flatten().flatten() {
+        note_step();
         let path = entry.path();
-        let targets = match (entry.file_type(), pointer::reader(&entry.file_name())) {
-            (Ok(kind), _) if kind.is_symlink() => {
-                Ok(Ok(path.read_link().into_iter().map(|text| (Role::Target, text)).collect()))
-            }
+        let resolve = |targets| resolve(&path, path.parent().unwrap_or(top), targets);
+        let pointers = match (entry.file_type(), pointer::reader(&entry.file_name())) {
+            (Ok(kind), _) if kind.is_symlink() => resolve(Ok(path
+                .read_link()
+                .into_iter()
+                .map(|text| (PointerRole::Target, text))
+                .collect())),
             (Ok(kind), Some(reader)) if kind.is_file() => {
-                read(AT_FDCWD, &path, MAX_POINTER_BYTES).map(|text| reader(&text))
+                let text = text_of(&path, read(AT_FDCWD, &path, MAX_POINTER_BYTES));
+                text.and_then(|text| resolve(reader(&text)))
             }
             _ => continue,
         };
-        let targets = targets.map_err(|errno| unreadable(&path, errno));
-        match targets.and_then(|targets| resolve(&path, path.parent().unwrap_or(top), targets)) {
-            Ok(pointers) => pointers.iter().for_each(|pointer| claims.add(pointer)),
-            Err(why) => fault(&path, &why, claims),
+        match pointers {
+            Ok(pointers) => pointers.iter().for_each(|pointer| references.add(pointer)),
+            Err(why) => fault(&path, &why, references),
         }
     }
 }

@@ -9,17 +9,17 @@ use nix::sys::stat::{Mode, fchmod, fstat, futimens, mkdirat};
 
 use super::{Attributes, Writer, if_allowed};
 use crate::copy::{BLOCK, Options, identity, problems};
-use crate::walk::{Place, Way};
+use crate::walk::{DirHandle, Way};
 use sstage_base::message::{Problem, Result};
 use sstage_sys::path_of;
 
 /// A directory at the destination.
 #[derive(Clone)]
 pub struct Folder {
-    pub place: Arc<Place>,
+    pub place: Arc<DirHandle>,
     /// What it gets when it is finished; `None` leaves it as it is.
     attributes: Option<Attributes>,
-    /// It has one, and the copy obeys it: what is made here keeps the mode that the kernel gives.
+    /// The copy obeys its default ACL, so what is made here keeps the mode that the kernel gives.
     pub(super) has_default_acl: bool,
 }
 
@@ -31,7 +31,8 @@ impl Writer<'_> {
         let (mut folder, is_new) = self.make_directory(&self.parent, self.name, attributes, way)?;
         let stat = folder.place.with(|dir| fstat(dir)).map_err(folder.failure(""))?;
         self.top.get_or_init(|| identity(&stat));
-        // The user named this one, so it is sealed only if an earlier copy had sealed it.
+        // The user named this directory, so it is made read-only only if an earlier copy had left
+        // it so.
         folder.attributes.take_if(|new| !is_new && new.mode != stat.st_mode & 0o7777);
         Ok(folder)
     }
@@ -88,8 +89,8 @@ impl Writer<'_> {
             .map_err(folder.failure(""))
     }
 
-    /// Not by `Place::with`, which would retry a failed flush into a success.
-    fn flush_directory(&self, place: &Arc<Place>) -> nix::Result<()> {
+    /// This avoids `DirHandle::with`, whose retry would turn a failed flush into a success.
+    fn flush_directory(&self, place: &Arc<DirHandle>) -> nix::Result<()> {
         if self.options.flush { self.flush(place.open()?.as_fd()) } else { Ok(()) }
     }
 
@@ -111,20 +112,21 @@ impl Attributes {
 }
 
 impl Folder {
-    pub fn new(place: Arc<Place>, attributes: Option<Attributes>) -> Self {
+    pub fn new(place: Arc<DirHandle>, attributes: Option<Attributes>) -> Self {
         Self { place, attributes, has_default_acl: false }
     }
 
     pub(super) fn opened(
-        place: Arc<Place>,
+        place: Arc<DirHandle>,
         attributes: Option<Attributes>,
         options: &Options,
     ) -> Self {
-        // By path, as a descriptor made with O_PATH has no attributes.
-        let size = |dir: BorrowedFd| {
-            Ok(rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default"))
+        // This asks by path, because fgetxattr refuses a descriptor that was opened with O_PATH.
+        let has_acl = |dir: BorrowedFd| {
+            let size = rustix::fs::getxattr_query(path_of(dir), "system.posix_acl_default");
+            Ok(matches!(size, Ok(1..)))
         };
-        let has_default_acl = options.obeys_default_acl && matches!(place.with(size), Ok(Ok(1..)));
+        let has_default_acl = options.obeys_default_acl && place.with(has_acl) == Ok(true);
         Self { place, attributes, has_default_acl }
     }
 
@@ -142,9 +144,9 @@ impl Folder {
         self.place.with(|dir| {
             for _ in 1..TRIES {
                 match call(dir) {
-                    Err(Errno::EACCES) if sealed => {
+                    Err(denied @ Errno::EACCES) if sealed => {
                         let open = Mode::from_bits_truncate(fstat(dir)?.st_mode) | Mode::S_IRWXU;
-                        fchmod(dir, open).map_err(|_| Errno::EACCES)?;
+                        fchmod(dir, open).map_err(|_| denied)?;
                     }
                     result => return result,
                 }

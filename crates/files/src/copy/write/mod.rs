@@ -16,8 +16,8 @@ use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlin
 
 pub use self::folder::Folder;
 use super::control::Meter;
-use super::{At, BLOCK, Identity, Options, Origin};
-use crate::walk::{Kind, Place, retry};
+use super::{At, BLOCK, Identity, Options, Origin, problems};
+use crate::walk::{DirHandle, FileKind, retry};
 use sstage_base::message::{Context, Problem, Result};
 
 /// What a copy keeps of an entry besides its content.
@@ -31,7 +31,8 @@ pub struct Attributes {
 impl From<&FileStat> for Attributes {
     fn from(stat: &FileStat) -> Self {
         // Whoever read the source through its group or an ACL owns the copy, and must read that.
-        let read = if Kind::of_mode(stat.st_mode) == Kind::Directory { 0o500 } else { 0o400 };
+        let read =
+            if FileKind::of_mode(stat.st_mode) == FileKind::Directory { 0o500 } else { 0o400 };
         let locked_out =
             stat.st_mode & read != read && ![0, stat.st_uid].contains(&geteuid().as_raw());
         Self {
@@ -82,7 +83,7 @@ impl<'a> Writer<'a> {
         options: &'a Options,
         meter: &'a Meter,
     ) -> Result<Self> {
-        let place = Place::top(parent, &options.parent_label).on("write", name)?;
+        let place = DirHandle::top(parent, &options.parent_label).on("write", name)?;
         let parent = Folder::opened(place, None, options);
         let (top, unmasked) = (OnceLock::new(), 0.into());
         Ok(Self { options, meter, parent, name, top, unmasked })
@@ -90,7 +91,7 @@ impl<'a> Writer<'a> {
 
     /// Creates an empty file, which the caller has admitted.
     pub fn file(&self, folder: &Folder, name: &OsStr, mut kept: Attributes) -> Result<NewFile> {
-        // The copy has another owner, whose rights these bits would hand out.
+        // The copy has a new owner, and setuid or setgid would hand out that owner's rights.
         kept.mode &= !(libc::S_ISUID | libc::S_ISGID);
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let mode = Mode::from_bits_truncate(folder.mode_to_create(kept.mode));
@@ -136,8 +137,8 @@ impl<'a> Writer<'a> {
         self.settle(&mut link().map_err(folder.failure(name))?, origin).map(drop)
     }
 
-    /// Gives an existing file another name. With `inode`, only if it is still that file: another
-    /// node may have replaced it.
+    /// Gives an existing file another name. Returns false, and links nothing, if it no longer has
+    /// `inode`: another node may have replaced it.
     pub fn hard_link(
         &self,
         folder: &Folder,
@@ -145,18 +146,17 @@ impl<'a> Writer<'a> {
         (old_dir, old_name): (BorrowedFd, &OsStr),
         inode: Option<u64>,
         origin: Option<Origin>,
-    ) -> nix::Result<()> {
+    ) -> Result<bool> {
         let link =
             |dir: BorrowedFd, name: &OsStr| linkat(old_dir, old_name, dir, name, AtFlags::empty());
-        let ((), mut made) = self.make(folder, name, link)?;
+        let ((), mut made) = self.make(folder, name, link).map_err(folder.failure(name))?;
         if let Some(inode) = inode {
             let stat = |dir: BorrowedFd| fstatat(dir, made.current(), AtFlags::AT_SYMLINK_NOFOLLOW);
-            if folder.place.with(stat)?.st_ino != inode {
-                return Err(Errno::ESTALE);
+            if folder.place.with(stat).map_err(folder.failure(name))?.st_ino != inode {
+                return Ok(false);
             }
         }
-        let errno = |problem: Problem| problem.errno.map_or(Errno::EIO, Errno::from_raw);
-        self.settle(&mut made, origin).map(drop).map_err(errno)
+        self.settle(&mut made, origin).map(|_| true)
     }
 
     /// Gives what was made its name, if the placer agrees, and says whether it did.
@@ -231,7 +231,10 @@ impl NewFile {
         while !bytes.is_empty() {
             let written = match nix::sys::uio::pwrite(&self.fd, bytes, offset as i64) {
                 Err(Errno::EINTR) => 0,
-                Ok(0) => return Err(self.failure(Errno::ENOSPC)),
+                Ok(0) => {
+                    let NewName { folder, wanted, .. } = &self.name;
+                    return Err(problems::nothing_written(&folder.place.label(wanted)));
+                }
                 result => result.map_err(|errno| self.failure(errno))?,
             };
             (bytes, offset) = (&bytes[written..], offset + written as u64);
@@ -239,8 +242,8 @@ impl NewFile {
         Ok(())
     }
 
-    /// Takes blocks for a piece at once, which spares a local file system a sixth of the work of
-    /// writing it. The write reports any fault.
+    /// Allocates a range in one call, which saves a local file system a sixth of the work of
+    /// writing it. A failure is ignored, because the write will report it.
     pub fn allocate(&self, offset: u64, length: u64) {
         let _ = fallocate(&self.fd, FallocateFlags::empty(), offset as i64, length as i64);
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, openat, renameat};
+use nix::fcntl::{AT_FDCWD, FcntlArg, OFlag, fcntl, openat, renameat};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, mkdirat};
 
@@ -30,13 +30,14 @@ pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
         limit = hard.min(WANTED);
     }
     // Growing the descriptor table stalls every thread for milliseconds, so do it before any runs.
-    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), limit.min(WANTED) as i32 - 1);
+    let highest = FcntlArg::F_DUPFD_CLOEXEC(limit.min(WANTED) as i32 - 1);
+    let _ = fcntl(std::io::stderr(), highest).and_then(nix::unistd::close);
     let shares = (limit.min(WANTED).saturating_sub(LEFT_TO_THE_CALLER) / 12).max(1) as usize;
     Budget { threads: shares.min(256), directories: shares * 4 }
 });
 
-/// The places that may be open, oldest first.
-static OPEN: Mutex<VecDeque<Weak<Place>>> = Mutex::new(VecDeque::new());
+/// The directories that may be open, oldest first.
+static OPEN: Mutex<VecDeque<Weak<DirHandle>>> = Mutex::new(VecDeque::new());
 
 /// How a directory is entered from its parent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,14 +82,14 @@ impl AsFd for Opened {
 
 /// A directory whose descriptor is closed when too many are open, and opened again on demand.
 /// That always goes downwards from an open ancestor, so no rename can lead it out of the tree.
-pub struct Place {
-    parent: Option<Arc<Place>>,
+pub struct DirHandle {
+    parent: Option<Arc<DirHandle>>,
     name: Box<OsStr>,
     way: Way,
     opened: Mutex<Option<Arc<Opened>>>,
 }
 
-impl Place {
+impl DirHandle {
     /// The top of a tree, which stays open. `label` is its path in messages.
     pub fn top(dir: BorrowedFd, label: &Path) -> std::io::Result<Arc<Self>> {
         Ok(Self::pinned(Opened(Some(dir.try_clone_to_owned()?)), label))
@@ -112,7 +113,7 @@ impl Place {
         Ok(child)
     }
 
-    /// Runs `call` on the descriptor, and again after a passing error.
+    /// Runs `call` on the descriptor, and retries after a transient error.
     pub fn with<T>(
         self: &Arc<Self>,
         mut call: impl FnMut(BorrowedFd) -> nix::Result<T>,
@@ -180,7 +181,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for DirHandle {
     /// Frees a chain of any length without recursion.
     fn drop(&mut self) {
         let mut above = self.parent.take();
@@ -212,7 +213,8 @@ pub enum Missing {
 }
 
 /// Opens the directory `path` below `top`, one name at a time. A link on the way gives `ENOTDIR`,
-/// and a path that is absolute or holds `..` gives `EXDEV`. An empty path opens `top` anew.
+/// and a path that is absolute or holds `..` gives `EXDEV`, as with the `RESOLVE_BENEATH` of
+/// `openat2`, which older kernels lack. An empty path opens `top` anew.
 pub fn open_beneath(top: BorrowedFd, path: &Path, missing: Missing) -> nix::Result<OwnedFd> {
     let mut reached: Option<OwnedFd> = None;
     for component in path.components() {
