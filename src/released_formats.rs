@@ -8,7 +8,7 @@ use serde_json::Value;
 use sstage_base::stored::Format;
 use sstage_node::cache::About;
 use sstage_node::clean::Note;
-use sstage_node::stage::{Claims, State, Status};
+use sstage_node::transfer::{LedgerFile, State, Status};
 use sstage_site::request::Request;
 use sstage_state::Record;
 
@@ -45,7 +45,7 @@ fn a_copy_in_each_state() {
 
 #[test]
 fn the_ledger() {
-    open::<Claims>(include_str!("../tests/fixtures/ledger-1.json"));
+    open::<LedgerFile>(include_str!("../tests/fixtures/ledger-1.json"));
 }
 
 #[test]

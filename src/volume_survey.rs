@@ -1,7 +1,6 @@
 //! How each volume stands right now, found in such a way that a hung one blocks nothing.
 
 use std::marker::PhantomData;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,10 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored;
 use sstage_site::volume::{Kind, Mount, MountTable};
 use sstage_sys::channel::{Channel, Received};
+use sstage_sys::spawn::{self, Program, Registered};
+
+pub const PROGRAMS: &[Registered] = &[spawn::register::<Probing<LookAt>>()];
+const LONGEST_PROBE: Duration = Duration::from_secs(3600);
 
 /// What a look at a directory found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,32 +34,61 @@ pub enum Sight {
     Hung,
 }
 
-/// Work that may hang, in a process that nothing waits for past a deadline.
-pub struct Probe<T> {
-    channel: Channel,
-    began: Instant,
+/// A look that may hang, in a process that nothing waits for past a deadline.
+pub trait Probe: Serialize + DeserializeOwned {
+    type Answer: Serialize + DeserializeOwned;
+
+    fn look(self) -> Result<Self::Answer>;
+
+    fn start(self, limit: Duration) -> Result<RunningProbe<Self::Answer>> {
+        let channel = spawn::detach(&Probing { probe: self, limit })?;
+        Ok(RunningProbe {
+            channel,
+            deadline: Instant::now() + limit.min(LONGEST_PROBE),
+            answer: PhantomData,
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Probing<P> {
+    probe: P,
     limit: Duration,
+}
+
+impl<P: Probe> Program for Probing<P> {
+    fn main(self, parent: Channel) -> Result<()> {
+        nix::unistd::alarm::set(self.limit.min(LONGEST_PROBE).as_secs() as u32 + 1);
+        parent.send(&self.probe.look());
+        Ok(())
+    }
+}
+
+pub struct RunningProbe<T> {
+    channel: Channel,
+    deadline: Instant,
     answer: PhantomData<T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Probe<T> {
-    pub fn start(limit: Duration, work: impl FnOnce() -> T) -> Result<Self> {
-        let (channel, far) = Channel::pair()?;
-        sstage_sys::detach(&[far.as_fd()], || {
-            nix::unistd::alarm::set(limit.as_secs().min(3600) as u32 + 1);
-            if let Ok(socket) = far.try_clone() {
-                Channel::from(socket).send(&work());
-            }
-        })?;
-        Ok(Self { channel, began: Instant::now(), limit, answer: PhantomData })
-    }
-
-    pub fn answer(mut self) -> Option<T> {
-        let left = self.limit.saturating_sub(self.began.elapsed());
+impl<T: DeserializeOwned> RunningProbe<T> {
+    /// `None` if it hangs.
+    pub fn answer(mut self) -> Option<Result<T>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
         match self.channel.receive(left.max(Duration::from_millis(1))) {
             Received::Message(answer) => Some(answer),
             Received::Nothing | Received::Closed => None,
         }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct LookAt(#[serde(with = "stored::path")] PathBuf);
+
+impl Probe for LookAt {
+    type Answer = Directory;
+
+    fn look(self) -> Result<Directory> {
+        look(&self.0)
     }
 }
 
@@ -65,8 +97,8 @@ pub fn look_at<'p>(
     paths: impl IntoIterator<Item = &'p Path>,
     limit: Duration,
 ) -> Result<Vec<Sight>> {
-    let probes = paths.into_iter().map(|path| Probe::start(limit, || look(path)));
-    let sight = |probe: Probe<Result<Directory>>| match probe.answer() {
+    let probes = paths.into_iter().map(|path| LookAt(path.into()).start(limit));
+    let sight = |probe: RunningProbe<Directory>| match probe.answer() {
         Some(found) => found.map_or_else(Sight::Failed, Sight::Seen),
         None => Sight::Hung,
     };

@@ -24,6 +24,8 @@ use sstage_site::config::{Config, DEFAULT_PATH, read_text};
 use sstage_site::request::{Fields, HOOK_VARIABLE, JobNames, Prune, Request};
 use sstage_slurm::controller::{self, JobPhase};
 use sstage_slurm::host_list;
+use sstage_sys::channel::Channel;
+use sstage_sys::spawn::{self, Program};
 use sstage_sys::{Owner, Unprivileged, command, logging, process};
 
 /// The one argument that the sudoers rule allows.
@@ -49,13 +51,14 @@ impl Format for EndedJob {
 }
 
 fn main() -> ExitCode {
+    spawn::run_if_child(&[&[spawn::register::<Begin>()]]);
     process::start_clean();
     logging::init();
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = match &arguments[..] {
         [] => {
             process::succeed_after(Duration::from_secs(1));
-            sstage_sys::detach(&[], || log_failure(begin()))
+            spawn::detach(&Begin).map(drop)
         }
         [only] if only == AS_OWNER => from_sudo(),
         _ => {
@@ -66,6 +69,17 @@ fn main() -> ExitCode {
     };
     log_failure(outcome);
     ExitCode::SUCCESS
+}
+
+/// The detached process. It reads the job from the variables that it inherits.
+#[derive(Serialize, Deserialize)]
+struct Begin;
+
+impl Program for Begin {
+    fn main(self, _: Channel) -> Result<()> {
+        log_failure(begin());
+        Ok(())
+    }
 }
 
 fn log_failure(outcome: Result<()>) {

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use sstage_base::message::Result;
-use sstage_node::clean::{self, End, Sweep};
+use sstage_node::clean::{self, End, Holding, Sweep};
 use sstage_node::hook;
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
 use sstage_slurm::controller;
 use sstage_slurm::deadline::{EPILOG_MARGIN, epilog_limit};
-use sstage_state::{Node, Record};
+use sstage_state::{Hook, Node, Record, Relation};
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -29,32 +29,31 @@ fn run() -> Result<()> {
     let node = Node::for_hook()?;
     let Some(job) = node.job(info.id)? else { return answer_other_nodes(&node, &info) };
     let mut record = node.record_or_rebuild(&job, Some(&info))?;
-    let Some(end) = end_of(&record, &info)? else { return Ok(()) };
+    let end = match record.relation_to(&info, Hook::Epilog)? {
+        Relation::EarlierRun => End::Late,
+        Relation::ThisRun => End::OnTime,
+        Relation::LaterRun => return Ok(()),
+    };
     if end == End::OnTime {
         // A prolog that a step started had that step's request. This is the job's.
         let request = named_request(&node, &record);
-        job.note(&mut record, &info, &request, "")
-            .unwrap_or_else(|problem| log::warn!("{problem}"));
+        let noted = match job.try_lock() {
+            Ok(Some(job)) => job.note(&mut record, &info, &request, ""),
+            // The results must not wait for a task's helper that is frozen with the lock.
+            _ => record.add(&info, &request, ""),
+        };
+        noted.unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {
         give_up_after(node.config.scratch.stage_out_timeout.0 + EPILOG_MARGIN);
     }
     let ended = clean::end_job(&node, &job, &record, end);
 
-    let sweep = Sweep::after(&node, &record)?;
-    let more = sweep.as_ref().map_or(Ok(false), Sweep::gather);
-    let finish_sweep = || sweep.as_ref().map_or(Ok(()), |sweep| sweep.finish(more?));
-    hook::tidy_later(&node, &record.scratch_root, finish_sweep).and(ended.map(drop))
-}
-
-/// `None` if the record is of a later run than this epilog's.
-fn end_of(record: &Record, info: &JobInfo) -> Result<Option<End>> {
-    if !record.is_current(info)? {
-        return Ok(Some(End::Late));
-    }
-    // Slurm counts a requeue before it runs the epilog of the run that was requeued.
-    let restarts_since = info.restarts.checked_sub(record.job.restarts);
-    Ok(restarts_since.map(|count| if count <= 1 { End::OnTime } else { End::Late }))
+    let sweep = Sweep::after(&node, &record).and_then(|sweep| {
+        let more = sweep.gather(&node).inspect_err(|problem| log::warn!("{problem}")).ok()?;
+        Some((sweep, more))
+    });
+    clean::collect_later(&node, &record.scratch_root, sweep).and(ended.map(drop))
 }
 
 /// Only tasks know the job's names. A node that ran none needs them to find the other nodes' DEST.
@@ -74,7 +73,7 @@ fn answer_other_nodes(node: &Node, info: &JobInfo) -> Result<()> {
     if node.config.enabled && info.several_nodes {
         let mut record = node.new_record(info.clone())?;
         record.add(info, &named_request(node, &record), "")?;
-        clean::report_no_results(node, &record, false);
+        clean::report_no_results(node, &record, Holding::NoProlog);
     }
     Ok(())
 }

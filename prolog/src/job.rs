@@ -9,7 +9,7 @@ use sstage_node::hook;
 use sstage_node::stage;
 use sstage_site::request::{Output, Request};
 use sstage_slurm::JobInfo;
-use sstage_state::Node;
+use sstage_state::{Hook, Node, Relation};
 
 /// What a prolog leaves undone, the job's first task does.
 const DEADLINE: Duration = Duration::from_secs(9);
@@ -26,10 +26,9 @@ pub fn run() -> Result<()> {
     }
     let prepared =
         end_earlier_run(&node, &info).and_then(|()| prepare(&node, &info, &hook::request()));
-    hook::tidy_later(&node, &node.config.scratch.root, || Ok(())).and(prepared)
+    clean::collect_later(&node, &node.config.scratch.root, None).and(prepared)
 }
 
-/// A job keeps its id when it is requeued, and ids return when the controller starts afresh.
 fn end_earlier_run(node: &Node, info: &JobInfo) -> Result<()> {
     if let Ok(Some(scratch)) = Scratch::existing(&node.config.scratch.root, &node.config) {
         scratch.restore_records(node).unwrap_or_else(|problem| log::warn!("{problem}"));
@@ -37,7 +36,7 @@ fn end_earlier_run(node: &Node, info: &JobInfo) -> Result<()> {
     let began = Instant::now();
     while let Some(job) = node.job(info.id)? {
         let record = node.record_or_rebuild(&job, None)?;
-        let is_this_run = record.is_current(info)? && record.job.restarts >= info.restarts;
+        let is_this_run = record.relation_to(info, Hook::Prolog)? == Relation::ThisRun;
         if is_this_run && !job.is_ending() {
             break;
         }
@@ -51,7 +50,7 @@ fn end_earlier_run(node: &Node, info: &JobInfo) -> Result<()> {
 
 fn prepare(node: &Node, info: &JobInfo, request: &Request) -> Result<()> {
     let (job, mut record) = node.register(info)?;
-    let _lock = job.lock()?;
+    let job = job.lock()?;
     let noted = job.note(&mut record, info, request, "");
     let is_first = record.scratch_inode.is_none();
     let scratch = Scratch::provide(node, &job, &mut record)?;

@@ -1,4 +1,4 @@
-//! A task's attendant: root's child of a task that has yet to start. It sees that the task's data
+//! A task's helper: root's child of a task that has yet to start. It sees that the task's data
 //! is there and its mounts are right, and tells the plugin what to print and when to go.
 
 use std::fs::File;
@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, setns};
 
-use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_node::Scratch;
-use sstage_node::stage::{self, CopyDir, State, Step, Summary};
+use sstage_node::stage::{self, Step};
 use sstage_node::stage_out::job_log::JobLog;
+use sstage_node::transfer::{CopyDir, State, Summary};
 use sstage_node::{cache, clean};
 use sstage_site::request::Request;
 use sstage_slurm::controller;
 use sstage_state::task::{Event, Task};
-use sstage_state::{Job, Node, Record, usable_config};
+use sstage_state::{Hook, Job, Node, Record, Relation, usable_config};
 use sstage_sys::channel::Channel;
 use sstage_sys::logging;
 
@@ -37,9 +38,9 @@ pub fn run() -> Result<()> {
     if !is_waiting(&task) || !plugin.send(&Event::Arrived) {
         return Ok(());
     }
-    let attended = attend(&task, mounts, &plugin)
+    let prepared = prepare(&task, mounts, &plugin)
         .map_err(|problem| problem.within(format_args!("node {}", shown(&*task.job.node))));
-    plugin.send(&attended.map_or_else(Event::Fail, |()| Event::Go));
+    plugin.send(&prepared.map_or_else(Event::Fail, |()| Event::Go));
     Ok(())
 }
 
@@ -47,7 +48,7 @@ fn is_waiting(task: &Task) -> bool {
     nix::unistd::getppid().as_raw() as u32 == task.pid
 }
 
-fn attend(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
+fn prepare(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
     let request = task
         .request
         .as_ref()
@@ -91,9 +92,8 @@ fn stage_for(
     let step = Step { id: task.step, memory: task.memory };
     let (job, record, copies) = begin(task, request, node, step)?;
     if task.is_batch {
-        let log = JobLog::new(&record.job, record.log.as_ref());
-        let earlier =
-            [log.of_earlier_runs(), log.conflicts_of_earlier_runs(&record.outputs)].concat();
+        let log = JobLog { job: record.job.clone(), path: record.log.clone() };
+        let earlier = log.of_earlier_runs(&record.outputs);
         for line in earlier.iter().flat_map(|note| note.lines()) {
             plugin.send(&Event::Line(shown(line).to_string()));
         }
@@ -113,11 +113,11 @@ fn stage_for(
             }
             match !is_due || task.defers || plugin.send(&progress(state)) {
                 true if is_waiting(task) => Ok(()),
-                _ => Err(Problem::new("the task is gone").errno(nix::errno::Errno::ESRCH)),
+                _ => Err(Problem::new("the task is gone").of_kind(ProblemKind::Interrupted)),
             }
         });
         let has_listener = !task.defers
-            && !outcome.as_ref().is_err_and(|problem| problem.is(nix::errno::Errno::ESRCH));
+            && !outcome.as_ref().is_err_and(|problem| problem.has_kind(ProblemKind::Interrupted));
         let is_news = has_listener && copy.is_news_to(&job, step.id).unwrap_or(true);
         let summary = outcome?;
         if is_news {
@@ -151,14 +151,14 @@ fn begin(
         info.restarts = known.map_or(info.restarts, |job| job.restarts);
     }
     let (job, _) = node.register(&info)?;
-    let _lock = job.lock()?;
+    let locked = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
-    if !record.is_current(&task.job)? || job.is_ending() {
+    if record.relation_to(&task.job, Hook::Task)? != Relation::ThisRun || job.is_ending() {
         return Err(Problem::new("an earlier run of this job still holds its scratch")
             .hint("submit the job again"));
     }
     if record.rebuilt {
-        job.save(&record)?;
+        locked.save(&record)?;
     }
     if let Some(fault) = node.config_fault.clone().filter(|_| record.scratch_inode.is_none()) {
         return Err(fault);
@@ -167,9 +167,10 @@ fn begin(
         return Err(Problem::new("sstage's config changed while the job was starting")
             .hint("submit the job again"));
     }
-    job.note(&mut record, &task.job, request, &task.step_nodes)?;
-    Scratch::provide(node, &job, &mut record)?.back_up(&record);
-    let copies = stage::begin(node, &job, &request.items(&record.fields(request))?, Some(step))?;
+    locked.note(&mut record, &task.job, request, &task.step_nodes)?;
+    Scratch::provide(node, &locked, &mut record)?.back_up(&record);
+    let copies = stage::begin(node, &locked, &request.items(&record.fields(request))?, Some(step))?;
+    drop(locked);
     Ok((job, record, copies))
 }
 

@@ -8,6 +8,7 @@ mod checker;
 mod client;
 mod container;
 mod job_script;
+mod leaked_pipes;
 mod private;
 mod progress;
 mod slurm;

@@ -10,7 +10,7 @@ use sstage_base::message::Result;
 use sstage_base::stored::Format;
 use sstage_site::request::{JobNames, Request, TMP_DIR};
 use sstage_state::task::Known;
-use sstage_sys::{Anchor, process};
+use sstage_sys::Anchor;
 
 use crate::slurm::failed;
 use crate::{carry, client, container};
@@ -34,7 +34,10 @@ pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
 }
 
 pub fn begin(_: &SpankHandle) -> Result<()> {
-    client::accept_options().and(process::close_pipes_leaked_by_slurmd())?;
+    // SAFETY: slurmstepd has just started, and its own descriptors are the lowest free ones.
+    #[allow(unsafe_code)]
+    let closed = unsafe { crate::leaked_pipes::close() };
+    client::accept_options().and(closed)?;
     Anchor::new().map(|anchor| _ = ANCHOR.set(anchor))
 }
 

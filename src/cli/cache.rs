@@ -102,7 +102,7 @@ fn rows(cache: &Cache) -> Result<Vec<Row>> {
 
 fn render(rows: &[Row]) -> String {
     let line = |row: &Row| {
-        let keeper =
+        let owner =
             row.uid.filter(|_| !row.shared).map_or("shared".into(), |uid| format!("uid {uid}"));
         let size = if row.whole {
             format!("{}, {}", counted(row.files, "file"), bytes(row.bytes))
@@ -113,7 +113,7 @@ fn render(rows: &[Row]) -> String {
             0 => format!("last used {}", row.last_used),
             jobs => format!("in use by {}", counted(jobs as u64, "job")),
         };
-        format!("{} ({keeper}): {size}, {used}", row.source)
+        format!("{} ({owner}): {size}, {used}", row.source)
     };
     if rows.is_empty() {
         "The cache is empty.".into()

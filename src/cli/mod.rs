@@ -71,6 +71,13 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    let programs = [
+        sstage_node::clean::PROGRAMS,
+        sstage_prune::owners::PROGRAMS,
+        crate::doctor::PROGRAMS,
+        crate::volume_survey::PROGRAMS,
+    ];
+    sstage_sys::spawn::run_if_child(&programs);
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
         Command::Copy(args) => copy::run(args, &global),

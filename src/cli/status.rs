@@ -9,7 +9,7 @@ use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_node::Scratch;
 use sstage_node::clean::Kept;
-use sstage_node::stage::{CopyDir, State, Status};
+use sstage_node::transfer::{CopyDir, State, Status};
 use sstage_state::{Job, Node};
 
 /// Show what each job holds on this node, and how its copy stands
@@ -34,6 +34,9 @@ struct JobRow {
     scratch: Option<String>,
     ending: bool,
     copies: Vec<CopyRow>,
+    /// How much of its results is home, while they are being copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stage_out: Option<Amount>,
 }
 
 #[derive(Serialize)]
@@ -91,6 +94,7 @@ fn job_row(job: &Job) -> Result<JobRow> {
         user: shown(&*record.job.user).to_string(),
         scratch: record.scratch_inode.map(|_| shown(&record.scratch_path()).to_string()),
         ending: job.is_ending(),
+        stage_out: CopyDir::stage_out_progress(job),
         copies: CopyDir::all(job)?
             .iter()
             .map(|copy| copy.status().map(copy_row))
@@ -125,7 +129,7 @@ fn kept_row(kept: &Kept) -> KeptRow {
 
 fn render(Listing { jobs, kept }: &Listing) -> String {
     let mut lines = Vec::new();
-    for JobRow { job, user, scratch, ending, copies, .. } in jobs {
+    for JobRow { job, user, scratch, ending, copies, stage_out, .. } in jobs {
         let ending = if *ending { ", ending" } else { "" };
         lines.push(format!(
             "job {job} ({user}{ending}): {}",
@@ -134,6 +138,7 @@ fn render(Listing { jobs, kept }: &Listing) -> String {
         lines.extend(
             copies.iter().map(|copy| format!("  {}: {}", copy.sources.join(", "), copy.detail)),
         );
+        lines.extend(stage_out.map(|done| format!("  copying results out: {done} so far")));
     }
     for KeptRow { path, until, reason, hint, .. } in kept {
         lines.push(format!("kept results: {path}, until {until}\n  {reason}"));

@@ -23,6 +23,9 @@ use sstage_base::message::{Context, Result, counted, shown};
 use sstage_site::config::{self, Config};
 use sstage_sys::installed::Installed;
 
+pub const PROGRAMS: &[sstage_sys::spawn::Registered] =
+    &[sstage_sys::spawn::register::<crate::volume_survey::Probing<storage::Protect>>()];
+
 #[derive(Serialize)]
 pub struct Report {
     pub host: String,

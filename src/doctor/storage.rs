@@ -5,10 +5,11 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::unistd::{Group, User, geteuid};
+use serde::{Deserialize, Serialize};
 
 use super::slurm::Role;
 use super::{Finding, Site, Status};
-use crate::volume_survey::{self, Sight};
+use crate::volume_survey::{self, Probe, Sight};
 use sstage_base::message::{Problem, Result, bytes, shown};
 use sstage_node::Scratch;
 use sstage_node::clean::what_fills;
@@ -148,14 +149,28 @@ fn dataset(site: &Site, volume: &Volume, mounts: &MountTable) -> Finding {
 
 /// Does what a task's start does, in a child whose mounts end with it.
 fn try_read_only(volume: &Volume, site: &Site) -> Result<()> {
-    let for_everyone = Volume { writers: Vec::new(), ..volume.clone() };
-    let config = Config { volumes: vec![for_everyone], ..Config::default() };
-    let attempt = || {
-        isolate_mounts()?;
-        config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)
-    };
     let hung = || Err(Problem::new(format!("mounting {} hangs", shown(volume.path()))));
-    volume_survey::Probe::start(site.patience, attempt)?.answer().unwrap_or_else(hung)
+    let probe = Protect { config: site.config.clone(), volume: volume.path().into() };
+    probe.start(site.patience)?.answer().unwrap_or_else(hung)
+}
+
+/// Makes one dataset read-only for everyone, in a mount namespace of its own.
+#[derive(Serialize, Deserialize)]
+pub struct Protect {
+    #[serde(with = "sstage_site::config::as_text")]
+    config: Config,
+    volume: sstage_base::stored::Bytes,
+}
+
+impl Probe for Protect {
+    type Answer = ();
+
+    fn look(mut self) -> Result<()> {
+        self.config.volumes.retain(|volume| volume.path() == &*self.volume);
+        self.config.volumes.iter_mut().for_each(|volume| volume.writers.clear());
+        isolate_mounts()?;
+        self.config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)
+    }
 }
 
 pub fn is_readable_by_all(file: &Path) -> bool {

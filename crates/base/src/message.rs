@@ -21,11 +21,27 @@ pub struct Problem {
     pub rule: Option<String>,
     /// The system's error number, where a system call failed.
     pub errno: Option<i32>,
+    /// It is never sent or stored, so a user's worker cannot make root believe one.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub kind: Option<ProblemKind>,
+}
+
+/// What callers must tell apart, and no system call reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProblemKind {
+    /// The job ended or a process was killed. The work itself did not fail, and may start again.
+    Interrupted,
+    TimedOut,
+    /// A worker made no progress for too long.
+    Stalled,
+    /// Another process kept a lock for too long.
+    Locked,
 }
 
 impl Problem {
     pub fn new(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), hint: None, rule: None, errno: None }
+        Self { cause: cause.into(), hint: None, rule: None, errno: None, kind: None }
     }
 
     /// A failed system call. `doing` completes "cannot ...".
@@ -45,7 +61,17 @@ impl Problem {
         Self { rule: Some(name.into()), ..self }
     }
 
-    /// Lets callers tell this problem from others, by [`Problem::is`].
+    #[doc(hidden)]
+    pub fn of_kind(self, kind: ProblemKind) -> Self {
+        Self { kind: Some(kind), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn has_kind(&self, kind: ProblemKind) -> bool {
+        self.kind == Some(kind)
+    }
+
+    /// For a problem in sstage's words that the system would have reported as `errno`.
     #[doc(hidden)]
     pub fn errno(self, errno: Errno) -> Self {
         Self { errno: Some(errno as i32), ..self }

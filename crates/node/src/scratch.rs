@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
+use serde::{Deserialize, Serialize};
 
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result, shown};
@@ -19,11 +20,14 @@ use sstage_site::config::units::Share;
 use sstage_site::request::TMP_DIR;
 use sstage_site::volume::{Kind, MountTable};
 use sstage_slurm::JobInfo;
-use sstage_state::{Dir, Job, Lock, Node, Record, absent_is_none};
+use sstage_state::{Dir, Lock, LockedJob, Node, Record, absent_is_none};
+use sstage_sys::channel::Channel;
+use sstage_sys::spawn::{self, Program};
 
 const OWN: &str = ".sstage";
 const TRASH_LOCK: &str = "trash.lock";
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Scratch {
     pub root: Dir,
     own: Dir,
@@ -95,6 +99,12 @@ impl Scratch {
         Ok(root.child(OWN).ok().filter(is_roots).map(|own| Self { root, own, is_ram }))
     }
 
+    /// With none of the checks, so that tests need no root.
+    #[cfg(test)]
+    pub fn at(root: Dir) -> Self {
+        Self { own: root.ensure(OWN, 0o755).unwrap(), root, is_ram: false }
+    }
+
     /// Copies in progress, which no task can see.
     pub fn work(&self) -> Result<Dir> {
         self.own.ensure("work", 0o700)
@@ -125,11 +135,11 @@ impl Scratch {
 
     /// A stateless node loses its state at a reboot, but not its scratch.
     pub fn restore_records(&self, node: &Node) -> Result<()> {
-        let _lock = node.lock()?;
+        let lock = node.lock()?;
         for id in self.backups()?.numbers()? {
             if node.job(id)?.is_none() {
                 match self.backups()?.read::<Record>(&id.to_string()) {
-                    Ok(Some(record)) => drop(node.add_job(&record)?),
+                    Ok(Some(record)) => drop(node.add_job(&record, &lock)?),
                     _ => self.drop_backup(id)?,
                 }
             }
@@ -137,8 +147,8 @@ impl Scratch {
         Ok(())
     }
 
-    /// Makes the job's scratch directory, unless that is done. The caller holds the job's lock.
-    pub fn provide(node: &Node, job: &Job, record: &mut Record) -> Result<Self> {
+    /// Makes the job's scratch directory, unless that is done.
+    pub fn provide(node: &Node, job: &LockedJob, record: &mut Record) -> Result<Self> {
         let scratch = Self::open(&record.scratch_root, &node.config)?;
         if scratch.job_dir(record).is_none() {
             // Recorded before it gets its name, so that no crash leaves one that nobody may delete.
@@ -174,7 +184,7 @@ impl Scratch {
 
     fn prepare_job_dir(&self, job: &JobInfo) -> Result<Dir> {
         let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, job.gid)?;
-        made.make(TMP_DIR, job.uid, job.gid, 0o700).map(|_| made)
+        made.make(TMP_DIR, Some(job.uid), job.gid, 0o700).map(|_| made)
     }
 
     fn name_job_dir(&self, id: u32) -> Result<()> {
@@ -190,7 +200,7 @@ impl Scratch {
     pub fn fresh_work_dir(&self, name: &str, uid: u32, gid: u32) -> Result<Dir> {
         let work = self.work()?;
         self.discard(&work, name)?;
-        work.make(name, uid, gid, 0o700)
+        work.make(name, Some(uid), gid, 0o700)
     }
 
     pub fn discard_work(&self, prefix: &str) -> Result<()> {
@@ -223,25 +233,18 @@ impl Scratch {
 
     /// Empties the trash after whoever is at it now. Returns what stood in the way.
     pub fn empty_trash(&self) -> Result<Vec<Problem>> {
-        self.empty_trash_under(&self.own.queue_for_lock(TRASH_LOCK)?)
+        self.empty_trash_under(&self.lock_for_deleting()?)
     }
 
     /// Starts emptying the trash in a detached process. False if another is at it.
     pub fn start_emptying_trash(&self) -> Result<bool> {
         let Some(lock) = self.own.try_lock(TRASH_LOCK)? else { return Ok(false) };
-        sstage_sys::detach(&[self.own.as_fd(), lock.as_fd()], || {
-            let problems = self.empty_trash_under(&lock).unwrap_or_else(|problem| vec![problem]);
-            problems.iter().for_each(|problem| log::warn!("{problem}"));
-        })?;
-        Ok(true)
+        spawn::detach(&EmptyTrash { scratch: self.clone(), lock }).map(|_| true)
     }
 
-    /// Runs `delete` in a detached process. A job that needs the room waits for it, as for the trash.
-    pub fn delete_later(&self, within: &Dir, delete: impl FnOnce() -> Result<()>) -> Result<()> {
-        sstage_sys::detach(&[self.own.as_fd(), within.as_fd()], || {
-            let deleted = self.own.queue_for_lock(TRASH_LOCK).and_then(|_turn| delete());
-            deleted.unwrap_or_else(|problem| log::warn!("{problem}"));
-        })
+    /// Waits for the right to delete. A job that needs the space waits for whoever has it.
+    pub fn lock_for_deleting(&self) -> Result<Lock> {
+        self.own.queue_for_lock(TRASH_LOCK)
     }
 
     fn empty_trash_under(&self, _: &Lock) -> Result<Vec<Problem>> {
@@ -283,6 +286,20 @@ impl Scratch {
             bytes: spare(disk.blocks_available() * disk.fragment_size(), capacity),
             inodes: spare(disk.files_available(), disk.files()),
         })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct EmptyTrash {
+    scratch: Scratch,
+    lock: Lock,
+}
+
+impl Program for EmptyTrash {
+    fn main(self, _: Channel) -> Result<()> {
+        let problems = self.scratch.empty_trash_under(&self.lock)?;
+        problems.iter().for_each(|problem| log::warn!("{problem}"));
+        Ok(())
     }
 }
 

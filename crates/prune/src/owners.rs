@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
@@ -10,24 +10,16 @@ use serde::{Deserialize, Serialize};
 use super::options::PruneOptions;
 use super::report::PruneReport;
 use super::task::PruneTask;
-use super::verdict::RunPlan;
-use sstage_base::message::{Context, Problem, Result};
-use sstage_site::config::Config;
-use sstage_sys::channel::Received;
+use sstage_base::message::{Context, Problem, ProblemKind, Result};
+use sstage_site::config::{self, Config};
 use sstage_sys::logging;
-use sstage_sys::process::Worker;
+use sstage_sys::spawn::Registered;
 use sstage_sys::{Owner, Unprivileged};
+use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
 
+pub const PROGRAMS: &[Registered] = &[sstage_worker::register::<PruneWork>()];
 const NO_GROUP: u32 = 65534;
-
-/// One message of a worker's report, which is sent in parts because it can be large.
-#[derive(Serialize, Deserialize)]
-enum ReportPart {
-    Plan(RunPlan),
-    Warning(Problem),
-    Error(Problem),
-    End { trashed: u64, owners: BTreeSet<u32> },
-}
+const STALL_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn look_up(uid: u32) -> Result<Owner> {
     let user = User::from_uid(Uid::from_raw(uid)).doing(&format!("look up uid {uid}"))?;
@@ -52,41 +44,47 @@ pub fn prune(options: &PruneOptions, config: &Config) -> PruneReport {
 
 /// Runs `task` in a worker that has become `uid`. Only root can do this.
 pub fn as_owner(uid: u32, task: &PruneTask, config: &Config) -> PruneReport {
-    let mut report = PruneReport::default();
-    let worker = look_up(uid).and_then(|owner| {
-        Worker::start(&owner, &[], |as_user, channel| {
-            logging::about(task.job().unwrap_or(0), uid);
-            let PruneReport { plans, warnings, errors, trashed, owners } =
-                task.run(config, as_user);
-            let parts = (plans.into_iter().map(ReportPart::Plan))
-                .chain(warnings.into_iter().map(ReportPart::Warning))
-                .chain(errors.into_iter().map(ReportPart::Error))
-                .chain([ReportPart::End { trashed, owners }]);
-            parts.take_while(|part| channel.send(part)).for_each(drop);
-        })
-    });
-    let failure = worker.and_then(|worker| listen(worker, config, &mut report)).err();
-    report.errors.extend(failure.map(|problem| problem.within(format!("pruning as uid {uid}"))));
-    report
+    let work = PruneWork { task: task.clone(), config: config.clone() };
+    let timeouts = Timeouts { total: config.prune.timeout.0, stall: STALL_TIMEOUT };
+    let report =
+        look_up(uid).and_then(|owner| sstage_worker::run(&owner, work, timeouts, &mut Unshared));
+    report.unwrap_or_else(|problem| {
+        let problem = match problem.kind {
+            Some(ProblemKind::Interrupted) => {
+                Problem::new("the worker ended early").hint("see the system log")
+            }
+            Some(ProblemKind::TimedOut) => {
+                Problem::new(format!("it was stopped after {}", config.prune.timeout))
+                    .hint("check the volume, or raise timeout under [prune]")
+            }
+            Some(ProblemKind::Stalled) => problem.hint("check the volume"),
+            _ => problem,
+        };
+        PruneReport {
+            errors: vec![problem.within(format!("pruning as uid {uid}"))],
+            ..PruneReport::default()
+        }
+    })
 }
 
-fn listen(mut worker: Worker, config: &Config, report: &mut PruneReport) -> Result<()> {
-    let began = Instant::now();
-    while began.elapsed() < config.prune.timeout.0 {
-        match worker.channel.receive(Duration::from_secs(1)) {
-            Received::Message(ReportPart::Plan(plan)) => report.plans.push(plan),
-            Received::Message(ReportPart::Warning(problem)) => report.warnings.push(problem),
-            Received::Message(ReportPart::Error(problem)) => report.errors.push(problem),
-            Received::Message(ReportPart::End { trashed, owners }) => {
-                (report.trashed, report.owners) = (trashed, owners);
-                return Ok(());
-            }
-            Received::Nothing => {}
-            Received::Closed => {
-                return Err(Problem::new("the worker ended early").hint("see the system log"));
-            }
-        }
+#[derive(Serialize, Deserialize)]
+struct PruneWork {
+    task: PruneTask,
+    #[serde(with = "config::as_text")]
+    config: Config,
+}
+
+impl Work for PruneWork {
+    type Output = PruneReport;
+    /// The report names every save.
+    const MAX_OUTPUT_BYTES: u64 = 1 << 30;
+
+    fn doing(&self) -> String {
+        "reading or removing saves".into()
     }
-    Err(Problem::new(format!("it was stopped after {}", config.prune.timeout))
-        .hint("check the volume, or raise timeout under [prune]"))
+
+    fn run(self, context: &WorkerContext) -> Result<PruneReport> {
+        logging::about(self.task.job().unwrap_or(0), nix::unistd::geteuid().as_raw());
+        Ok(self.task.run(&self.config, context.as_user))
+    }
 }

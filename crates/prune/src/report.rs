@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use super::verdict::RunPlan;
 use sstage_base::message::Problem;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PruneReport {
     /// After a real pass, whatever is still marked for removal was removed.
     pub plans: Vec<RunPlan>,

@@ -8,28 +8,26 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::absent_is_none;
-use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_base::stored::Format;
+use serde::{Deserialize, Serialize};
+
+use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
+use sstage_base::stored::{self, Format};
 use sstage_sys::command::poll_interval;
-use sstage_sys::path_of;
+use sstage_sys::{Descriptor, path_of};
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(8);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(8);
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Dir {
-    file: File,
+    file: Descriptor,
     /// Where it was opened. It is for messages, and for processes that lack the descriptor.
+    #[serde(with = "stored::path")]
     pub path: PathBuf,
 }
 
 /// Held until every process that has it has dropped it or died.
-pub struct Lock(File);
-
-impl AsFd for Lock {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+#[derive(Serialize, Deserialize)]
+pub struct Lock(Descriptor);
 
 impl AsFd for Dir {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -40,7 +38,7 @@ impl AsFd for Dir {
 impl Dir {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path);
-        Ok(Self { file: file.on("open", path)?, path: path.into() })
+        Ok(Self { file: file.on("open", path)?.into(), path: path.into() })
     }
 
     /// Never through a link.
@@ -48,7 +46,7 @@ impl Dir {
         let path = self.path.join(name.as_ref());
         let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
         let file = File::options().read(true).custom_flags(flags).open(self.entry(name));
-        Ok(Self { file: file.on("open", &path)?, path })
+        Ok(Self { file: file.on("open", &path)?.into(), path })
     }
 
     /// The path of `name` by way of the descriptor.
@@ -66,19 +64,14 @@ impl Dir {
         }
     }
 
-    /// Makes `name`, which must not exist.
-    pub fn make(&self, name: &str, uid: u32, gid: u32, mode: u32) -> Result<Self> {
+    /// Makes `name`, which must not exist. With no `uid` it stays this process's own.
+    pub fn make(&self, name: &str, uid: Option<u32>, gid: u32, mode: u32) -> Result<Self> {
         let path = self.path.join(name);
         fs::DirBuilder::new().mode(0o700).create(self.entry(name)).on("make", &path)?;
         let made = self.child(name)?;
-        made.give(uid, gid, mode).map(|()| made)
-    }
-
-    pub fn give(&self, uid: u32, gid: u32, mode: u32) -> Result<()> {
-        fchown(self, Some(uid), Some(gid)).on("set the owner of", &self.path)?;
-        self.file
-            .set_permissions(fs::Permissions::from_mode(mode))
-            .on("set the mode of", &self.path)
+        fchown(&made, uid, Some(gid)).on("set the owner of", &path)?;
+        made.file.set_permissions(fs::Permissions::from_mode(mode)).on("set the mode of", &path)?;
+        Ok(made)
     }
 
     pub fn about(&self) -> Result<Metadata> {
@@ -155,7 +148,7 @@ impl Dir {
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
         let file = self.private_file(name)?;
         match file.try_lock() {
-            Ok(()) => Ok(Some(Lock(file))),
+            Ok(()) => Ok(Some(Lock(file.into()))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).on("lock", self.path.join(name)),
         }
@@ -164,7 +157,7 @@ impl Dir {
     /// Gives up after a while: the holder may be frozen with a suspended job.
     pub fn lock(&self, name: &str) -> Result<Lock> {
         let began = Instant::now();
-        while began.elapsed() < LOCK_PATIENCE {
+        while began.elapsed() < LOCK_TIMEOUT {
             if let Some(lock) = self.try_lock(name)? {
                 return Ok(lock);
             }
@@ -178,13 +171,13 @@ impl Dir {
         }
         Err(Problem::new(format!("{} stayed locked", shown(&self.path.join(name))))
             .hint("try again; if it stays so, an admin can find the holder with fuser")
-            .errno(nix::errno::Errno::EWOULDBLOCK))
+            .of_kind(ProblemKind::Locked))
     }
 
     /// Waits for as long as it takes.
     pub fn queue_for_lock(&self, name: &str) -> Result<Lock> {
         let file = self.private_file(name)?;
-        file.lock().on("lock", self.path.join(name)).map(|()| Lock(file))
+        file.lock().on("lock", self.path.join(name)).map(|()| Lock(file.into()))
     }
 
     pub fn is_locked(&self, name: &str) -> bool {
@@ -199,5 +192,12 @@ impl Dir {
             .mode(0o600)
             .open(self.entry(name))
             .on("open", self.path.join(name))
+    }
+}
+
+pub fn absent_is_none<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(problem) if problem.is(nix::errno::Errno::ENOENT) => Ok(None),
+        other => other.map(Some),
     }
 }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::run::{Hook, Relation, RunId};
 use sstage_base::message::Result;
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Fields, JobNames, Output, Request};
@@ -53,9 +54,9 @@ impl Record {
         Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
     }
 
-    /// Whether this is of the same user, and made since the node last booted.
-    pub fn is_current(&self, info: &JobInfo) -> Result<bool> {
-        Ok(self.boot == super::boot_id()? && self.job.uid == info.uid)
+    pub fn relation_to(&self, job: &JobInfo, hook: Hook) -> Result<Relation> {
+        let recorded = RunId { boot: self.boot.clone(), ..RunId::current(&self.job)? };
+        Ok(recorded.relation_to(&RunId::current(job)?, hook))
     }
 
     /// `step_nodes` is the host list of the step that brings `request`, or empty.

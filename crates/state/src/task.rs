@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Node, Record};
+use crate::node::{Node, usable_config};
+use crate::record::Record;
 use sstage_base::message::Problem;
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
@@ -58,7 +59,7 @@ pub struct Known {
 
 impl Known {
     pub fn of(job: u32, uid: u32) -> Self {
-        let config = super::usable_config();
+        let config = usable_config();
         let planned = config.enabled.then(|| config.scratch.of_job(job));
         let node = Node::existing(config).ok().flatten();
         let record = node.and_then(|node| node.record_or_rebuild(&node.job(job).ok()??, None).ok());

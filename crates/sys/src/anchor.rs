@@ -4,11 +4,7 @@
 //! then loses its start, and an Apptainer that finds its files by that path fails.
 
 use std::fs::File;
-use std::io::IoSlice;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use sstage_base::message::{Context, Result};
 
@@ -28,8 +24,6 @@ impl Anchor {
     pub fn hold_mount_namespace(&self) -> Result<()> {
         let doing = "keep the mount namespace";
         let namespace = File::open("/proc/self/ns/mnt").doing(doing)?;
-        let rights = [ControlMessage::ScmRights(&[namespace.as_raw_fd()])];
-        let (socket, flags) = (self.sender.as_raw_fd(), MsgFlags::MSG_DONTWAIT);
-        sendmsg::<()>(socket, &[IoSlice::new(&[0])], &rights, flags, None).doing(doing).map(drop)
+        crate::descriptor::send(&self.sender, &[namespace.into()]).doing(doing)
     }
 }

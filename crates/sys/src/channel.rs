@@ -12,11 +12,12 @@ use sstage_base::message::{Context, Result};
 use sstage_base::stored;
 
 /// Bounds what a less trusted peer can make root hold.
-const MAX_MESSAGE_BYTES: u64 = 16 << 20;
+pub const MAX_MESSAGE_BYTES: u64 = 16 << 20;
 
 pub struct Channel {
     reader: BufReader<UnixStream>,
     unfinished: Vec<u8>,
+    pub max_message_bytes: u64,
 }
 
 pub enum Received<T> {
@@ -28,7 +29,11 @@ pub enum Received<T> {
 
 impl From<OwnedFd> for Channel {
     fn from(socket: OwnedFd) -> Self {
-        Self { reader: BufReader::new(socket.into()), unfinished: Vec::new() }
+        Self {
+            reader: BufReader::new(socket.into()),
+            unfinished: Vec::new(),
+            max_message_bytes: MAX_MESSAGE_BYTES,
+        }
     }
 }
 
@@ -49,12 +54,16 @@ impl Channel {
 
     /// Whether it was sent. A peer that is gone also shows when receiving.
     pub fn send(&self, message: &impl Serialize) -> bool {
-        self.reader.get_ref().write_all((stored::json(message) + "\n").as_bytes()).is_ok()
+        self.send_json(stored::json(message)).is_ok()
+    }
+
+    pub(crate) fn send_json(&self, text: String) -> std::io::Result<()> {
+        self.reader.get_ref().write_all((text + "\n").as_bytes())
     }
 
     /// Waits for about `timeout`, which is not zero.
     pub fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Received<T> {
-        let room = MAX_MESSAGE_BYTES - self.unfinished.len() as u64;
+        let room = self.max_message_bytes - self.unfinished.len() as u64;
         let read =
             self.reader.get_ref().set_read_timeout(Some(timeout)).and_then(|()| {
                 (&mut self.reader).take(room).read_until(b'\n', &mut self.unfinished)

@@ -6,10 +6,9 @@ use std::io::{Read, Seek, Write};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 
 /// A command whose environment holds only the way to slurm.conf.
 pub fn clean(program: impl AsRef<OsStr>) -> Command {
@@ -21,7 +20,7 @@ pub fn clean(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Runs `command` on `input`. Past `limit` it is killed, and the error is `ETIMEDOUT`.
+/// Runs `command` on `input`. Past `limit` it is killed, and it has timed out.
 pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Output> {
     let program = command.get_program().to_owned();
     let finish = |command: &mut Command| -> std::io::Result<Option<Output>> {
@@ -34,7 +33,7 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Outpu
     finish(command).on("run", &program)?.ok_or_else(|| {
         let limit = humantime::format_duration(limit);
         Problem::new(format!("{} did not finish in {limit}", shown(&program)))
-            .errno(Errno::ETIMEDOUT)
+            .of_kind(ProblemKind::TimedOut)
     })
 }
 

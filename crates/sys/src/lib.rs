@@ -1,13 +1,15 @@
-//! The operating system, behind safe functions. The library's only `unsafe` is here.
+//! The operating system, behind safe functions. The only `unsafe` outside the plugin is here.
 #![allow(unsafe_code)]
 
 mod anchor;
 pub mod channel;
 pub mod command;
+mod descriptor;
 pub mod installed;
 pub mod logging;
 mod owner;
 pub mod process;
+pub mod spawn;
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd};
@@ -18,8 +20,8 @@ use nix::fcntl::{AtFlags, RenameFlags, renameat, renameat2};
 use nix::sys::stat::fstatat;
 
 pub use anchor::Anchor;
+pub use descriptor::Descriptor;
 pub use owner::{Owner, Unprivileged};
-pub use process::detach;
 
 /// A path to what `fd` is open on, which no rename can redirect.
 pub fn path_of(fd: impl AsFd) -> PathBuf {

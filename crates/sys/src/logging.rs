@@ -20,23 +20,28 @@ pub fn init() {
 
 /// Names the job that the following lines are about.
 pub fn about(job: u32, uid: u32) {
+    set_subject(format!("job={job} uid={uid} "));
+}
+
+pub(crate) fn set_subject(text: String) {
     if let Ok(mut subject) = SUBJECT.write() {
-        *subject = format!("job={job} uid={uid} ");
+        *subject = text;
     }
+}
+
+pub(crate) fn subject() -> String {
+    SUBJECT.read().map(|subject| subject.clone()).unwrap_or_default()
 }
 
 struct Syslog;
 
 impl Log for Syslog {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().contains("sstage")
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
     }
 
-    /// Connects for each line, as lines are few and forked children close what they inherit.
+    /// Connects for each line, as lines are few and the plugin must hold no socket of its own in Slurm's processes.
     fn log(&self, record: &Record) {
-        if !self.enabled(record.metadata()) {
-            return;
-        }
         let pid = std::process::id();
         let format = Formatter3164 {
             facility: Facility::LOG_DAEMON,
@@ -48,7 +53,7 @@ impl Log for Syslog {
         if let LoggerBackend::Unix(socket) = &syslog.backend {
             let _ = socket.set_write_timeout(Some(Duration::from_millis(200)));
         }
-        let subject = SUBJECT.read().map(|subject| subject.clone()).unwrap_or_default();
+        let subject = subject();
         let node = nix::unistd::gethostname().unwrap_or_default();
         let line = format!("{subject}node={}: {}", shown(&node), shown(&record.args().to_string()));
         let _ = match record.level() {

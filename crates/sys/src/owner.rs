@@ -3,15 +3,16 @@
 use std::ffi::CString;
 
 use nix::unistd::{self, Gid, Uid, User};
+use serde::{Deserialize, Serialize};
 
 use sstage_base::message::{Context, Problem, Result};
 
 /// A user with the groups that the system's own directory gives them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
-    pub uid: Uid,
-    pub gid: Gid,
-    pub groups: Vec<Gid>,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
 }
 
 /// Proof that this process can no longer act as anyone but its [`Owner`].
@@ -19,6 +20,12 @@ pub struct Owner {
 pub struct Unprivileged(());
 
 impl Unprivileged {
+    /// For tests, which act on their own files whoever runs them.
+    #[doc(hidden)]
+    pub fn as_self() -> Self {
+        Self(())
+    }
+
     /// For a command that a user runs. `None` if this process is root's.
     pub fn already() -> Option<Self> {
         (!unistd::getuid().is_root() && !unistd::geteuid().is_root()).then_some(Self(()))
@@ -29,22 +36,21 @@ impl Owner {
     /// `uid` and `gid` come from Slurm. A user unknown on this machine has no further groups.
     /// This may wait for a directory server.
     pub fn look_up(uid: u32, gid: u32) -> Result<Self> {
-        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
         let doing = format!("look up the groups of uid {uid}");
         let mut groups = vec![gid];
-        if let Some(user) = User::from_uid(uid).doing(&doing)? {
-            groups =
-                unistd::getgrouplist(&CString::new(user.name).doing(&doing)?, gid).doing(&doing)?;
-            groups.push(user.gid);
+        if let Some(user) = User::from_uid(uid.into()).doing(&doing)? {
+            let name = CString::new(user.name).doing(&doing)?;
+            let listed = unistd::getgrouplist(&name, gid.into()).doing(&doing)?;
+            groups = listed.into_iter().chain([user.gid]).map(Gid::as_raw).collect();
         }
-        groups.sort_by_key(|group| group.as_raw());
+        groups.sort_unstable();
         groups.dedup();
         Ok(Self { uid, gid, groups })
     }
 
     /// Without further groups, for work on the user's own files.
     pub fn alone(uid: u32, gid: u32) -> Self {
-        Self { uid: uid.into(), gid: gid.into(), groups: Vec::new() }
+        Self { uid, gid, groups: Vec::new() }
     }
 
     pub fn named(name: &str) -> Result<Self> {
@@ -55,9 +61,10 @@ impl Owner {
 
     /// Drops groups, gid and uid in every thread, and confirms that there is no way back.
     pub fn assume(&self) -> Result<Unprivileged> {
-        let Self { uid, gid, .. } = *self;
+        let (uid, gid) = (Uid::from(self.uid), Gid::from(self.gid));
+        let groups: Vec<Gid> = self.groups.iter().copied().map(Gid::from).collect();
         let doing = format!("become uid {uid}");
-        unistd::setgroups(&self.groups).doing(&doing)?;
+        unistd::setgroups(&groups).doing(&doing)?;
         unistd::setresgid(gid, gid, gid).doing(&doing)?;
         unistd::setresuid(uid, uid, uid).doing(&doing)?;
         // The user's other processes must not borrow our descriptors through ptrace or /proc.

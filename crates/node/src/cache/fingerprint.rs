@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::fcntl::AtFlags;
 use nix::sys::stat::FileStat;
-use nix::unistd::{AccessFlags, Gid, faccessat};
+use nix::unistd::{AccessFlags, faccessat};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -18,22 +18,20 @@ use sstage_files::walk::{lock, retry};
 use sstage_site::request::Item;
 use sstage_sys::{Owner, Unprivileged};
 
-/// Names an entry: who keeps it, what its source is, and how that is copied.
+/// Names an entry: who owns it, what its source is, and how that is copied.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Key(pub(super) String);
 
 impl Key {
     pub fn new(
-        keeper: &Owner,
-        groups: Option<&[Gid]>,
+        owner: &Owner,
+        groups: Option<&[u32]>,
         is_shared: bool,
         real: &Path,
         item: &Item,
     ) -> Self {
-        let groups: Option<Vec<u32>> =
-            groups.map(|groups| groups.iter().map(|gid| gid.as_raw()).collect());
         let facts = (
-            keeper.uid.as_raw(),
+            owner.uid,
             groups,
             is_shared,
             Bytes::from(real),

@@ -1,6 +1,6 @@
 //! The node's cache: whole copies that jobs share, read-only.
 //!
-//! An *entry* is one source for one keeper. It holds numbered *versions*, which never change once
+//! An *entry* is one source for one owner. It holds numbered *versions*, which never change once
 //! they are whole. A job's use of a version is a file in the job's state, so it ends with the job.
 
 mod fingerprint;
@@ -15,12 +15,12 @@ use crate::Scratch;
 pub use fingerprint::{Fingerprint, Inspection, Key};
 pub use reuse::Reuse;
 use sstage_base::message::{Context, Result, bytes, shown};
-use sstage_state::{Dir, Job, Lock, Node, absent_is_none, boot_id};
+use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
 use sstage_sys::Owner;
 pub use version::{About, Contents, TREE, Version, VersionId};
-pub use view::{View, hide, make_mount_points, show, try_mounting};
+pub use view::{MakeMountPoints, MountPoints, View, hide, show, try_mounting};
 
-const TURN: &str = "turn";
+const FILL_LOCK: &str = "turn";
 const USES: &str = "uses-";
 /// An update looks for unchanged files in this many earlier versions.
 const MAX_REUSED_VERSIONS: usize = 8;
@@ -73,12 +73,12 @@ impl<'a> Cache<'a> {
     }
 
     /// The right to make the entry's next version, unless another job has it.
-    pub fn try_turn(&self, key: &Key) -> Result<Option<Lock>> {
+    pub fn try_fill_lock(&self, key: &Key) -> Result<Option<Lock>> {
         let _lock = self.node.lock()?;
-        self.dir.ensure(&key.0, 0o755)?.try_lock(TURN)
+        self.dir.ensure(&key.0, 0o755)?.try_lock(FILL_LOCK)
     }
 
-    /// The versions, whole or not, whose files can be trusted. For the holder of the turn.
+    /// The versions, whole or not, whose files can be trusted. For the holder of the fill lock.
     pub fn reusable(&self, key: &Key) -> Result<Vec<Version>> {
         let trusted = self
             .versions_of(key)?
@@ -88,8 +88,8 @@ impl<'a> Cache<'a> {
         Ok(trusted.take(MAX_REUSED_VERSIONS).collect())
     }
 
-    pub fn begin(&self, key: &Key, about: About, keeper: &Owner) -> Result<Version> {
-        Version::create(&self.dir, key, about, keeper)
+    pub fn begin(&self, key: &Key, about: About, owner: &Owner) -> Result<Version> {
+        Version::create(&self.dir, key, about, owner)
     }
 
     pub fn finish(&self, version: &mut Version, contents: Contents, job: &Job) -> Result<()> {
@@ -111,10 +111,10 @@ impl<'a> Cache<'a> {
     }
 
     /// The versions that no job uses or builds on: the useless first, then the least recently used.
-    pub fn idle(&self, _: &Lock) -> Result<Vec<Version>> {
+    pub fn idle(&self, _: &NodeLock) -> Result<Vec<Version>> {
         let mut idle = self.unused(self.versions()?)?;
         idle.retain(|version| {
-            self.dir.child(&version.id.key.0).is_ok_and(|entry| !entry.is_locked(TURN))
+            self.dir.child(&version.id.key.0).is_ok_and(|entry| !entry.is_locked(FILL_LOCK))
         });
         idle.sort_by_cached_key(|version| {
             (version.contents(&self.boot).is_some(), version.last_used())
@@ -128,21 +128,21 @@ impl<'a> Cache<'a> {
         Ok(versions)
     }
 
-    pub fn evict(&self, version: &Version, why: &str, _: &Lock) -> Result<()> {
+    pub fn evict(&self, version: &Version, why: &str, _: &NodeLock) -> Result<()> {
         let entry = self.dir.child(&version.id.key.0)?;
         self.scratch.discard(&entry, version.id.number.to_string())?;
         log::info!(
             "evicted {} ({}) from the cache: {why}",
             shown(version.source()),
-            bytes(version.room().bytes)
+            bytes(version.space().bytes)
         );
-        if entry.numbers()?.is_empty() && !entry.is_locked(TURN) {
+        if entry.numbers()?.is_empty() && !entry.is_locked(FILL_LOCK) {
             self.scratch.discard(&self.dir, &version.id.key.0)?;
         }
         Ok(())
     }
 
-    /// Evicts the entry's unused versions but `spared`. For the holder of the turn.
+    /// Evicts the entry's unused versions but `spared`. For the holder of the fill lock.
     pub fn drop_unused(&self, key: &Key, spared: Option<&VersionId>) -> Result<()> {
         self.drop_where(key, "its source has changed", |version| Some(&version.id) != spared)
     }
@@ -161,10 +161,10 @@ impl<'a> Cache<'a> {
     }
 
     /// The idle versions that should go, each with the reason.
-    pub fn surplus(&self, lock: &Lock) -> Result<Vec<(Version, &'static str)>> {
+    pub fn surplus(&self, lock: &NodeLock) -> Result<Vec<(Version, &'static str)>> {
         let all = self.versions()?;
         let limit = self.node.config.cache.max_size.of(self.scratch.capacity()?);
-        let mut size: u64 = all.iter().map(|version| version.room().bytes).sum();
+        let mut size: u64 = all.iter().map(|version| version.space().bytes).sum();
         let is_replaced = |old: &Version| {
             all.iter().any(|new| {
                 new.id.key == old.id.key
@@ -181,7 +181,7 @@ impl<'a> Cache<'a> {
             useless.into_iter().map(|v| (v, true)).chain(useful.into_iter().map(|v| (v, false)))
         {
             if is_useless || size > limit {
-                size = size.saturating_sub(version.room().bytes);
+                size = size.saturating_sub(version.space().bytes);
                 surplus.push((
                     version,
                     if is_useless {

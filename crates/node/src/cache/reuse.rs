@@ -7,7 +7,7 @@ use std::io::{BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use super::Fingerprint;
+use super::fingerprint::Fingerprint;
 use sstage_base::message::{Context, Result};
 use sstage_files::copy::{FileStat, Hooks};
 use sstage_state::Dir;

@@ -1,6 +1,6 @@
 //! One version on disk: `KEY/NUMBER/about.json`, and the copy in `KEY/NUMBER/sealed/data/tree`.
 //!
-//! `data` is the keeper's, but `sealed` is root's alone, so no path of any user's leads there.
+//! `data` is the owner's, but `sealed` is root's alone, so no path of any user's leads there.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fingerprint, Key};
+use super::fingerprint::{Fingerprint, Key};
 use sstage_base::amount::Amount;
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result};
@@ -53,8 +53,8 @@ impl Format for About {
 }
 
 impl About {
-    pub fn unfinished(source: &Path, keeper: &Owner, shared: bool, expected: Space) -> Result<Self> {
-        let uid = keeper.uid.as_raw();
+    pub fn unfinished(source: &Path, owner: &Owner, shared: bool, expected: Space) -> Result<Self> {
+        let uid = owner.uid;
         Ok(Self {
             source: source.into(),
             uid,
@@ -71,7 +71,8 @@ impl About {
 pub struct Contents {
     pub fingerprint: Fingerprint,
     pub amount: Amount,
-    pub room: Space,
+    #[serde(rename = "room")]
+    pub space: Space,
     pub warnings: Vec<Problem>,
 }
 
@@ -89,16 +90,20 @@ impl Version {
         Ok(Self { id, about: dir.read(ABOUT).ok().flatten(), path: dir.path })
     }
 
-    pub(super) fn create(cache: &Dir, key: &Key, about: About, keeper: &Owner) -> Result<Self> {
+    pub(super) fn create(cache: &Dir, key: &Key, about: About, owner: &Owner) -> Result<Self> {
         let entry = cache.child(&key.0)?;
         let id = VersionId {
             key: key.clone(),
             number: entry.numbers()?.last().map_or(1, |last| last + 1),
         };
-        let (uid, gid) = (keeper.uid.as_raw(), keeper.gid.as_raw());
-        let dir =
-            entry.make(&id.number.to_string(), 0, gid, if about.shared { 0o755 } else { 0o750 })?;
-        dir.make("sealed", 0, 0, 0o700)?.make("data", uid, gid, 0o700)?;
+        let (uid, gid) = (owner.uid, owner.gid);
+        let dir = entry.make(
+            &id.number.to_string(),
+            None,
+            gid,
+            if about.shared { 0o755 } else { 0o750 },
+        )?;
+        dir.make("sealed", None, gid, 0o700)?.make("data", Some(uid), gid, 0o700)?;
         dir.write(ABOUT, &about)?;
         Ok(Self { id, about: Some(about), path: dir.path })
     }
@@ -146,10 +151,10 @@ impl Version {
         self.about.as_ref().map_or("an unknown source".as_ref(), |about| &about.source)
     }
 
-    pub fn room(&self) -> Space {
+    pub fn space(&self) -> Space {
         let about = self.about.as_ref();
         about.map_or(Space::default(), |about| {
-            about.contents.as_ref().map_or(about.expected, |contents| contents.room)
+            about.contents.as_ref().map_or(about.expected, |contents| contents.space)
         })
     }
 

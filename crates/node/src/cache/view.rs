@@ -4,25 +4,27 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, umount2};
 use serde::{Deserialize, Serialize};
 
-use super::{TREE, Version, VersionId};
+use super::version::{TREE, Version, VersionId};
 use crate::Scratch;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::{Missing, open_beneath};
 use sstage_site::request::ScratchPath;
 use sstage_site::volume::{MountTable, bind, make_read_only};
-use sstage_state::{Dir, Node, Record};
-use sstage_sys::{Unprivileged, path_of};
+use sstage_state::{Dir, Lock, Node, Record};
+use sstage_sys::{Descriptor, path_of};
+use sstage_worker::{Work, WorkerContext};
 
-/// Where a version is made read-only before it is shown, so that it is never seen writable.
-const LOBBY: &str = "lobby";
+/// Where a version is mounted and made read-only first, so that it is never seen writable.
+/// A lock of the same name guards it.
+const TEMPORARY_MOUNT: &str = "lobby";
 /// Mounts for one source that lands in the top of scratch.
 const MAX_PARTS: usize = 64;
 
@@ -40,52 +42,72 @@ impl View {
     }
 }
 
-/// Makes empty stand-ins for `tree` at `work/name`, or with `spread` for each entry in it, and
-/// returns the parts to mount on them. The inner error says why it cannot be shown so.
-pub fn make_mount_points(
-    tree: BorrowedFd,
-    work: &Dir,
-    name: &str,
-    spread: bool,
-    _: Unprivileged,
-) -> Result<Result<Vec<Bytes>>> {
-    // With no access at all, a stand-in that is not mounted over cannot pass for empty data.
-    let stand_in = |path: &Path, is_dir: bool| match is_dir {
-        true => fs::DirBuilder::new().mode(0o0).create(path),
-        false => File::options().write(true).create_new(true).mode(0o0).open(path).map(drop),
-    };
-    let (tree, top) = (path_of(tree), work.entry(name));
-    let make = || -> std::io::Result<Result<Vec<Bytes>>> {
-        if !spread {
-            return stand_in(&top, tree.metadata()?.is_dir()).map(|()| Ok(vec![Bytes::default()]));
-        }
-        let entries =
-            fs::read_dir(&tree)?.take(MAX_PARTS + 1).collect::<std::io::Result<Vec<_>>>()?;
-        if entries.len() > MAX_PARTS {
-            return Ok(Err(Problem::new(format!(
-                "more than {MAX_PARTS} of its entries land in the top of scratch"
-            ))
-            .hint("give it a DEST, as in SRC:DEST")));
-        }
-        fs::create_dir(&top)?;
-        let mut parts = Vec::new();
-        for entry in entries {
-            let (kind, place) = (entry.file_type()?, top.join(entry.file_name()));
-            if kind.is_symlink() {
-                symlink(entry.path().read_link()?, place)?;
-            } else {
-                stand_in(&place, kind.is_dir())?;
-                parts.push(Bytes(entry.file_name()));
+/// Makes an empty mount point for `tree` at `name` in the work directory.
+#[derive(Serialize, Deserialize)]
+pub struct MakeMountPoints {
+    pub tree: Descriptor,
+    pub work_dir: Dir,
+    pub name: String,
+    /// The tree lands in the top of scratch, so each entry in it needs one.
+    pub for_each_entry: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum MountPoints {
+    /// The parts to mount on them.
+    Made(Vec<Bytes>),
+    TooMany(Problem),
+}
+
+impl Work for MakeMountPoints {
+    type Output = MountPoints;
+
+    fn doing(&self) -> String {
+        "preparing scratch".into()
+    }
+
+    fn run(self, _: &WorkerContext) -> Result<MountPoints> {
+        // With no access at all, a mount point that is not mounted over cannot pass for empty data.
+        let mount_point = |path: &Path, is_dir: bool| match is_dir {
+            true => fs::DirBuilder::new().mode(0o0).create(path),
+            false => File::options().write(true).create_new(true).mode(0o0).open(path).map(drop),
+        };
+        let (tree, top) = (path_of(&self.tree), self.work_dir.entry(&self.name));
+        let make = || -> std::io::Result<MountPoints> {
+            if !self.for_each_entry {
+                return mount_point(&top, tree.metadata()?.is_dir())
+                    .map(|()| MountPoints::Made(vec![Bytes::default()]));
             }
-        }
-        Ok(Ok(parts))
-    };
-    make().doing("prepare a place in scratch for the cached copy")
+            let entries =
+                fs::read_dir(&tree)?.take(MAX_PARTS + 1).collect::<std::io::Result<Vec<_>>>()?;
+            if entries.len() > MAX_PARTS {
+                return Ok(MountPoints::TooMany(
+                    Problem::new(format!(
+                        "more than {MAX_PARTS} of its entries land in the top of scratch"
+                    ))
+                    .hint("give it a DEST, as in SRC:DEST"),
+                ));
+            }
+            fs::create_dir(&top)?;
+            let mut parts = Vec::new();
+            for entry in entries {
+                let (kind, place) = (entry.file_type()?, top.join(entry.file_name()));
+                if kind.is_symlink() {
+                    symlink(entry.path().read_link()?, place)?;
+                } else {
+                    mount_point(&place, kind.is_dir())?;
+                    parts.push(Bytes(entry.file_name()));
+                }
+            }
+            Ok(MountPoints::Made(parts))
+        };
+        make().doing("prepare a place in scratch for the cached copy")
+    }
 }
 
 pub fn try_mounting(node: &Node, scratch: &Scratch) -> Result<()> {
-    let _lock = node.state.lock(LOBBY)?;
-    in_lobby(scratch, &scratch.cache()?, |_| Ok(()))
+    let lock = node.state.lock(TEMPORARY_MOUNT)?;
+    with_read_only_mount(scratch, &scratch.cache()?, &lock, |_| Ok(()))
 }
 
 /// Mounts those of `views` that the caller's mount namespace does not show yet.
@@ -96,17 +118,17 @@ pub fn show(node: &Node, record: &Record, views: &[View]) -> Result<()> {
     // Opened anew, since a descriptor stays in the namespace in which it was opened.
     let scratch = Scratch::open(&record.scratch_root, &node.config)?;
     let Some(job_dir) = scratch.job_dir(record) else { return Ok(()) };
-    let _lock = node.state.lock(LOBBY)?;
+    let lock = node.state.lock(TEMPORARY_MOUNT)?;
     for view in views {
         let data = Version::open(&scratch.cache()?, view.version.clone())?.data()?;
         let unmounted: Vec<(PathBuf, File)> = view
             .places()
             .filter_map(|(part, place)| {
-                Some((part, handle(&job_dir, &place).ok().filter(is_stand_in)?))
+                Some((part, handle(&job_dir, &place).ok().filter(is_mount_point)?))
             })
             .collect();
         if !unmounted.is_empty() {
-            in_lobby(&scratch, &data, |read_only| {
+            with_read_only_mount(&scratch, &data, &lock, |read_only| {
                 unmounted.iter().try_for_each(|(part, place)| {
                     let source = handle(read_only, part).on("open", data.path.join(part))?;
                     bind(&path_of(&source), &path_of(place), false)
@@ -118,7 +140,7 @@ pub fn show(node: &Node, record: &Record, views: &[View]) -> Result<()> {
     Ok(())
 }
 
-/// Unmounts all that the cache shows in `job_dir`, wherever it was moved, and removes the stand-ins.
+/// Unmounts all that the cache shows in `job_dir`, wherever it was moved, and removes the mount points.
 pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
     let top = fs::read_link(path_of(job_dir)).on("locate", &job_dir.path)?;
     let mounts = MountTable::read()?;
@@ -135,7 +157,7 @@ pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
             let _ = umount2(&path_of(&mounted), MntFlags::MNT_DETACH);
         }
         if let Ok((parent, name)) = parent_of(job_dir, &place)
-            && handle(job_dir, &place).is_ok_and(|found| is_stand_in(&found))
+            && handle(job_dir, &place).is_ok_and(|found| is_mount_point(&found))
         {
             let entry = path_of(&parent).join(name);
             let _ = fs::remove_dir(&entry).or_else(|_| fs::remove_file(&entry));
@@ -144,20 +166,25 @@ pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
     Ok(())
 }
 
-/// Runs `work` on a read-only mount of `dir`. The caller holds the lobby's lock.
-fn in_lobby(scratch: &Scratch, dir: &Dir, work: impl FnOnce(&Dir) -> Result<()>) -> Result<()> {
+/// Runs `work` on a read-only mount of `dir`.
+fn with_read_only_mount(
+    scratch: &Scratch,
+    dir: &Dir,
+    _: &Lock,
+    work: impl FnOnce(&Dir) -> Result<()>,
+) -> Result<()> {
     let parent = scratch.work()?;
-    let lobby = parent.entry(LOBBY);
+    let point = parent.entry(TEMPORARY_MOUNT);
     let clear =
-        || while umount2(&lobby, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {};
+        || while umount2(&point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {};
     clear();
-    parent.ensure(LOBBY, 0o700)?;
-    let result = bind(&path_of(dir), &lobby, false)
+    parent.ensure(TEMPORARY_MOUNT, 0o700)?;
+    let result = bind(&path_of(dir), &point, false)
         .doing("make a bind mount")
-        .and_then(|()| make_read_only(&lobby, true).doing("make a mount read-only"))
-        .and_then(|()| work(&parent.child(LOBBY)?));
+        .and_then(|()| make_read_only(&point, true).doing("make a mount read-only"))
+        .and_then(|()| work(&parent.child(TEMPORARY_MOUNT)?));
     clear();
-    let _ = fs::remove_dir(&lobby);
+    let _ = fs::remove_dir(&point);
     result
 }
 
@@ -175,7 +202,7 @@ fn handle(top: &Dir, path: &Path) -> std::io::Result<File> {
         .open(path_of(&parent).join(name))
 }
 
-fn is_stand_in(found: &File) -> bool {
+fn is_mount_point(found: &File) -> bool {
     found.metadata().is_ok_and(|about| {
         about.mode() & 0o777 == 0 && (about.is_dir() || (about.is_file() && about.len() == 0))
     })

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::Scratch;
 use crate::cache::Cache;
-use crate::stage::CopyDir;
+use crate::transfer::CopyDir;
 use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_state::{Node, processes};
@@ -22,7 +22,7 @@ const LEAD: Duration = Duration::from_secs(2);
 
 /// Returns at once if another process is watching.
 pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
-    let Some(turn) = node.state.try_lock(WATCHER)? else { return Ok(()) };
+    let Some(watching) = node.state.try_lock(WATCHER)? else { return Ok(()) };
     let (cache, reserve) = (Cache::open(node, scratch)?, node.config.scratch.reserve);
     let most = scratch.capacity()? / 2;
     let (mut before, mut looked) = (scratch.free(reserve)?, Instant::now());
@@ -32,8 +32,8 @@ pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
         // This process is in slurmd's cgroup, which must empty before slurmd can start again.
         let has_slurmd = slurmds.iter().any(|process| process.exists());
         if !has_slurmd || node.jobs()?.is_empty() || cache.idle(&lock)?.is_empty() {
-            // Under the node's lock, so that the hook which changes either finds the turn free.
-            drop(turn);
+            // Under the node's lock, so that the hook which changes either finds no watcher.
+            drop(watching);
             return Ok(());
         }
         drop(lock);

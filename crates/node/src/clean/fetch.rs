@@ -3,21 +3,21 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Kept;
+use super::kept::Kept;
 use super::results::judge;
 use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, mend_links, real_path, unswept};
 use sstage_base::amount::Amount;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::{copy, remove};
-use sstage_site::config::Config;
+use sstage_site::config::{self, Config};
 use sstage_site::request::{Output, ScratchPath, TMP_DIR, names_a_directory};
 use sstage_state::Dir;
-use sstage_sys::{Owner, Unprivileged, process};
+use sstage_sys::{Owner, Unprivileged};
+use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
 
 #[derive(Serialize, Deserialize)]
 pub struct Fetched {
@@ -28,15 +28,44 @@ pub struct Fetched {
     pub failure: Option<Problem>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct Fetch {
+    #[serde(with = "config::as_text")]
+    config: Config,
+    kept: Kept,
+    run: Run,
+    dest: Option<Bytes>,
+}
+
+impl Work for Fetch {
+    type Output = Fetched;
+
+    fn doing(&self) -> String {
+        "writing to DEST".into()
+    }
+
+    fn run(self, context: &WorkerContext) -> Result<Fetched> {
+        self.kept.fetch_as_owner(
+            &self.config,
+            &self.run,
+            self.dest.as_deref().map(Path::new),
+            context,
+        )
+    }
+}
+
 impl Kept {
     /// Root does it as the owner. `dest` is absolute, and stands in for the job's own.
     pub fn fetch(&self, config: &Config, dest: Option<&Path>) -> Result<Fetched> {
         let run = self.run()?;
-        let fetch = |as_user| self.fetch_as_owner(config, &run, dest, as_user);
+        let gid = run.job.gid;
+        let work =
+            Fetch { config: config.clone(), kept: self.clone(), run, dest: dest.map(Into::into) };
         match Unprivileged::already() {
-            Some(as_user) => fetch(as_user),
+            Some(as_user) => work.run(&WorkerContext::unsupervised(as_user)),
             None => {
-                process::as_user(&Owner::look_up(self.uid, run.job.gid)?, Duration::MAX, fetch)?
+                let timeouts = Timeouts::stall(config.scratch.stall_timeout.0);
+                sstage_worker::run(&Owner::look_up(self.uid, gid)?, work, timeouts, &mut Unshared)
             }
         }
     }
@@ -46,8 +75,9 @@ impl Kept {
         config: &Config,
         run: &Run,
         dest: Option<&Path>,
-        as_user: Unprivileged,
+        context: &WorkerContext,
     ) -> Result<Fetched> {
+        let as_user = context.as_user;
         let dir = File::open(&self.path).on("open", &self.path)?;
         if dir.try_lock().is_err() {
             return Err(Problem::new(format!("{} is being fetched already", shown(&self.path)))
@@ -65,9 +95,15 @@ impl Kept {
             }
             None => self.note.outputs.clone(),
         };
-        let copy =
-            CopyOut { config, run, outputs, scratch: Some(&self.path), caller: Caller::Fetch };
-        let Report { outcomes, mut warnings } = copy.run(as_user);
+        let scratch = Some(Bytes::from(&self.path));
+        let copy = CopyOut {
+            config: config.clone(),
+            run: run.clone(),
+            outputs: outputs.clone(),
+            scratch,
+            caller: Caller::Fetch,
+        };
+        let Report { outcomes, mut warnings } = copy.run(context)?;
         let copied = outputs.iter().zip(&outcomes).filter_map(|(output, outcome)| match outcome {
             Outcome::Copied(amount) => Some((output.clone(), *amount)),
             _ => None,

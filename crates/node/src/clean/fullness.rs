@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use nix::sys::statvfs::statvfs;
 
-use super::Kept;
+use super::kept::Kept;
 use crate::cache::Cache;
 use crate::{Scratch, disk_usage};
 use sstage_base::message::{Problem, Result, bytes};
@@ -60,7 +60,7 @@ pub fn is_too_full_for_tmp(node: &Node, scratch: &Scratch) -> Result<bool> {
     }
     let idle = Cache::open(node, scratch)?.idle(&node.lock()?)?;
     let attainable =
-        free.bytes.saturating_add(idle.iter().map(|version| version.room().bytes).sum());
+        free.bytes.saturating_add(idle.iter().map(|version| version.space().bytes).sum());
     let in_tmp = statvfs("/tmp").map_or(0, |tmp| tmp.blocks_available() * tmp.fragment_size());
     Ok((lacks_inodes && idle.is_empty()) || attainable < needed.min(in_tmp))
 }
@@ -71,7 +71,7 @@ pub fn what_fills(node: &Node) -> Option<String> {
     let kept: u64 =
         sized(Kept::all(node, &scratch).ok()?, &scratch).ok()?.iter().map(|(size, _)| size).sum();
     let versions = Cache::open(node, &scratch).and_then(|cache| cache.versions()).ok()?;
-    let cached: u64 = versions.iter().map(|version| version.room().bytes).sum();
+    let cached: u64 = versions.iter().map(|version| version.space().bytes).sum();
     let capacity = scratch.capacity().ok()?;
     let used = capacity.saturating_sub(scratch.free(Share::Bytes(0)).ok()?.bytes);
     let parts = [

@@ -2,12 +2,16 @@
 
 use std::os::fd::AsFd;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Scratch;
 use crate::stage_out::Staged;
 use sstage_base::message::Result;
 use sstage_files::remove::{self, Facts, Kind};
 use sstage_files::walk::{Missing, open_beneath};
 use sstage_state::{Dir, Record};
+use sstage_sys::channel::Channel;
+use sstage_sys::spawn::{self, Program};
 
 /// Returns at once.
 pub fn free_later(
@@ -19,12 +23,27 @@ pub fn free_later(
     let is_result = |input: &Staged| {
         record.rebuilt || record.outputs.iter().any(|output| output.may_overlap(&input.place))
     };
-    let inputs: Vec<&Staged> =
-        staged.iter().filter(|input| !input.shares_place && !is_result(input)).collect();
+    let inputs: Vec<Staged> =
+        staged.iter().filter(|input| !input.shares_place && !is_result(input)).cloned().collect();
     if inputs.is_empty() {
         return Ok(());
     }
-    scratch.delete_later(job_dir, || inputs.iter().try_for_each(|input| free(input, job_dir)))
+    spawn::detach(&FreeInputs { scratch: scratch.clone(), job_dir: job_dir.clone(), inputs })
+        .map(drop)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FreeInputs {
+    scratch: Scratch,
+    job_dir: Dir,
+    inputs: Vec<Staged>,
+}
+
+impl Program for FreeInputs {
+    fn main(self, _: Channel) -> Result<()> {
+        let _lock = self.scratch.lock_for_deleting()?;
+        self.inputs.iter().try_for_each(|input| free(input, &self.job_dir))
+    }
 }
 
 /// Jobs write into what they staged, so only what the copy made and nobody changed goes.

@@ -11,7 +11,7 @@ use super::results::Unfinished;
 use crate::Scratch;
 use crate::stage_out::Run;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
-use sstage_base::stored::{Bytes, Format};
+use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Output, TMP_DIR};
 use sstage_slurm::{JobInfo, short_host_name};
 use sstage_state::{Dir, Node, Record, absent_is_none};
@@ -40,10 +40,12 @@ impl Format for Note {
     const VERSION: u32 = 1;
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Kept {
     /// `JOB.N`, where N counts the runs of that job whose results are kept.
     pub name: String,
     pub uid: u32,
+    #[serde(with = "stored::path")]
     pub path: PathBuf,
     pub note: Note,
 }
@@ -51,10 +53,10 @@ pub struct Kept {
 impl Kept {
     pub fn keep(node: &Node, scratch: &Scratch, run: &Run, unfinished: Unfinished) -> Result<Self> {
         let (Unfinished { reason, outputs, lacks_source }, job) = (unfinished, &run.job);
-        let (id, shelf) = (job.id, scratch.kept()?);
+        let (id, parent) = (job.id, scratch.kept()?);
         let name = (0..)
             .map(|run| format!("{id}.{run}"))
-            .find(|name| !shelf.has(name))
+            .find(|name| !parent.has(name))
             .unwrap_or_default();
         let until = SystemTime::now() + node.config.scratch.keep_failed.0;
         let note = Note {
@@ -67,20 +69,20 @@ impl Kept {
         };
         let noted = node.state.ensure("kept", 0o755).and_then(|notes| {
             let _ = fs::remove_dir_all(notes.entry(&name));
-            notes.make(&name, 0, job.gid, 0o750)?.write(NOTE, &note)
+            notes.make(&name, None, job.gid, 0o750)?.write(NOTE, &note)
         });
         noted.unwrap_or_else(|problem| log::warn!("{problem}"));
-        sstage_sys::rename_new(&scratch.root, id.to_string(), &shelf, &name)
+        sstage_sys::rename_new(&scratch.root, id.to_string(), &parent, &name)
             .on("keep", scratch.root.path.join(id.to_string()))?;
-        let kept = Self { path: shelf.path.join(&name), name, uid: job.uid, note };
+        let kept = Self { path: parent.path.join(&name), name, uid: job.uid, note };
         log::error!("{}", kept.problem());
         Ok(kept)
     }
 
     pub fn all(node: &Node, scratch: &Scratch) -> Result<Vec<Self>> {
-        let shelf = scratch.kept()?;
+        let parent = scratch.kept()?;
         let describe = |name: String| {
-            let about = shelf.about_entry(&name)?;
+            let about = parent.about_entry(&name)?;
             let note = node.state.child("kept").and_then(|notes| notes.child(&name)?.read(NOTE));
             let note = note.ok().flatten().unwrap_or_else(|| Note {
                 node: Bytes(short_host_name()),
@@ -93,9 +95,9 @@ impl Kept {
                 lacks_source: false,
                 run: None,
             });
-            Some(Self { uid: about.uid(), path: shelf.path.join(&name), name, note })
+            Some(Self { uid: about.uid(), path: parent.path.join(&name), name, note })
         };
-        Ok(shelf.names()?.into_iter().filter_map(describe).collect())
+        Ok(parent.names()?.into_iter().filter_map(describe).collect())
     }
 
     pub fn job(&self) -> Option<u32> {

@@ -4,7 +4,8 @@ use std::cell::LazyCell;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use super::{ENDING, End, Kept, end_job};
+use super::end::{End, end_job};
+use super::kept::Kept;
 use crate::Scratch;
 use crate::cache::Cache;
 use sstage_base::message::{Problem, Result, shown};
@@ -120,7 +121,7 @@ fn has_ended(
     has_step: impl Fn(u32) -> Result<bool>,
 ) -> Result<Option<&'static str>> {
     if job.is_ending() {
-        return Ok((!job.dir.is_locked(ENDING)).then_some("its epilog did not finish"));
+        return Ok((!job.is_being_ended()).then_some("its epilog did not finish"));
     }
     if record.boot != boot_id()? {
         return Ok(Some("the node has rebooted since"));

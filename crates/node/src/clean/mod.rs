@@ -1,5 +1,7 @@
 //! The end of a job on a node: results go home, scratch is freed, and `/tmp` is swept.
 
+mod collector;
+mod end;
 mod eviction;
 mod fetch;
 mod fullness;
@@ -7,147 +9,27 @@ mod inputs;
 mod kept;
 mod leftovers;
 mod results;
+#[cfg(test)]
+mod tests;
 mod tmp;
 
-use std::time::{Duration, Instant};
-
-use crate::Scratch;
-use crate::cache::{self, View};
-use crate::stage::{CopyDir, State};
-use crate::stage_out::Run;
-pub use eviction::evict_while_jobs_write;
+pub use collector::collect_later;
+pub use end::{End, end_job, report_no_results};
 pub use fetch::Fetched;
 pub use fullness::{is_too_full_for_tmp, require_within_max_kept, say_what_fills, what_fills};
-pub use kept::Kept;
-pub use kept::Note;
+pub use kept::{Kept, Note};
 pub use leftovers::{Asking, collect, find};
-use results::Unfinished;
-use sstage_base::message::{Problem, Result, shown};
-use sstage_state::{Job, Node, Record, absent_is_none};
-use sstage_sys::command::poll_interval;
+pub use results::Holding;
+use sstage_sys::spawn::{self, Registered};
 pub use tmp::Sweep;
 
-/// Held by whoever ends the job.
-const ENDING: &str = "end.lock";
-/// A supervisor that takes longer to stop is stuck on a volume, and can no longer publish.
-const STOP_PATIENCE: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum End {
-    /// In its epilog, which copies results out.
-    OnTime,
-    /// Its epilog never finished. Another run may have written newer results since, so ours are kept.
-    Late,
-}
-
-/// Frees all that the job holds here but for results that did not get home. It only renames:
-/// [`collect`] deletes. False if another process is ending the job, or has.
-pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool> {
-    let Some(_ending) = absent_is_none(job.dir.try_lock(ENDING))?.flatten() else {
-        return Ok(false);
-    };
-    job.mark_ending()?;
-    let copies = stop_copies(job)?;
-    match Scratch::open(&record.scratch_root, &node.config) {
-        Ok(scratch) => free_scratch(node, &scratch, record, &copies, end)
-            .and_then(|()| scratch.drop_backup(job.id))?,
-        Err(problem) if record.scratch_inode.is_some() => return Err(problem),
-        Err(_) => {}
-    }
-    let _lock = node.lock()?;
-    if end == End::Late {
-        tmp::forget_overlap(node, record)?;
-    }
-    node.forget(job).map(|()| true)
-}
-
-fn stop_copies(job: &Job) -> Result<Vec<CopyDir>> {
-    let (copies, began) = (CopyDir::all(job)?, Instant::now());
-    while copies.iter().any(CopyDir::is_alive) && began.elapsed() < STOP_PATIENCE {
-        std::thread::sleep(poll_interval(began));
-    }
-    Ok(copies)
-}
-
-fn free_scratch(
-    node: &Node,
-    scratch: &Scratch,
-    record: &Record,
-    copies: &[CopyDir],
-    end: End,
-) -> Result<()> {
-    scratch.discard_work(&format!("{}.", record.job.id))?;
-    let run = Run::of(record, copies);
-    let Some(dir) = scratch.job_dir(record) else {
-        if record.scratch_inode.is_some() && end == End::OnTime {
-            let gone = Problem::new(format!(
-                "{} was moved or replaced, so nothing was copied out or freed",
-                shown(&record.scratch_path())
-            ));
-            log::warn!("{gone}");
-            if record.log.is_some() {
-                run.log().tell(&gone.hint("leave $SSTAGE_DIR itself in place").as_error());
-            }
-        }
-        if end == End::OnTime && record.job.several_nodes {
-            report_no_results(node, record, true);
-        }
-        return Ok(());
-    };
-    let views = cached_views(copies);
-    // Links among the results may lead into cached data, so it stays unless it would be copied too.
-    let is_copied = |view: &View| record.outputs.iter().any(|out| out.may_overlap(&view.dest));
-    if views.iter().any(is_copied) {
-        cache::hide(&dir, &views)?;
-    }
-    let unfinished = match end {
-        End::OnTime => {
-            let is_whole = record.outputs.iter().any(|output| output.source.is_top());
-            let path = (is_whole || kept::holds_anything(&dir, record)).then_some(&*dir.path);
-            results::copy_out(node, &run, &record.outputs, path, true)
-        }
-        End::Late => (!record.outputs.is_empty()).then(|| {
-            let reason = Problem::new("the job's epilog did not copy its results out");
-            Unfinished::all(&record.outputs, reason)
-        }),
-    };
-    cache::hide(&dir, &views)?;
-    let unfinished = match unfinished {
-        // Its steps may have named results that are now forgotten, so none counts as known.
-        unfinished if record.rebuilt => {
-            let damaged = Problem::new("the job's record on this node was damaged");
-            Some(Unfinished::all(&[], unfinished.map_or(damaged, |known| known.reason)))
-        }
-        unfinished => unfinished,
-    };
-    match unfinished {
-        Some(unfinished) if kept::holds_anything(&dir, record) => {
-            let kept = Kept::keep(node, scratch, &run, unfinished)?;
-            inputs::free_later(scratch, &dir, record, &run.staged)
-                .unwrap_or_else(|problem| log::warn!("{problem}"));
-            run.log().tell_later_runs_too(&kept.problem().as_error());
-            return Ok(());
-        }
-        Some(Unfinished { reason, .. }) if !record.outputs.is_empty() => {
-            run.log().tell(&reason.as_warning())
-        }
-        _ => {}
-    }
-    scratch.discard(&scratch.root, record.job.id.to_string())
-}
-
-/// Lets the job's other nodes know that this one has no directory, and so no SRC.
-pub fn report_no_results(node: &Node, record: &Record, had_prolog: bool) {
-    let run = Run::of(record, &[]);
-    if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, None, had_prolog) {
-        run.log().tell(&unfinished.reason.as_warning());
-    }
-}
-
-fn cached_views(copies: &[CopyDir]) -> Vec<View> {
-    let views = copies.iter().filter_map(|copy| match copy.status().ok()?.state {
-        State::Ready { summary } => Some(summary.views),
-        _ => None,
-    });
-    views.flatten().collect()
-}
+pub const PROGRAMS: &[Registered] = &[
+    spawn::register::<collector::Collector>(),
+    spawn::register::<crate::scratch::EmptyTrash>(),
+    spawn::register::<inputs::FreeInputs>(),
+    sstage_worker::register::<crate::stage_out::CopyOut>(),
+    sstage_worker::register::<crate::stage_out::job_log::UseJobLog>(),
+    sstage_worker::register::<fetch::Fetch>(),
+    sstage_worker::register::<tmp::Gather>(),
+    sstage_worker::register::<tmp::Delete>(),
+];

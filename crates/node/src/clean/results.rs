@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use nix::errno::Errno;
-
+use crate::Scratch;
 use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, conflicts};
-use sstage_base::message::{Problem, shown};
+use crate::transfer::Transfer;
+use sstage_base::message::{Problem, ProblemKind, shown};
 use sstage_site::request::Output;
-use sstage_state::Node;
-use sstage_sys::{Owner, process};
+use sstage_state::{Job, Node};
+use sstage_sys::Owner;
+use sstage_worker::{Timeouts, Unshared};
 
 /// How long a node that lacks a SRC waits to hear from the others. Their epilogs start only when
 /// their tasks have ended, which Slurm allows 30 s for by default.
@@ -32,33 +33,68 @@ impl Unfinished {
     }
 }
 
-/// `scratch` is the job's directory, if that holds anything.
+/// What this node has of the job's results.
+#[derive(Clone, Copy)]
+pub enum Holding<'a> {
+    /// The job's directory holds something.
+    Files {
+        job: &'a Job,
+        scratch: &'a Scratch,
+        dir: &'a Path,
+    },
+    Nothing,
+    /// The job never came to this node.
+    NoProlog,
+}
+
 pub fn copy_out(
     node: &Node,
     run: &Run,
     outputs: &[Output],
-    scratch: Option<&Path>,
-    had_prolog: bool,
+    holding: Holding,
 ) -> Option<Unfinished> {
     if outputs.is_empty() {
         return None;
     }
     let limit = sstage_slurm::deadline::stage_out_limit(&node.config);
-    let (caller, timeout) = match scratch {
-        Some(_) => (Caller::Epilog(WAIT_FOR_OTHER_NODES.min(limit.0 / 2)), limit.0),
-        None if had_prolog => (Caller::Epilog(Duration::ZERO), WITH_NOTHING_TO_COPY.min(limit.0)),
-        None => (Caller::EpilogWithoutProlog, WITH_NOTHING_TO_COPY.min(limit.0)),
+    let (caller, scratch) = match holding {
+        Holding::Files { dir, .. } => {
+            (Caller::Epilog(WAIT_FOR_OTHER_NODES.min(limit.0 / 2)), Some(dir))
+        }
+        Holding::Nothing => (Caller::Epilog(Duration::ZERO), None),
+        Holding::NoProlog => (Caller::EpilogWithoutProlog, None),
     };
-    let copy = CopyOut { config: &node.config, run, outputs, scratch, caller };
-    let report = Owner::look_up(run.job.uid, run.job.gid)
-        .and_then(|owner| process::as_user(&owner, timeout, |as_user| copy.run(as_user)));
+    let (config, stall) = (node.config.clone(), node.config.scratch.stall_timeout.0);
+    let work = CopyOut {
+        config,
+        run: run.clone(),
+        outputs: outputs.into(),
+        scratch: scratch.map(Into::into),
+        caller,
+    };
+    let report = Owner::look_up(run.job.uid, run.job.gid).and_then(|owner| match holding {
+        Holding::Files { job, scratch, .. } => Transfer::stage_out(
+            node,
+            job,
+            scratch,
+            &owner,
+            work,
+            Timeouts { total: limit.0, stall },
+        ),
+        _ => sstage_worker::run(
+            &owner,
+            work,
+            Timeouts::total(WITH_NOTHING_TO_COPY.min(limit.0)),
+            &mut Unshared,
+        ),
+    });
     let Report { outcomes, warnings } = match report {
         Ok(report) => report,
         Err(problem) if scratch.is_none() => {
             log::info!("with no results here, DEST was not reached: {problem}");
             return None;
         }
-        Err(problem) if problem.is(Errno::ETIMEDOUT) => {
+        Err(problem) if problem.has_kind(ProblemKind::TimedOut) => {
             let cause = format!("copying results out took longer than stage_out_timeout, {limit}");
             return Some(cut_short(run, outputs, Problem::new(cause)));
         }

@@ -1,46 +1,44 @@
 //! Staging by way of the cache: find the version that matches the source now, or make it.
 
-use std::os::fd::AsFd;
-
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
 
-use super::Summary;
-use super::plan::{Plan, Survey};
-use super::supervisor::Copied;
-use super::watch::{Errand, Watch};
-use crate::cache::{self, About, Cache, Contents, Fingerprint, Key, Reuse, Version, View};
+use super::input::{Copied, Input, Measurement};
+use crate::cache::{
+    self, About, Cache, Contents, Fingerprint, Key, MakeMountPoints, MountPoints, Reuse, Version,
+    View,
+};
+use crate::transfer::{Summary, Transfer};
 use sstage_base::amount::Space;
-use sstage_base::message::{Problem, Result};
-use sstage_base::stored::Bytes;
-use sstage_files::copy;
+use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_site::request::Item;
-use sstage_site::volume::Kind;
 use sstage_state::Dir;
 use sstage_sys::Owner;
+use sstage_worker::{Work, WorkerContext};
 
 /// A source as the job's user sees it now.
 pub struct Wanted {
-    pub survey: Survey,
+    pub measured: Measurement,
     /// What a version must have been made from.
     fingerprint: Fingerprint,
     /// Who may own the version, the shared account first.
-    keepers: Vec<Keeper>,
+    owners: Vec<CacheOwner>,
 }
 
-struct Keeper {
-    owner: Owner,
+struct CacheOwner {
+    user: Owner,
     key: Key,
     is_shared: bool,
 }
 
 /// Why `item` cannot be served from the cache, if so.
-pub fn obstacle(watch: &Watch, item: &Item, neighbours: &[Item]) -> Result<Option<Problem>> {
+pub fn obstacle(transfer: &Transfer, item: &Item, neighbours: &[Item]) -> Result<Option<Problem>> {
     // A mount would hide the other's files, or refuse them.
     let shares_dest = |other: &Item| match item.dest.is_top() {
         true => other.dest.is_top() || other.dest.components().count() > 1,
         false => other.dest.starts_with(&*item.dest),
     };
-    Ok(if watch.node.config.cache.max_size.of(watch.scratch.capacity()?) == 0 {
+    Ok(if transfer.node.config.cache.max_size.of(transfer.scratch.capacity()?) == 0 {
         Some(Problem::new("the cache is off on this node"))
     } else if neighbours.iter().any(shares_dest) {
         Some(
@@ -48,58 +46,53 @@ pub fn obstacle(watch: &Watch, item: &Item, neighbours: &[Item]) -> Result<Optio
                 .hint("give it a DEST of its own, as in SRC:DEST"),
         )
     } else {
-        cache::try_mounting(watch.node, watch.scratch)
+        cache::try_mounting(transfer.node, transfer.scratch)
             .err()
             .map(|problem| problem.within("this node cannot show the cache read-only"))
     })
 }
 
 impl Wanted {
-    pub fn identify<'a>(watch: &mut Watch<'a>, plan: &Plan<'a>, user: &Owner) -> Result<Self> {
-        let stamp =
-            plan.location.stamp.filter(|_| plan.volume.is_some_and(|volume| volume.immutable));
-        let keeper = |owner: Owner, is_shared: bool| {
+    pub fn identify(transfer: &mut Transfer, input: &Input, user: &Owner) -> Result<Self> {
+        let stamp = input.location.stamp.filter(|_| input.is_immutable);
+        let owner = |user: Owner, is_shared: bool| {
             // With no walk to check each file, other groups must mean another entry.
-            let groups = stamp.map(|_| &owner.groups[..]);
-            Keeper {
-                key: Key::new(&owner, groups, is_shared, &plan.location.real, &plan.item),
-                owner,
+            let groups = stamp.map(|_| &user.groups[..]);
+            CacheOwner {
+                key: Key::new(&user, groups, is_shared, &input.location.real, &input.item),
+                user,
                 is_shared,
             }
         };
-        let account = watch.node.config.cache.account.as_deref();
-        let account = account
-            .filter(|_| plan.volume.is_some_and(|volume| volume.kind == Kind::Dataset))
-            .and_then(shared_account);
-        let mut keepers: Vec<Keeper> =
-            account.map(|account| keeper(account, true)).into_iter().collect();
-        keepers.push(keeper(user.clone(), false));
+        let account = transfer.node.config.cache.account.as_deref();
+        let account = account.filter(|_| input.is_dataset).and_then(shared_account);
+        let mut owners: Vec<CacheOwner> =
+            account.map(|account| owner(account, true)).into_iter().collect();
+        owners.push(owner(user.clone(), false));
 
         if let Some(stamp) = stamp {
-            let cache = Cache::open(watch.node, watch.scratch)?;
-            for (index, keeper) in keepers.iter().enumerate() {
-                if let Some((_, Contents { amount, room, .. })) =
-                    cache.take(&keeper.key, stamp, watch.job)?
+            let cache = Cache::open(transfer.node, transfer.scratch)?;
+            for (index, owner) in owners.iter().enumerate() {
+                if let Some((_, Contents { amount, space, .. })) =
+                    cache.take(&owner.key, stamp, transfer.job)?
                 {
-                    let survey = Survey { amount, room, ..Survey::default() };
+                    let measured = Measurement { amount, space, ..Measurement::default() };
                     return Ok(Self {
-                        survey,
+                        measured,
                         fingerprint: stamp,
-                        keepers: keepers.split_off(index),
+                        owners: owners.split_off(index),
                     });
                 }
             }
         }
-        let survey = plan.survey(watch, user, true)?;
-        keepers.retain(|keeper| survey.is_public || !keeper.is_shared);
-        Ok(Self { survey, fingerprint: stamp.unwrap_or(survey.fingerprint), keepers })
+        let measured = input.measure(transfer, user, true)?;
+        owners.retain(|owner| measured.is_public || !owner.is_shared);
+        Ok(Self { measured, fingerprint: stamp.unwrap_or(measured.fingerprint), owners })
     }
 }
 
 fn shared_account(name: &str) -> Option<Owner> {
-    let unprivileged = |account: Owner| match account.uid.is_root()
-        || account.groups.iter().any(|gid| gid.as_raw() == 0)
-    {
+    let unprivileged = |account: Owner| match account.uid == 0 || account.groups.contains(&0) {
         true => Err(Problem::new(format!("{name} has root's uid or group"))),
         false => Ok(account),
     };
@@ -109,156 +102,169 @@ fn shared_account(name: &str) -> Option<Owner> {
         .ok()
 }
 
-/// Leaves the places where the version will be mounted at `work/name`. The inner error says why a
-/// private copy must be made after all.
-pub fn serve<'a>(
-    watch: &mut Watch<'a>,
-    plan: &Plan<'a>,
+pub enum Served {
+    FromCache(Summary),
+    NeedsPrivateCopy(Problem),
+}
+
+/// Leaves the places where the version will be mounted at `work/name`.
+pub fn serve(
+    transfer: &mut Transfer,
+    input: &Input,
     user: &Owner,
     wanted: Wanted,
     work: &Dir,
     name: &str,
-) -> Result<Result<Summary>> {
+) -> Result<Served> {
     let mut found = None;
-    for keeper in &wanted.keepers {
-        found = obtain(watch, plan, &wanted, keeper)?;
-        watch.claim.fills = None;
+    for owner in &wanted.owners {
+        found = obtain(transfer, input, &wanted, owner)?;
+        transfer.set_filling(None);
         if found.is_some() {
             break;
         }
     }
     let Some((version, mut summary)) = found else {
-        return Ok(Err(Problem::new("the job that is copying it into the cache is suspended")));
+        return Ok(Served::NeedsPrivateCopy(Problem::new(
+            "the job that is copying it into the cache is suspended",
+        )));
     };
-    let tree = version.tree()?;
-    let errand = Errand {
-        owner: user,
-        doing: "preparing scratch",
-        descriptors: &[tree.as_fd(), work.as_fd()],
+    let (tree, dest) = (version.tree()?.into(), input.item.dest.clone());
+    let work = MakeMountPoints {
+        tree,
+        work_dir: work.clone(),
+        name: name.into(),
+        for_each_entry: dest.is_top(),
     };
-    let spread = plan.item.dest.is_top();
-    let made: Result<Vec<Bytes>> = watch.run(&errand, |desk| {
-        cache::make_mount_points(tree.as_fd(), work, name, spread, desk.as_user)
-    })?;
-    Ok(made.map(|parts| {
-        summary.views.push(View { version: version.id, dest: plan.item.dest.clone(), parts });
-        summary
-    }))
+    Ok(match transfer.run(user, work)? {
+        MountPoints::Made(parts) => {
+            summary.views.push(View { version: version.id, dest, parts });
+            Served::FromCache(summary)
+        }
+        MountPoints::TooMany(problem) => Served::NeedsPrivateCopy(problem),
+    })
 }
 
 /// `None` if the shared account does not see what the user sees, or the entry's maker is frozen.
-fn obtain<'a>(
-    watch: &mut Watch<'a>,
-    plan: &Plan<'a>,
+fn obtain(
+    transfer: &mut Transfer,
+    input: &Input,
     wanted: &Wanted,
-    keeper: &Keeper,
+    owner: &CacheOwner,
 ) -> Result<Option<(Version, Summary)>> {
-    let cache = Cache::open(watch.node, watch.scratch)?;
-    let mut turn = None;
+    let cache = Cache::open(transfer.node, transfer.scratch)?;
+    let mut fill_lock = None;
     loop {
-        if let Some((version, Contents { amount, room, warnings, .. })) =
-            cache.take(&keeper.key, wanted.fingerprint, watch.job)?
+        if let Some((version, Contents { amount, space, warnings, .. })) =
+            cache.take(&owner.key, wanted.fingerprint, transfer.job)?
         {
-            watch.limits.check(watch.claim.promised + room)?;
-            watch.limits.held = watch.limits.held + room;
+            transfer.reservation.add_cached(space)?;
             return Ok(Some((
                 version,
                 Summary {
                     staged: amount,
                     reused_bytes: amount.bytes,
-                    room,
+                    space,
                     warnings,
                     ..Summary::default()
                 },
             )));
         }
-        if turn.is_some() {
+        if fill_lock.is_some() {
             break;
         }
-        turn = cache.try_turn(&keeper.key)?;
-        if turn.is_none() {
-            if watch
-                .others
-                .iter()
-                .any(|other| other.fills.as_ref() == Some(&keeper.key) && other.is_frozen())
-            {
+        fill_lock = cache.try_fill_lock(&owner.key)?;
+        if fill_lock.is_none() {
+            if transfer.is_filler_frozen(&owner.key) {
                 return Ok(None);
             }
-            watch.claim.sizing = false;
-            watch.pause("another job that copies the same source")?;
+            transfer.reservation.end_sizing();
+            transfer.pause("another job that copies the same source")?;
         }
     }
-    watch.claim.fills = Some(keeper.key.clone());
-    if keeper.is_shared {
-        match plan.survey(watch, &keeper.owner, true) {
-            Ok(survey) if survey.fingerprint == wanted.survey.fingerprint => {}
-            Err(problem) if problem.is(Errno::ECANCELED) => return Err(problem),
+    transfer.set_filling(Some(owner.key.clone()));
+    if owner.is_shared {
+        match input.measure(transfer, &owner.user, true) {
+            Ok(measured) if measured.fingerprint == wanted.measured.fingerprint => {}
+            Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Err(problem),
             _ => return Ok(None),
         }
     }
-    let (promised, used) = (watch.claim.promised, watch.used);
-    let earlier = cache.reusable(&keeper.key)?;
-    let filled = match fill(watch, plan, wanted, keeper, &cache, &earlier) {
+    let before = transfer.reservation.snapshot();
+    let earlier = cache.reusable(&owner.key)?;
+    let filled = match fill(transfer, input, wanted, owner, &cache, &earlier) {
         // The old versions may be what fills the disk.
         Err(problem) if problem.is(Errno::ENOSPC) && !earlier.is_empty() => {
-            cache.drop_unused(&keeper.key, None)?;
-            (watch.claim.promised, watch.claim.written, watch.used) = (promised, used, used);
-            fill(watch, plan, wanted, keeper, &cache, &[])
+            cache.drop_unused(&owner.key, None)?;
+            transfer.reservation.roll_back(before);
+            fill(transfer, input, wanted, owner, &cache, &[])
         }
         filled => filled,
     };
     match &filled {
-        Ok((version, _)) => cache.drop_unused(&keeper.key, Some(&version.id))?,
+        Ok((version, _)) => cache.drop_unused(&owner.key, Some(&version.id))?,
         // Another job can carry on from there.
-        Err(problem) if problem.is(Errno::ECANCELED) => {}
-        Err(_) => cache.drop_unfinished(&keeper.key)?,
+        Err(problem) if problem.has_kind(ProblemKind::Interrupted) => {}
+        Err(_) => cache.drop_unfinished(&owner.key)?,
     }
     filled.map(Some)
 }
 
-fn fill<'a>(
-    watch: &mut Watch<'a>,
-    plan: &Plan<'a>,
+fn fill(
+    transfer: &mut Transfer,
+    input: &Input,
     wanted: &Wanted,
-    keeper: &Keeper,
+    owner: &CacheOwner,
     cache: &Cache,
     earlier: &[Version],
 ) -> Result<(Version, Summary)> {
     // What an update needs shows only as it goes, and an archive is always unpacked whole.
-    let earlier = if plan.item.extract { &[] } else { earlier };
-    watch.reserve(if earlier.is_empty() { wanted.survey.room } else { Space::default() })?;
+    let earlier = if input.item.extract { &[] } else { earlier };
+    transfer.reserve(if earlier.is_empty() { wanted.measured.space } else { Space::default() })?;
     let about = About::unfinished(
-        &plan.location.real,
-        &keeper.owner,
-        keeper.is_shared,
-        wanted.survey.room,
+        &input.location.real,
+        &owner.user,
+        owner.is_shared,
+        wanted.measured.space,
     )?;
-    let mut version = cache.begin(&keeper.key, about, &keeper.owner)?;
-    let data = version.data()?;
-    let bases = earlier.iter().map(Version::data).collect::<Result<Vec<Dir>>>()?;
-    let descriptors: Vec<_> = bases.iter().chain([&data]).map(AsFd::as_fd).collect();
-    let errand = Errand { owner: &keeper.owner, doing: &plan.reading(), descriptors: &descriptors };
-    let used_before = watch.used;
-    let Copied { amount, reused_bytes, warnings } = watch.reading(plan.volume, |watch| {
-        watch.run(&errand, |desk| {
-            let source = plan.source(true);
-            let reuse = Reuse::new(&data, &bases, desk)?;
-            copy::run(
-                &source,
-                data.as_fd(),
-                cache::TREE.as_ref(),
-                &plan.options()?,
-                &desk.control,
-                &reuse,
-            )
-            .map(Copied::from)
-        })
-    })?;
-    let room = if plan.item.extract { watch.used - used_before } else { wanted.survey.room };
+    let mut version = cache.begin(&owner.key, about, &owner.user)?;
+    let work = FillCache {
+        input: input.clone(),
+        data: version.data()?,
+        earlier: earlier.iter().map(Version::data).collect::<Result<_>>()?,
+    };
+    let used_before = transfer.reservation.used();
+    let Copied { amount, reused_bytes, warnings } = transfer.run(&owner.user, work)?;
+    let space = if input.item.extract {
+        transfer.reservation.used() - used_before
+    } else {
+        wanted.measured.space
+    };
     cache.finish(
         &mut version,
-        Contents { fingerprint: wanted.fingerprint, amount, room, warnings: warnings.clone() },
-        watch.job,
+        Contents { fingerprint: wanted.fingerprint, amount, space, warnings: warnings.clone() },
+        transfer.job,
     )?;
-    Ok((version, Summary { staged: amount, reused_bytes, room, warnings, ..Summary::default() }))
+    Ok((version, Summary { staged: amount, reused_bytes, space, warnings, ..Summary::default() }))
+}
+
+/// Copies the source into a new version, linking what `earlier` ones already have.
+#[derive(Serialize, Deserialize)]
+pub struct FillCache {
+    input: Input,
+    data: Dir,
+    earlier: Vec<Dir>,
+}
+
+impl Work for FillCache {
+    type Output = Copied;
+
+    fn doing(&self) -> String {
+        self.input.reading()
+    }
+
+    fn run(self, context: &WorkerContext) -> Result<Copied> {
+        let reuse = Reuse::new(&self.data, &self.earlier, context)?;
+        self.input.copy(true, &self.data, cache::TREE, context, &reuse)
+    }
 }

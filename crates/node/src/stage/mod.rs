@@ -1,27 +1,31 @@
 //! Staging on a node. Each set of entries that a job or step brings becomes one numbered *copy*.
 //!
-//! A copy has a detached `supervisor`, which is root and touches no path of the user's. It starts
-//! `worker`s as the user, `watch`es them, and keeps the copy's `status`, on which tasks `wait`.
+//! A copy has a detached `supervisor`, which is root and touches no path of the user's. Workers
+//! that are the user read each `input` and `publish` the whole, while tasks `wait`.
 
 mod cached;
-mod ledger;
-mod plan;
+mod input;
 mod publish;
-mod reserve;
-mod status;
 mod supervisor;
 mod wait;
-mod watch;
-mod worker;
 
-use std::os::fd::AsFd;
-
-pub use ledger::Claims;
+use crate::transfer::{CopyDir, State, Status};
 use sstage_base::message::Result;
 use sstage_site::request::{Item, refuse_collisions};
-use sstage_state::{Job, Node};
-pub use status::{CopyDir, State, Status, Summary};
+use sstage_state::{LockedJob, Node};
+use sstage_sys::spawn::{self, Registered};
+use supervisor::Supervisor;
 pub use wait::wait;
+
+pub const PROGRAMS: &[Registered] = &[
+    spawn::register::<Supervisor>(),
+    sstage_worker::register::<input::Locate>(),
+    sstage_worker::register::<input::Measure>(),
+    sstage_worker::register::<input::CopyIn>(),
+    sstage_worker::register::<cached::FillCache>(),
+    sstage_worker::register::<crate::cache::MakeMountPoints>(),
+    sstage_worker::register::<publish::Publish>(),
+];
 
 /// What only a step can tell of its job.
 #[derive(Clone, Copy)]
@@ -32,8 +36,12 @@ pub struct Step {
 }
 
 /// Starts a copy of the `items` that no copy has yet, and returns the copies that hold them all.
-/// The caller holds the job's lock.
-pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Result<Vec<CopyDir>> {
+pub fn begin(
+    node: &Node,
+    job: &LockedJob,
+    items: &[Item],
+    step: Option<Step>,
+) -> Result<Vec<CopyDir>> {
     let mut copies: Vec<(CopyDir, Vec<Item>)> = Vec::new();
     for copy in CopyDir::all(job)? {
         // Once a step has been told of a failure, a later step may try again.
@@ -57,17 +65,14 @@ pub fn begin(node: &Node, job: &Job, items: &[Item], step: Option<Step>) -> Resu
         }
         refuse_collisions(&known)?;
         let copy = CopyDir::add(job)?;
-        start(node, job, &copy, Status::new(new.to_vec()), step)?;
+        Supervisor::start(
+            node,
+            job,
+            &copy,
+            Status::new(new.to_vec()),
+            step.and_then(|step| step.memory),
+        )?;
         copies.push(copy);
     }
     Ok(copies)
-}
-
-/// The supervisor inherits the lock, so the copy counts as alive from here on.
-fn start(node: &Node, job: &Job, copy: &CopyDir, status: Status, step: Option<Step>) -> Result<()> {
-    let alive = copy.lock()?;
-    copy.save(&status)?;
-    let keep = [node.state.as_fd(), job.dir.as_fd(), copy.dir.as_fd(), alive.as_fd()];
-    let charge = supervisor::Charge { node, job, copy, memory: step.and_then(|step| step.memory) };
-    sstage_sys::detach(&keep, || charge.supervise(status))
 }

@@ -6,20 +6,44 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
 
-use super::worker::Desk;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::remove::unseal;
 use sstage_files::walk::{Missing, open_beneath};
 use sstage_site::request::ScratchPath;
+use sstage_state::Dir;
 use sstage_sys::path_of;
+use sstage_worker::{Work, WorkerContext};
 
 /// A tree in the work directory, and its place in the job's.
-pub struct Parcel {
+#[derive(Serialize, Deserialize)]
+pub struct StagedTree {
     pub name: String,
     pub dest: ScratchPath,
     /// Its directories may join those that are already there.
     pub merges: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Publish {
+    pub trees: Vec<StagedTree>,
+    pub work_dir: Dir,
+    pub job_dir: Dir,
+}
+
+impl Work for Publish {
+    type Output = ();
+
+    fn doing(&self) -> String {
+        "moving the copy into place".into()
+    }
+
+    fn run(mut self, context: &WorkerContext) -> Result<()> {
+        // Those that must be new go first, so that what merges cannot take their place.
+        self.trees.sort_by_key(|tree| tree.merges);
+        publish(&self.trees, self.work_dir.as_fd(), self.job_dir.as_fd(), context)
+    }
 }
 
 /// `from` and `to` are paths below the work directory and the job's.
@@ -28,23 +52,23 @@ struct Move {
     to: PathBuf,
 }
 
-/// Publishes all of `parcels`, or takes back what it had moved.
-pub fn publish(
-    parcels: &[Parcel],
+/// Publishes all of `trees`, or takes back what it had moved.
+fn publish(
+    trees: &[StagedTree],
     work: BorrowedFd,
     job_dir: BorrowedFd,
-    desk: &Desk,
+    context: &WorkerContext,
 ) -> Result<()> {
     let mut done = Vec::new();
     let result =
-        parcels.iter().try_for_each(|parcel| {
+        trees.iter().try_for_each(|tree| {
             let mut pending =
-                vec![Move { from: parcel.name.clone().into(), to: parcel.dest.to_path_buf() }];
+                vec![Move { from: tree.name.clone().into(), to: tree.dest.to_path_buf() }];
             while let Some(next) = pending.pop() {
-                desk.note_file();
+                context.note_file();
                 match shift(work, &next.from, job_dir, &next.to) {
                     Ok(()) => done.push(next),
-                    Err(Errno::EEXIST) if parcel.merges && both_are_dirs(work, job_dir, &next) => {
+                    Err(Errno::EEXIST) if tree.merges && both_are_dirs(work, job_dir, &next) => {
                         let inside = names_in(work, &next.from).on("list the copy of", &next.to)?;
                         pending.extend(inside.iter().map(|name| Move {
                             from: next.from.join(name),

@@ -1,104 +1,107 @@
 //! One copy from start to end: size, reserve, copy where no task can see, and publish.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use super::cached::{self, Wanted};
-use super::ledger::Ledger;
-use super::plan::{Plan, Survey};
-use super::publish::{Parcel, publish};
-use super::reserve::Limits;
-use super::watch::{Errand, Watch};
-use super::{CopyDir, State, Status, Summary};
-use crate::Scratch;
-use crate::cache;
-use sstage_base::amount::Amount;
-use sstage_base::amount::Space;
-use sstage_base::message::{Problem, Result, shown};
-use sstage_files::copy;
+use super::cached::{self, Served, Wanted};
+use super::input::{Copied, CopyIn, Input, Measurement};
+use super::publish::{Publish, StagedTree};
+use crate::transfer::{CopyDir, JobLimits, State, Status, Summary, Transfer};
+use crate::{Scratch, cache};
+use sstage_base::amount::{Amount, Space};
+use sstage_base::message::{Problem, ProblemKind, Result, shown};
 use sstage_site::request::{Item, refuse_collisions};
 use sstage_site::volume::MountTable;
-use sstage_state::{Dir, Job, Node, Record};
+use sstage_state::{Dir, Job, Lock, LockedJob, Node, Record};
 use sstage_sys::Owner;
+use sstage_sys::channel::Channel;
+use sstage_sys::spawn::{self, Program};
 
-/// The copy that a supervisor is started for.
-#[derive(Clone, Copy)]
-pub struct Charge<'a> {
-    pub node: &'a Node,
-    pub job: &'a Job,
-    pub copy: &'a CopyDir,
+/// The detached process of root's that sees one copy through.
+#[derive(Serialize, Deserialize)]
+pub struct Supervisor {
+    node: Node,
+    job: Job,
+    copy: CopyDir,
+    status: Status,
     /// The job's memory on this node, where that is known and limited.
-    pub memory: Option<u64>,
+    memory: Option<u64>,
+    /// It is handed over while it is held, so the copy counts as alive without a gap.
+    alive: Lock,
 }
 
-impl Charge<'_> {
-    pub fn supervise(self, status: Status) {
-        let state = match self.attempt(&status) {
-            Err(problem) if problem.is(Errno::ECANCELED) => {
-                return log::info!("staging stopped: {problem}");
+impl Program for Supervisor {
+    fn main(self, _: Channel) -> Result<()> {
+        let state = match self.attempt() {
+            Err(problem) if problem.has_kind(ProblemKind::Interrupted) => {
+                log::info!("staging stopped: {problem}");
+                return Ok(());
             }
             Err(problem) => State::Failed { problem },
             Ok(summary) => State::Ready { summary },
         };
         let has_failed = matches!(state, State::Failed { .. });
         log::log!(if has_failed { log::Level::Warn } else { log::Level::Info }, "{state}");
-        self.copy
-            .save(&Status { state, ..status })
-            .unwrap_or_else(|problem| log::error!("{problem}"));
+        self.copy.save(&Status { state, ..self.status })
+    }
+}
+
+impl Supervisor {
+    pub fn start(
+        node: &Node,
+        job: &LockedJob,
+        copy: &CopyDir,
+        status: Status,
+        memory: Option<u64>,
+    ) -> Result<()> {
+        let alive = copy.lock()?;
+        copy.save(&status)?;
+        let (node, job, copy) = (node.clone(), Job::clone(job), copy.clone());
+        spawn::detach(&Self { node, job, copy, status, memory, alive }).map(drop)
     }
 
-    fn attempt(self, status: &Status) -> Result<Summary> {
+    fn attempt(&self) -> Result<Summary> {
         let record = self.job.record().map_err(|problem| problem.hint("submit the job again"))?;
         let scratch = Scratch::open(&record.scratch_root, &self.node.config)?;
         // It also names what a killed supervisor of this copy left.
         let prefix = format!("{}.{}.", self.job.id, self.copy.number);
         scratch.discard_work(&prefix)?;
         let name = format!("{prefix}{}", std::process::id());
-        let work = scratch.fresh_work_dir(&name, record.job.uid, record.job.gid);
-        let result = work.and_then(|work| self.stage(status, &scratch, &record, work));
-        // By its own name, as the job may have been requeued meanwhile.
+        let work_dir = scratch.fresh_work_dir(&name, record.job.uid, record.job.gid);
+        let result = work_dir.and_then(|work_dir| self.stage(&scratch, &record, work_dir));
+        // It goes by its own name, as the job may have been requeued meanwhile.
         let freed =
             scratch.discard(scratch.work()?, name).and_then(|()| scratch.start_emptying_trash());
         freed.map(drop).unwrap_or_else(|problem| log::warn!("{problem}"));
         result
     }
 
-    fn stage(
-        self,
-        status: &Status,
-        scratch: &Scratch,
-        record: &Record,
-        work: Dir,
-    ) -> Result<Summary> {
-        let began = Instant::now();
+    fn stage(&self, scratch: &Scratch, record: &Record, work_dir: Dir) -> Result<Summary> {
+        let (Self { node, job, copy, status, .. }, began) = (self, Instant::now());
         let (mut held, mut all_items) = (Space::default(), Vec::new());
-        for other in CopyDir::all(self.job)?.iter().filter_map(|copy| copy.status().ok()) {
+        for other in CopyDir::all(job)?.iter().filter_map(|copy| copy.status().ok()) {
             match other.state {
                 State::Failed { .. } => continue,
-                State::Ready { summary } => held = held + summary.room,
+                State::Ready { summary } => held = held + summary.space,
                 _ => {}
             }
             all_items.extend(other.items);
         }
         let memory = self.memory.filter(|_| scratch.is_ram);
-        let limits = Limits { max_files: self.node.config.scratch.max_files, memory, held };
-        let watch = Watch::new(self, scratch, status.clone(), limits)?;
+        let limits = JobLimits { max_files: node.config.scratch.max_files, memory, held };
+        let transfer = Transfer::stage_in(node, job, scratch, copy, status.clone(), limits)?;
         let owner = Owner::look_up(record.job.uid, record.job.gid)?;
-        let mut supervisor = Supervisor { watch, owner, record, work, summary: Summary::default() };
-        supervisor.stage(status.items.clone(), &all_items)?;
-        // The data is in place, so nothing may fail the copy now. Tasks mount what is not shown
-        // yet, and a claim ends with its supervisor.
-        let shown = cache::show(self.node, record, &supervisor.summary.views);
-        let released =
-            Ledger::open(self.node, &supervisor.watch.claim).and_then(|ledger| ledger.post(None));
-        shown.and(released).unwrap_or_else(|problem| log::warn!("{problem}"));
+        let mut staging =
+            Staging { transfer, owner, record, work_dir, summary: Summary::default() };
+        staging.stage(&status.items, &all_items)?;
+        // The data is in place, so nothing may fail the copy now. Tasks mount what is not shown yet.
+        let shown = cache::show(node, record, &staging.summary.views);
+        shown.and(staging.transfer.release()).unwrap_or_else(|problem| log::warn!("{problem}"));
         let seconds = began.elapsed().as_secs_f64();
         await_next_file_time();
-        Ok(Summary { seconds, ..supervisor.summary })
+        Ok(Summary { seconds, ..staging.summary })
     }
 }
 
@@ -115,141 +118,111 @@ fn await_next_file_time() {
     }
 }
 
-struct Supervisor<'a> {
-    watch: Watch<'a>,
+struct Staging<'a> {
+    transfer: Transfer<'a>,
     owner: Owner,
     record: &'a Record,
-    work: Dir,
+    work_dir: Dir,
     summary: Summary,
 }
 
 enum Route {
-    Private(Survey),
+    Private(Measurement),
     Cached(Wanted),
 }
 
-/// What a worker tells of a finished copy.
-#[derive(Serialize, Deserialize)]
-pub struct Copied {
-    pub amount: Amount,
-    pub reused_bytes: u64,
-    pub warnings: Vec<Problem>,
-}
-
-impl From<copy::Report> for Copied {
-    fn from(copy::Report { files, bytes, reused_bytes, warnings, .. }: copy::Report) -> Self {
-        Self { amount: Amount { files, bytes }, reused_bytes, warnings }
-    }
-}
-
-impl<'a> Supervisor<'a> {
-    fn stage(&mut self, items: Vec<Item>, all_items: &[Item]) -> Result<()> {
+impl Staging<'_> {
+    fn stage(&mut self, items: &[Item], all_items: &[Item]) -> Result<()> {
         let mounts = MountTable::read()?;
         let mut routes = Vec::new();
-        for item in items.iter().cloned() {
-            let neighbours =
-                all_items.iter().filter(|other| **other != item).cloned().collect::<Vec<_>>();
-            let plan = Plan::locate(&mut self.watch, &self.owner, item, &mounts)?;
-            routes.push((self.route(&plan, &neighbours)?, plan));
+        for item in items {
+            let neighbours: Vec<Item> =
+                all_items.iter().filter(|other| *other != item).cloned().collect();
+            let input = Input::locate(&mut self.transfer, &self.owner, item.clone(), &mounts)?;
+            routes.push((self.route(&input, &neighbours)?, input));
         }
-        let settled: Vec<Item> = routes.iter().map(|(_, plan)| plan.item.clone()).collect();
+        let settled: Vec<Item> = routes.iter().map(|(_, input)| input.item.clone()).collect();
         refuse_collisions(&settled)?;
         if settled != items {
             self.summary.settled = settled;
         }
-        let (mut total, mut room, mut private_room) =
+        let (mut total, mut space, mut private) =
             (Amount::default(), Space::default(), Space::default());
         for (route, _) in &routes {
-            let survey = match route {
-                Route::Private(survey) => {
-                    private_room = private_room + survey.room;
-                    survey
+            let measured = match route {
+                Route::Private(measured) => {
+                    private = private + measured.space;
+                    measured
                 }
-                Route::Cached(wanted) => &wanted.survey,
+                Route::Cached(wanted) => &wanted.measured,
             };
-            (total, room) = (total + survey.amount, room + survey.room);
+            (total, space) = (total + measured.amount, space + measured.space);
         }
-        self.watch.limits.check(room)?;
-        if private_room != Space::default() {
-            self.watch.reserve(private_room)?;
+        self.transfer.reservation.limits().check(space)?;
+        if private != Space::default() {
+            self.transfer.reserve(private)?;
         }
 
-        let mut parcels = Vec::new();
-        for (index, (route, plan)) in routes.into_iter().enumerate() {
-            self.watch.set_state(State::Copying { done: self.summary.staged, total });
-            parcels.push(self.fetch(route, &plan, index.to_string())?);
+        let mut trees = Vec::new();
+        for (index, (route, input)) in routes.into_iter().enumerate() {
+            self.transfer.status.set(State::Copying { done: self.summary.staged, total });
+            trees.push(self.copy(route, input, index.to_string())?);
         }
-        self.publish(parcels)
+        self.publish(trees)
     }
 
-    fn route(&mut self, plan: &Plan<'a>, neighbours: &[Item]) -> Result<Route> {
-        if plan.item.cache.unwrap_or(plan.volume.is_some_and(|volume| volume.cache)) {
-            match cached::obstacle(&self.watch, &plan.item, neighbours)? {
+    fn route(&mut self, input: &Input, neighbours: &[Item]) -> Result<Route> {
+        if input.wants_cache {
+            match cached::obstacle(&self.transfer, &input.item, neighbours)? {
                 None => {
-                    return Wanted::identify(&mut self.watch, plan, &self.owner).map(Route::Cached);
+                    return Wanted::identify(&mut self.transfer, input, &self.owner)
+                        .map(Route::Cached);
                 }
-                Some(obstacle) => self.went_private(plan, obstacle),
+                Some(obstacle) => self.warn_of_private_copy(input, obstacle),
             }
         }
-        plan.survey(&mut self.watch, &self.owner, false).map(Route::Private)
+        input.measure(&mut self.transfer, &self.owner, false).map(Route::Private)
     }
 
-    fn went_private(&mut self, plan: &Plan, why: Problem) {
-        self.summary
-            .warnings
-            .push(why.within(format_args!("made a private copy of {}", shown(&*plan.item.source))));
+    fn warn_of_private_copy(&mut self, input: &Input, why: Problem) {
+        let source = shown(&*input.item.source);
+        self.summary.warnings.push(why.within(format_args!("made a private copy of {source}")));
     }
 
     /// Leaves the copy, or the places where a cached one will be mounted, in the work directory.
-    fn fetch(&mut self, route: Route, plan: &Plan<'a>, name: String) -> Result<Parcel> {
-        let dest = plan.item.dest.clone();
+    fn copy(&mut self, route: Route, input: Input, name: String) -> Result<StagedTree> {
+        let (dest, merges) = (input.item.dest.clone(), input.item.lands_inside());
         if let Route::Cached(wanted) = route {
-            match cached::serve(&mut self.watch, plan, &self.owner, wanted, &self.work, &name)? {
-                Ok(served) => {
-                    self.summary.absorb(served);
-                    return Ok(Parcel { name, merges: dest.is_top(), dest });
+            match cached::serve(
+                &mut self.transfer,
+                &input,
+                &self.owner,
+                wanted,
+                &self.work_dir,
+                &name,
+            )? {
+                Served::FromCache(summary) => {
+                    self.summary.absorb(summary);
+                    return Ok(StagedTree { name, merges: dest.is_top(), dest });
                 }
-                Err(obstacle) => self.went_private(plan, obstacle),
+                Served::NeedsPrivateCopy(why) => self.warn_of_private_copy(&input, why),
             }
         }
-        let (work, used_before) = (self.work.as_fd(), self.watch.used);
-        let errand = Errand { owner: &self.owner, doing: &plan.reading(), descriptors: &[work] };
-        let Copied { amount, warnings, .. } = self.watch.reading(plan.volume, |watch| {
-            watch.run(&errand, |desk| {
-                copy::run(
-                    &plan.source(false),
-                    work,
-                    name.as_ref(),
-                    &plan.options()?,
-                    &desk.control,
-                    desk,
-                )
-                .map(Copied::from)
-            })
-        })?;
-        self.summary.absorb(Summary {
-            staged: amount,
-            room: self.watch.used - used_before,
-            warnings,
-            ..Summary::default()
-        });
-        Ok(Parcel { name, dest, merges: plan.item.lands_inside() })
+        let used_before = self.transfer.reservation.used();
+        let work = CopyIn { input, work_dir: self.work_dir.clone(), name: name.clone() };
+        let Copied { amount, warnings, .. } = self.transfer.run(&self.owner, work)?;
+        let space = self.transfer.reservation.used() - used_before;
+        self.summary.absorb(Summary { staged: amount, space, warnings, ..Summary::default() });
+        Ok(StagedTree { name, dest, merges })
     }
 
-    fn publish(&mut self, mut parcels: Vec<Parcel>) -> Result<()> {
-        let job_dir = self.watch.scratch.job_dir(self.record).ok_or_else(|| {
+    fn publish(&mut self, trees: Vec<StagedTree>) -> Result<()> {
+        let job_dir = self.transfer.scratch.job_dir(self.record).ok_or_else(|| {
             Problem::new(format!("{} is gone", shown(&self.record.scratch_path())))
                 .hint("do not move or remove $SSTAGE_DIR itself")
         })?;
-        // Those that must be new go first, so that what merges cannot take their place.
-        parcels.sort_by_key(|parcel| parcel.merges);
-        self.watch.save_state(State::Publishing)?;
-        let descriptors = [self.work.as_fd(), job_dir.as_fd()];
-        let errand = Errand {
-            owner: &self.owner,
-            doing: "moving the copy into place",
-            descriptors: &descriptors,
-        };
-        self.watch.run(&errand, |desk| publish(&parcels, descriptors[0], descriptors[1], desk))
+        self.transfer.status.set(State::Publishing);
+        self.transfer.status.save(None)?;
+        self.transfer.run(&self.owner, Publish { trees, work_dir: self.work_dir.clone(), job_dir })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use super::{CopyDir, State, Status, Step, Summary};
+use super::Step;
+use super::supervisor::Supervisor;
+use crate::transfer::{CopyDir, State, Status, Summary};
 use sstage_base::message::{Problem, Result};
 use sstage_state::{Job, Node};
 use sstage_sys::command::poll_interval;
@@ -37,7 +39,7 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Step) -> Result<()> {
     if job.is_ending() {
         return Err(Problem::new("the job ended before its data was staged"));
     }
-    let _lock = job.lock()?;
+    let job = &job.lock()?;
     if copy.is_alive() {
         return Ok(());
     }
@@ -52,12 +54,12 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Step) -> Result<()> {
         }
         _ => {
             log::warn!("the copy was killed, and starts again");
-            super::start(
+            Supervisor::start(
                 node,
                 job,
                 copy,
                 Status { attempts: attempts + 1, ..Status::new(items) },
-                Some(step),
+                step.memory,
             )
         }
     }

@@ -13,7 +13,6 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::group::Group;
 use super::peers::Peers;
 use sstage_base::stored::{self, Bytes};
 use sstage_files::walk::lock;
@@ -61,25 +60,30 @@ pub enum Claims<'a> {
     Shared(&'a Peers<'a>, &'a Path),
 }
 
+/// A DEST that several nodes write to.
+pub struct MergedDest<'a> {
+    pub top: &'a Path,
+    pub peers: &'a Peers<'a>,
+    /// Only some nodes know of it, so another may write there and leave no claim.
+    pub is_partial: bool,
+}
+
 /// It goes by the file's path and not by its entry, as one entry's DEST may hold another's.
 pub struct ClaimsByPath<'a> {
-    merged: Vec<(&'a Group<'a>, &'a Peers<'a>)>,
+    merged: Vec<MergedDest<'a>>,
     local: Mutex<HashMap<String, Vec<Claim>>>,
 }
 
 impl<'a> ClaimsByPath<'a> {
-    pub fn new(groups: &'a [Group<'a>]) -> Self {
-        let with_peers = |group: &'a Group| Some((group, group.peers.as_ref()?.as_ref().ok()?));
-        let mut merged: Vec<_> =
-            groups.iter().filter(|group| group.is_merged).filter_map(with_peers).collect();
-        merged.sort_by_key(|(group, _)| (group.is_partial, &group.top));
+    pub fn new(mut merged: Vec<MergedDest<'a>>) -> Self {
+        merged.sort_by_key(|dest| (dest.is_partial, dest.top));
         Self { merged, local: Mutex::default() }
     }
 
     /// Also says whether all of the job's nodes that write `path` leave a claim there.
     pub fn of(&self, path: &Path, is_alone: bool) -> (Claims<'_>, bool) {
-        match self.merged.iter().find(|(group, _)| path.starts_with(&group.top)) {
-            Some((group, peers)) => (Claims::Shared(peers, &group.top), !group.is_partial),
+        match self.merged.iter().find(|dest| path.starts_with(dest.top)) {
+            Some(dest) => (Claims::Shared(dest.peers, dest.top), !dest.is_partial),
             None if is_alone => (Claims::Unneeded, true),
             None => (Claims::InMemory(&self.local), true),
         }

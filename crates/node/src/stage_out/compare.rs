@@ -61,6 +61,7 @@ pub fn are_equal(one: &std::path::Path, other: &std::path::Path, limit: u64) -> 
                 piece.clear();
                 file.take(PIECE).read_to_end(piece)?;
             }
+            sstage_files::walk::note_step();
             if pieces[0] != pieces[1] || pieces[0].is_empty() {
                 return Ok(pieces[0] == pieces[1]);
             }

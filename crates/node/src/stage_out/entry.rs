@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::claims::{Claims, ClaimsByPath, Precedence};
-use super::group::Group;
+use super::paths::{open_parent, real_path};
 use super::placer::{Destination, Placer};
 use super::unswept::Unswept;
 use super::{CopyOut, conflicts};
+use crate::transfer::limits_of;
 use sstage_base::amount::Amount;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::copy::{self, Control, Excludes, Options, Source};
@@ -20,9 +20,12 @@ use sstage_files::walk::lock;
 use sstage_site::request::{Output, TMP_DIR};
 use sstage_site::volume::MountTable;
 use sstage_state::absent_is_none;
+use sstage_worker::WorkerContext;
 
 pub struct Entry<'a> {
     pub output: &'a Output,
+    /// Its place among the job's entries.
+    pub index: usize,
     found: Result<Found>,
     /// The real path of what all nodes' DESTs have in common.
     pub top: PathBuf,
@@ -36,11 +39,11 @@ enum Found {
 }
 
 impl<'a> Entry<'a> {
-    pub fn find(output: &'a Output, scratch: Option<&Path>) -> Self {
+    pub fn find(index: usize, output: &'a Output, scratch: Option<&Path>) -> Self {
         let found =
             scratch.map_or(Ok(Found::Nothing), |scratch| find(scratch.join(&*output.source)));
         let top = real_path(output.common.as_ref().map_or(&output.dest, |top| top.as_ref()));
-        Self { output, found, top }
+        Self { output, index, found, top }
     }
 
     /// What cannot be looked at may be there.
@@ -51,18 +54,15 @@ impl<'a> Entry<'a> {
     pub fn copy(
         &self,
         all: &CopyOut,
-        group: &Group,
+        context: &WorkerContext,
         claims: &ClaimsByPath,
-        index: usize,
+        fetchers: Option<Claims>,
         is_ending: &(dyn Fn() -> bool + Sync),
         warnings: &mut Vec<Problem>,
     ) -> Result<Amount> {
         let (found, job) = (self.found.as_ref().map_err(Problem::clone)?, &all.run.job);
         let dest = real_path(&self.output.dest);
         require_lasting(&dest, all)?;
-        if let (true, Some(Err(problem))) = (group.is_merged, &group.peers) {
-            return Err(problem.clone());
-        }
         let path = match found {
             Found::File(file) if self.output.inside || dest.is_dir() => dest.join(last_name(file)),
             _ => dest.clone(),
@@ -74,15 +74,15 @@ impl<'a> Entry<'a> {
         };
         let real_source = |source: &OsStr| real_path(&copy::glob_top(source.as_ref()));
         let to = Destination {
-            run: all.run,
+            run: &all.run,
             claims,
-            fetchers: (group.fetchers.as_ref()).map(|peers| Claims::Shared(peers, &group.top)),
+            fetchers,
             is_alone: all.outputs.len() == 1 && !matches!(found, Found::Matches(_)),
             precedence: Precedence {
                 is_unchanged: false,
                 rank: job.rank(),
                 node: job.node.clone(),
-                entry: index,
+                entry: self.index,
             },
             conflicts: (conflicts::of_job(self.output, &dest, job.id), top),
             staged: (all.run.staged.iter())
@@ -90,11 +90,11 @@ impl<'a> Entry<'a> {
                 .map(|staged| (staged, real_source(&staged.source)))
                 .collect(),
             is_ending,
-            unswept: Unswept::new(all.config),
+            unswept: Unswept::new(&all.config),
             findings: Mutex::default(),
             path,
         };
-        let copied = self.run_engine(all, found, &to, warnings);
+        let copied = self.run_engine(all, context, found, &to, warnings);
         warnings.extend(to.take_warnings());
         let amount = copied?;
         lock(&to.findings).failure.take().map_or(Ok(amount), Err)
@@ -103,12 +103,13 @@ impl<'a> Entry<'a> {
     fn run_engine(
         &self,
         all: &CopyOut,
+        context: &WorkerContext,
         found: &Found,
         to: &Destination,
         warnings: &mut Vec<Problem>,
     ) -> Result<Amount> {
         let (Some(parent), Some(name), Some(scratch)) =
-            (to.path.parent(), to.path.file_name(), all.scratch)
+            (to.path.parent(), to.path.file_name(), all.scratch())
         else {
             return Err(Problem::new(format!("cannot copy onto {}", shown(&to.path))));
         };
@@ -122,12 +123,8 @@ impl<'a> Entry<'a> {
         options.doomed = Some(scratch.canonicalize().on("read", scratch)?);
         options.parent_label = parent.into();
         let volume = all.config.volume_of(&to.path, &MountTable::read()?);
-        let (control, parent) = (
-            volume
-                .map(|volume| Control::limited(volume.max_requests, volume.bandwidth()))
-                .unwrap_or_default(),
-            open_parent(parent)?,
-        );
+        context.use_volume(volume.and_then(limits_of).as_ref());
+        let (control, parent) = (&context.control, open_parent(parent)?);
         let mut amount = Amount::default();
         let mut count = |report: copy::Report| {
             amount = amount + Amount { files: report.files, bytes: report.bytes };
@@ -142,7 +139,7 @@ impl<'a> Entry<'a> {
                     parent.as_fd(),
                     name,
                     &options,
-                    &control,
+                    control,
                     &placer,
                 )?);
             }
@@ -163,7 +160,7 @@ impl<'a> Entry<'a> {
                         parent.as_fd(),
                         name,
                         &options,
-                        &control,
+                        control,
                         &placer,
                     )?);
                 }
@@ -200,25 +197,11 @@ fn last_name(path: &Path) -> &OsStr {
     path.file_name().unwrap_or_default()
 }
 
-/// Resolves the links in as much of `path` as exists.
-pub fn real_path(path: &Path) -> PathBuf {
-    let mut real = PathBuf::new();
-    for name in path {
-        if name == ".." {
-            real.pop();
-        } else {
-            real.push(name);
-            real = real.canonicalize().unwrap_or(real);
-        }
-    }
-    real
-}
-
 /// Refuses a DEST in a directory that sstage itself will delete.
 pub fn require_lasting(dest: &Path, all: &CopyOut) -> Result<()> {
     let below_root = dest.strip_prefix(real_path(&all.config.scratch.root)).ok();
     let is_ours = |name: &OsStr| name == ".sstage" || name.to_string_lossy().parse::<u32>().is_ok();
-    let whose = if all.scratch.is_some_and(|scratch| dest.starts_with(real_path(scratch))) {
+    let whose = if all.scratch().is_some_and(|scratch| dest.starts_with(real_path(scratch))) {
         "the job's"
     } else if below_root.and_then(|below| below.iter().next()).is_some_and(is_ours) {
         "another job's"
@@ -226,13 +209,4 @@ pub fn require_lasting(dest: &Path, all: &CopyOut) -> Result<()> {
         return Ok(());
     };
     Err(Problem::new(format!("cannot copy results to {}: it is in {whose} scratch", shown(dest))))
-}
-
-/// With `O_PATH`, as a drop box may be written but not listed.
-pub fn open_parent(path: &Path) -> Result<File> {
-    File::options()
-        .read(true)
-        .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
-        .open(path)
-        .on("open", path)
 }

@@ -4,27 +4,27 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::claims::{Claims, MergedDest};
 use super::entry::{Entry, require_lasting};
 use super::peers::Peers;
 use super::{Caller, CopyOut};
-use sstage_base::message::Result;
+use sstage_base::message::{Problem, Result};
 
 pub struct Group<'a> {
     pub members: Vec<usize>,
-    pub top: PathBuf,
+    top: PathBuf,
     /// In a job on several nodes.
     pub peers: Option<Result<Peers<'a>>>,
     /// For a fetch: those that fetch any run of the job at this moment.
-    pub fetchers: Option<Peers<'a>>,
+    fetchers: Option<Peers<'a>>,
     /// Other nodes may write the same names.
-    pub is_merged: bool,
-    /// Only some nodes know of it, so another may write there and leave no claim.
-    pub is_partial: bool,
+    is_merged: bool,
+    is_partial: bool,
 }
 
 impl<'a> Group<'a> {
     /// Also tells the other nodes which SRCs this one has.
-    pub fn all(all: &CopyOut<'a>, entries: &[Entry]) -> Vec<Self> {
+    pub fn all(all: &'a CopyOut, entries: &[Entry]) -> Vec<Self> {
         let mut groups: BTreeMap<&Path, Vec<usize>> = BTreeMap::new();
         for (index, entry) in entries.iter().enumerate() {
             groups.entry(outermost(entry, entries)).or_default().push(index);
@@ -48,6 +48,17 @@ impl<'a> Group<'a> {
             Self { top: top.into(), peers, fetchers, is_merged, is_partial, members }
         };
         groups.into_iter().map(group).collect()
+    }
+
+    /// An error if nodes merge here and cannot leave word for each other.
+    pub fn merged_dest(&self) -> Result<Option<MergedDest<'_>>> {
+        let peers = self.peers.as_ref().filter(|_| self.is_merged).map(Result::as_ref);
+        let dest = |peers| MergedDest { top: &self.top, peers, is_partial: self.is_partial };
+        Ok(peers.transpose().map_err(Problem::clone)?.map(dest))
+    }
+
+    pub fn fetchers(&self) -> Option<Claims<'_>> {
+        self.fetchers.as_ref().map(|peers| Claims::Shared(peers, &self.top))
     }
 
     pub fn leave(self) {

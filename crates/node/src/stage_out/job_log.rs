@@ -8,124 +8,155 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::unistd::User;
+use serde::{Deserialize, Serialize};
 
-use super::{conflicts, real_path};
+use super::conflicts;
+use super::paths::real_path;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Output;
 use sstage_slurm::JobInfo;
-use sstage_sys::{Owner, Unprivileged, process};
+use sstage_sys::{Owner, Unprivileged};
+use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_NOTES: usize = 100;
 const MAX_NOTE_BYTES: u64 = 16 << 10;
 
-pub struct JobLog<'a> {
-    job: &'a JobInfo,
-    path: Option<&'a Path>,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobLog {
+    pub job: JobInfo,
+    pub path: Option<Bytes>,
 }
 
-impl<'a> JobLog<'a> {
-    pub fn new(job: &'a JobInfo, path: Option<&'a Bytes>) -> Self {
-        Self { job, path: path.map(|path| Path::new(&path.0)) }
+/// Each has a worker to itself, so that a volume which hangs costs only that one.
+#[derive(Serialize, Deserialize)]
+enum Action {
+    Append { message: String, for_later_runs: bool },
+    AppendAtHome(String),
+    ReadNotes,
+    FindConflicts(Vec<Output>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UseJobLog(JobLog, Action);
+
+impl Work for UseJobLog {
+    /// What was read or found.
+    type Output = Vec<String>;
+
+    fn doing(&self) -> String {
+        "using the job's log".into()
     }
 
-    /// Appends to the log. If there is none, or it is full or hangs, `slurm-JOB.out` stands in for
-    /// it: beside it, or else in the user's home.
+    fn run(self, _: &WorkerContext) -> Result<Vec<String>> {
+        let Self(log, action) = self;
+        match action {
+            Action::Append { message, for_later_runs } => log.append(&message, for_later_runs)?,
+            Action::AppendAtHome(message) => log.append_at_home(&message)?,
+            Action::ReadNotes => return Ok(log.read_notes()),
+            Action::FindConflicts(outputs) => return Ok(log.find_conflicts(&outputs)),
+        }
+        Ok(Vec::new())
+    }
+}
+
+impl JobLog {
+    /// Appends to the log. If there is none, or it is full or hangs, `slurm-JOB.out` takes its
+    /// place: beside it, or else in the user's home.
     pub fn tell(&self, message: &str) {
-        self.tell_and(message, || Ok(()));
+        self.tell_runs(message, false);
     }
 
     /// Slurm empties the log when a requeued job starts, so a copy waits beside it for that run.
     pub fn tell_later_runs_too(&self, message: &str) {
-        self.tell_and(message, || {
-            let Some(note) = self.note() else { return Ok(()) };
-            note.parent().map_or(Ok(()), fs::create_dir_all)?;
-            append(&note, message, true)
-        });
+        self.tell_runs(message, true);
     }
 
-    fn tell_and(&self, message: &str, then: impl FnOnce() -> io::Result<()>) {
-        let stand_in = format!("slurm-{}.out", self.job.id);
-        let in_log = |_| {
-            let log = self.path.ok_or_else(|| Problem::new("the job has no log"))?;
-            let beside = |_| append(&log.with_file_name(&stand_in), message, true);
-            append(log, message, false).or_else(beside).on("write", log)?;
-            then().on("write beside", log).unwrap_or_else(|problem| log::info!("{problem}"));
-            Ok(())
-        };
-        let at_home = |_| {
-            let user = User::from_uid(self.job.uid.into()).doing("find the user's home")?;
-            let file =
-                user.ok_or_else(|| Problem::new("the user has no home"))?.dir.join(&stand_in);
-            append(&file, message, true).on("write", &file)
-        };
-        let told = self.as_owner(in_log).or_else(|problem| {
-            log::info!("the user was not told in the job's log: {problem}");
-            self.as_owner(at_home)
-        });
-        told.unwrap_or_else(|problem| log::warn!("the user was not told at all: {problem}"));
-    }
-
-    /// What earlier runs of the job said of results that they kept, and that nobody has fetched.
-    pub fn of_earlier_runs(&self) -> Vec<String> {
-        let Some(notes) = self.notes().filter(|_| self.job.restarts > 0) else { return Vec::new() };
-        let read = |entry: fs::DirEntry| {
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(entry.path());
-            io::read_to_string(file.ok()?.take(MAX_NOTE_BYTES)).ok()
-        };
-        let read_all = |_| {
-            let entries = fs::read_dir(&notes).into_iter().flatten().flatten();
-            Ok(entries.take(MAX_NOTES).filter_map(read).collect())
-        };
-        self.as_owner(read_all).unwrap_or_default()
-    }
-
-    /// Where earlier runs of the job put files that lost their names.
-    pub fn conflicts_of_earlier_runs(&self, outputs: &[Output]) -> Vec<String> {
-        if self.job.restarts == 0 || outputs.is_empty() {
-            return Vec::new();
-        }
-        let look = |_| {
-            let of_job =
-                |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
-            let places: BTreeSet<PathBuf> = outputs.iter().map(of_job).collect();
-            let tell = |place: &PathBuf| {
-                let cause = format!(
-                    "files of an earlier run that lost their names are in {}",
-                    shown(place)
-                );
-                Problem::new(cause).as_warning()
-            };
-            Ok(places.iter().filter(|place| place.is_dir()).map(tell).collect())
-        };
-        self.as_owner(look).unwrap_or_default()
+    /// What earlier runs of the job kept and nobody has fetched, and where their conflicts lie.
+    pub fn of_earlier_runs(&self, outputs: &[Output]) -> Vec<String> {
+        let actions = [Action::ReadNotes, Action::FindConflicts(outputs.into())];
+        let actions = actions.into_iter().filter(|_| self.job.restarts > 0);
+        actions.flat_map(|action| self.as_owner(action).unwrap_or_default()).collect()
     }
 
     /// For when this run's results have been fetched.
     pub fn withdraw(&self, _: Unprivileged) {
-        if let Some((note, notes)) = self.note().zip(self.notes()) {
-            let _ = fs::remove_file(note).and_then(|()| fs::remove_dir(notes));
+        if let Some(notes) = self.notes() {
+            let _ = fs::remove_file(self.note_in(&notes)).and_then(|()| fs::remove_dir(notes));
         }
     }
 
+    fn tell_runs(&self, message: &str, for_later_runs: bool) {
+        let told = self.as_owner(Action::Append { message: message.into(), for_later_runs });
+        let told = told.or_else(|problem| {
+            log::info!("the user was not told in the job's log: {problem}");
+            self.as_owner(Action::AppendAtHome(message.into()))
+        });
+        told.map(drop)
+            .unwrap_or_else(|problem| log::warn!("the user was not told at all: {problem}"));
+    }
+
+    fn as_owner(&self, action: Action) -> Result<Vec<String>> {
+        let (owner, work) =
+            (Owner::look_up(self.job.uid, self.job.gid)?, UseJobLog(self.clone(), action));
+        sstage_worker::run(&owner, work, Timeouts::total(TIMEOUT), &mut Unshared)
+    }
+
+    fn append(&self, message: &str, for_later_runs: bool) -> Result<()> {
+        let log =
+            Path::new(self.path.as_deref().ok_or_else(|| Problem::new("the job has no log"))?);
+        let beside = |_| append(&log.with_file_name(self.default_name()), message, true);
+        append(log, message, false).or_else(beside).on("write", log)?;
+        if let Some(notes) = self.notes().filter(|_| for_later_runs) {
+            let noted = fs::create_dir_all(&notes)
+                .and_then(|()| append(&self.note_in(&notes), message, true));
+            noted.on("write beside", log).unwrap_or_else(|problem| log::info!("{problem}"));
+        }
+        Ok(())
+    }
+
+    fn append_at_home(&self, message: &str) -> Result<()> {
+        let user = User::from_uid(self.job.uid.into()).doing("find the user's home")?;
+        let file =
+            user.ok_or_else(|| Problem::new("the user has no home"))?.dir.join(self.default_name());
+        append(&file, message, true).on("write", &file)
+    }
+
+    fn read_notes(&self) -> Vec<String> {
+        let read = |entry: fs::DirEntry| {
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(entry.path());
+            io::read_to_string(file.ok()?.take(MAX_NOTE_BYTES)).ok()
+        };
+        let entries = self.notes().and_then(|notes| notes.read_dir().ok()).into_iter().flatten();
+        entries.flatten().take(MAX_NOTES).filter_map(read).collect()
+    }
+
+    fn find_conflicts(&self, outputs: &[Output]) -> Vec<String> {
+        let of_job =
+            |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
+        let places: BTreeSet<PathBuf> = outputs.iter().map(of_job).collect();
+        let tell = |place: &PathBuf| {
+            let cause =
+                format!("files of an earlier run that lost their names are in {}", shown(place));
+            Problem::new(cause).as_warning()
+        };
+        places.iter().filter(|place| place.is_dir()).map(tell).collect()
+    }
+
+    fn default_name(&self) -> String {
+        format!("slurm-{}.out", self.job.id)
+    }
+
     fn notes(&self) -> Option<PathBuf> {
-        Some(self.path?.with_file_name(format!(".sstage-{}-kept", self.job.id)))
+        Some(
+            Path::new(self.path.as_deref()?)
+                .with_file_name(format!(".sstage-{}-kept", self.job.id)),
+        )
     }
 
-    fn note(&self) -> Option<PathBuf> {
-        Some(self.notes()?.join(format!(
-            "{}.{}",
-            self.job.restarts,
-            self.job.node.to_string_lossy()
-        )))
-    }
-
-    fn as_owner<T: serde::Serialize + serde::de::DeserializeOwned>(
-        &self,
-        work: impl FnOnce(Unprivileged) -> Result<T>,
-    ) -> Result<T> {
-        process::as_user(&Owner::look_up(self.job.uid, self.job.gid)?, TIMEOUT, work)?
+    fn note_in(&self, notes: &Path) -> PathBuf {
+        notes.join(format!("{}.{}", self.job.restarts, self.job.node.to_string_lossy()))
     }
 }
 

@@ -11,6 +11,7 @@ mod entry;
 mod group;
 pub mod job_log;
 mod moved_links;
+mod paths;
 mod peers;
 mod placer;
 mod private;
@@ -25,21 +26,21 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::stage::CopyDir;
+use crate::transfer::CopyDir;
 use claims::ClaimsByPath;
 use entry::Entry;
-pub use entry::real_path;
 use group::Group;
 pub use moved_links::mend_links;
+pub use paths::real_path;
 use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
-use sstage_site::config::Config;
+use sstage_site::config::{self, Config};
 use sstage_site::request::Output;
 use sstage_slurm::JobInfo;
 use sstage_slurm::{controller, host_list};
 use sstage_state::Record;
-use sstage_sys::Unprivileged;
+use sstage_worker::{Work, WorkerContext};
 pub use staged::Staged;
 
 /// One run of a job on one node: what copying its results out must know, now or days later.
@@ -58,17 +59,17 @@ impl Run {
         Self { job, began, umask, log, staged: Staged::all(copies, record) }
     }
 
-    pub fn log(&self) -> job_log::JobLog<'_> {
-        job_log::JobLog::new(&self.job, self.log.as_ref())
+    pub fn log(&self) -> job_log::JobLog {
+        job_log::JobLog { job: self.job.clone(), path: self.log.clone() }
     }
 }
 
 /// Whether the job's directory `scratch` holds the SRC of `output`.
 pub fn has_source(output: &Output, scratch: &Path) -> bool {
-    Entry::find(output, Some(scratch)).has_source()
+    Entry::find(0, output, Some(scratch)).has_source()
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Caller {
     /// It waits up to this long to learn whether another node has a SRC that this one lacks.
     Epilog(Duration),
@@ -77,12 +78,14 @@ pub enum Caller {
     Fetch,
 }
 
-pub struct CopyOut<'a> {
-    pub config: &'a Config,
-    pub run: &'a Run,
-    pub outputs: &'a [Output],
+#[derive(Serialize, Deserialize)]
+pub struct CopyOut {
+    #[serde(with = "config::as_text")]
+    pub config: Config,
+    pub run: Run,
+    pub outputs: Vec<Output>,
     /// The job's directory, if it has one here.
-    pub scratch: Option<&'a Path>,
+    pub scratch: Option<Bytes>,
     pub caller: Caller,
 }
 
@@ -106,32 +109,46 @@ pub struct Report {
     pub warnings: Vec<Problem>,
 }
 
-impl CopyOut<'_> {
-    /// It sets the umask, so it needs a process of its own.
-    pub fn run(&self, _: Unprivileged) -> Report {
+impl Work for CopyOut {
+    type Output = Report;
+
+    fn doing(&self) -> String {
+        "writing to DEST".into()
+    }
+
+    fn run(self, context: &WorkerContext) -> Result<Report> {
         let umask = self.run.umask.unwrap_or(0o022) & 0o077;
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(umask));
         let is_ending = LazyLock::new(|| self.caller != Caller::Fetch && self.is_ending_here());
-        self.copy_all(&|| *is_ending)
+        Ok(self.copy_all(context, &|| *is_ending))
+    }
+}
+
+impl CopyOut {
+    fn scratch(&self) -> Option<&Path> {
+        self.scratch.as_deref().map(Path::new)
     }
 
     /// `is_ending` says whether this run may replace what reached DEST after it began.
-    fn copy_all(&self, is_ending: &(dyn Fn() -> bool + Sync)) -> Report {
-        let entries: Vec<Entry> =
-            self.outputs.iter().map(|output| Entry::find(output, self.scratch)).collect();
+    fn copy_all(&self, context: &WorkerContext, is_ending: &(dyn Fn() -> bool + Sync)) -> Report {
+        let find = |(index, output)| Entry::find(index, output, self.scratch());
+        let entries: Vec<Entry> = self.outputs.iter().enumerate().map(find).collect();
         let groups = Group::all(self, &entries);
         let group_of = |index| groups.iter().find(|group| group.members.contains(&index));
-        let (claims, mut warnings) = (ClaimsByPath::new(&groups), Vec::new());
-        let copy = |(index, entry): (usize, &Entry)| {
-            let group = group_of(index).filter(|_| entry.has_source())?;
-            let copied = entry.copy(self, group, &claims, index, is_ending, &mut warnings);
+        let merged = groups.iter().filter_map(|group| group.merged_dest().ok()?).collect();
+        let (claims, mut warnings) = (ClaimsByPath::new(merged), Vec::new());
+        let copy = |entry: &Entry| {
+            let group = group_of(entry.index).filter(|_| entry.has_source())?;
+            let copied = group.merged_dest().and_then(|_| {
+                entry.copy(self, context, &claims, group.fetchers(), is_ending, &mut warnings)
+            });
             Some(copied.map_or_else(Outcome::Failed, Outcome::Copied))
         };
-        let copied: Vec<Option<Outcome>> = entries.iter().enumerate().map(copy).collect();
+        let copied: Vec<Option<Outcome>> = entries.iter().map(copy).collect();
 
-        let patience =
-            if let Caller::Epilog(patience) = self.caller { patience } else { Duration::ZERO };
-        let deadline = Instant::now() + patience;
+        let timeout =
+            if let Caller::Epilog(timeout) = self.caller { timeout } else { Duration::ZERO };
+        let deadline = Instant::now() + timeout;
         let ask_peers = |index| match group_of(index).and_then(|group| group.peers.as_ref()) {
             _ if !self.run.job.several_nodes || self.caller == Caller::Fetch => Outcome::Nowhere,
             Some(Ok(peers)) => peers.who_has(&self.outputs[index], deadline),
@@ -148,7 +165,7 @@ impl CopyOut<'_> {
     /// Its variables are those of any requeue, so only the controller can tell.
     fn is_ending_here(&self) -> bool {
         let asked = || -> Result<bool> {
-            let job = controller::look_up(self.config, self.run.job.id, Duration::from_secs(20))?;
+            let job = controller::look_up(&self.config, self.run.job.id, Duration::from_secs(20))?;
             let Some(job) = job.filter(|job| job.state == "COMPLETING") else { return Ok(false) };
             Ok(host_list::expand(&job.nodes)?.iter().any(|node| **node == *self.run.job.node))
         };

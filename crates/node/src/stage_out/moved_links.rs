@@ -6,8 +6,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::entry::open_parent;
-use super::{Run, real_path};
+use super::Run;
+use super::paths::{open_parent, real_path};
 use sstage_base::message::{Context, Result};
 use sstage_files::copy::{self, Control, Options, Source};
 use sstage_files::remove::unseal;

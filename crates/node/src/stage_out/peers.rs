@@ -154,7 +154,7 @@ impl<'a> Peers<'a> {
         if let (Ok(()), Some(parent), Some(name)) =
             (fs::rename(dir, &gone), gone.parent(), gone.file_name())
         {
-            let removed = super::entry::open_parent(parent)
+            let removed = super::paths::open_parent(parent)
                 .and_then(|parent| remove::tree(parent.as_fd(), name));
             removed.map(drop).unwrap_or_else(|problem| log::warn!("{problem}"));
         }
@@ -193,6 +193,8 @@ fn find_run(job: &JobInfo, dest: &Path) -> Result<u32> {
 
 /// It grows quickly, as a thousand nodes may be looking at one directory.
 pub fn pause(began: Instant) {
+    // Each such wait has an end of its own, so it is no stall.
+    sstage_files::walk::note_step();
     let pause = began.elapsed() / 3;
     std::thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_secs(2)));
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::stage::{CopyDir, State, Status};
+use crate::transfer::{CopyDir, State, Status};
 use sstage_base::stored::Bytes;
 use sstage_site::request::ScratchPath;
 use sstage_state::Record;

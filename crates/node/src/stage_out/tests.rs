@@ -28,7 +28,7 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Repo
     let given = [(JobOption::StageOut, "out:home/run:merge".into())];
     let request = Request::from_options(&given, &Place { work_dir: top.into(), home: None });
     let fields = Fields { job: 7, user: "u".into(), node: node.clone().into(), names: None };
-    let outputs = &request.unwrap().outputs(&fields, true).unwrap();
+    let outputs = request.unwrap().outputs(&fields, true).unwrap();
     let nodes = format!("n[0-{}]", writes.len() - 1);
     let job = JobInfo {
         id: 7,
@@ -37,11 +37,13 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Repo
         nodes,
         ..JobInfo::default()
     };
-    let run = &Run { job, began, umask: None, log: None, staged: Vec::new() };
+    let run = Run { job, began, umask: None, log: None, staged: Vec::new() };
     let mut config = Config::default();
     config.tmp.sweep.clear();
     let caller = Caller::Epilog(Duration::from_secs(60));
-    CopyOut { config: &config, run, outputs, scratch: Some(&scratch), caller }.copy_all(&|| true)
+    let context = WorkerContext::unsupervised(sstage_sys::Unprivileged::as_self());
+    CopyOut { config, run, outputs, scratch: Some((&scratch).into()), caller }
+        .copy_all(&context, &|| true)
 }
 
 proptest! {

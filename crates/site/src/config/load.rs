@@ -36,7 +36,7 @@ impl Config {
             .map_err(|error| at(error.span().unwrap_or_default(), error.message()))?;
         match config.first_fault() {
             Some((span, why)) => Err(at(span, &why)),
-            None => Ok(config),
+            None => Ok(Self { text: text.into(), ..config }),
         }
     }
 
@@ -50,6 +50,21 @@ impl Config {
             let repeated = self.volumes[..index].iter().any(|other| other.path() == volume.path());
             repeated.then(|| (volume.path.span(), "another volume has the same path".into()))
         })
+    }
+}
+
+/// `#[serde(with = "as_text")]`: a child process gets its parent's config, whatever the file says now.
+pub mod as_text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::{Config, DEFAULT_PATH};
+
+    pub fn serialize<S: Serializer>(config: &Config, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&config.text)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Config, D::Error> {
+        Config::parse(&String::deserialize(input)?, DEFAULT_PATH.as_ref()).map_err(D::Error::custom)
     }
 }
 

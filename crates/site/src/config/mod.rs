@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 pub use last_good::{LAST_GOOD_CONFIG, state_path};
-pub use load::{DEFAULT_PATH, read_text};
+pub use load::{DEFAULT_PATH, as_text, read_text};
 pub use save_pattern::SavePattern;
 use units::{AbsolutePath, Share, Span};
 pub use volume::{Kind, Volume};
@@ -35,6 +35,9 @@ pub struct Config {
     pub checks: BTreeMap<Spanned<String>, Level>,
     pub containers: Containers,
     pub prune: prune::Prune,
+    /// What it was read from, for [`as_text`].
+    #[serde(skip)]
+    pub text: String,
 }
 
 impl Default for Config {
@@ -49,11 +52,16 @@ impl Default for Config {
             checks: BTreeMap::new(),
             containers: Containers::default(),
             prune: prune::Prune::default(),
+            text: String::new(),
         }
     }
 }
 
 impl Config {
+    pub fn switched_off() -> Self {
+        Self { enabled: false, text: "enabled = false".into(), ..Self::default() }
+    }
+
     /// One of Slurm's commands, with an environment that holds only the way to slurm.conf.
     pub fn slurm_command(&self, name: &str) -> Command {
         sstage_sys::command::clean(self.slurm_bin.join(name))

@@ -89,7 +89,7 @@ fn is_writer(volume: &Volume, uid: u32, gid: u32) -> bool {
         && Owner::look_up(uid, gid).is_ok_and(|user| {
             let mut writers =
                 volume.writers.iter().filter_map(|name| Group::from_name(name).ok().flatten());
-            writers.any(|group| user.groups.contains(&group.gid))
+            writers.any(|group| user.groups.contains(&group.gid.as_raw()))
         })
 }
 

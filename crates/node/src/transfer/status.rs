@@ -11,30 +11,49 @@ use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result, bytes, counted};
 use sstage_base::stored::Format;
 use sstage_site::request::Item;
-use sstage_state::{Dir, Job, Lock};
+use sstage_state::{Dir, Job, Lock, LockedJob};
 
 const STATUS: &str = "status.json";
 const ALIVE: &str = "alive";
 const LISTENER: &str = "first-listener";
 
+/// The copy that brings results home has this number, and a name that sets it apart on the disk.
+const STAGE_OUT: u32 = u32::MAX;
+const STAGE_OUT_NAME: &str = "out";
+
 pub type Period = std::ops::Range<SystemTime>;
 
 /// One copy's directory, inside its job's.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CopyDir {
     pub number: u32,
-    pub(super) dir: Dir,
+    dir: Dir,
 }
 
 impl CopyDir {
+    /// Those that stage data in.
     pub fn all(job: &Job) -> Result<Vec<Self>> {
         job.dir.numbers()?.into_iter().map(|number| Self::open(job, number)).collect()
     }
 
-    pub(super) fn open(job: &Job, number: u32) -> Result<Self> {
-        Ok(Self { number, dir: job.dir.child(number.to_string())? })
+    pub(crate) fn open(job: &Job, number: u32) -> Result<Self> {
+        let name = if number == STAGE_OUT { STAGE_OUT_NAME.into() } else { number.to_string() };
+        Ok(Self { number, dir: job.dir.child(name)? })
     }
 
-    pub(super) fn add(job: &Job) -> Result<Self> {
+    pub(crate) fn add_stage_out(job: &Job) -> Result<Self> {
+        Ok(Self { number: STAGE_OUT, dir: job.dir.ensure(STAGE_OUT_NAME, 0o755)? })
+    }
+
+    /// How much of the job's results is home, while they are being copied.
+    pub fn stage_out_progress(job: &Job) -> Option<Amount> {
+        match Self::open(job, STAGE_OUT).and_then(|copy| copy.status()).ok()?.state {
+            State::Copying { done, .. } => Some(done),
+            _ => Some(Amount::default()),
+        }
+    }
+
+    pub(crate) fn add(job: &LockedJob) -> Result<Self> {
         let number = job.dir.numbers()?.last().map_or(0, |last| last + 1);
         Ok(Self { number, dir: job.dir.ensure(&number.to_string(), 0o755)? })
     }
@@ -43,11 +62,11 @@ impl CopyDir {
         self.dir.read(STATUS)?.ok_or_else(|| Problem::new("the copy's status is missing"))
     }
 
-    pub(super) fn save(&self, status: &Status) -> Result<()> {
+    pub(crate) fn save(&self, status: &Status) -> Result<()> {
         self.dir.write(STATUS, status)
     }
 
-    pub(super) fn lock(&self) -> Result<Lock> {
+    pub(crate) fn lock(&self) -> Result<Lock> {
         self.dir.lock(ALIVE)
     }
 
@@ -62,7 +81,7 @@ impl CopyDir {
     }
 
     /// The first step that learned how the copy ended.
-    pub(super) fn first_listener(&self) -> Option<u32> {
+    pub(crate) fn first_listener(&self) -> Option<u32> {
         self.dir.text(LISTENER)?.parse().ok()
     }
 
@@ -93,7 +112,7 @@ impl Format for Status {
 }
 
 impl Status {
-    pub(super) fn new(items: Vec<Item>) -> Self {
+    pub(crate) fn new(items: Vec<Item>) -> Self {
         Self { items, attempts: 1, state: State::Sizing { found: 0 } }
     }
 }
@@ -146,7 +165,8 @@ pub struct Summary {
     pub staged: Amount,
     /// The part that the cache already had.
     pub reused_bytes: u64,
-    pub room: Space,
+    #[serde(rename = "room")]
+    pub space: Space,
     pub seconds: f64,
     pub warnings: Vec<Problem>,
     /// The cached trees that must be mounted for a task to see them.
@@ -160,7 +180,7 @@ impl Summary {
     pub fn absorb(&mut self, other: Self) {
         self.staged = self.staged + other.staged;
         self.reused_bytes += other.reused_bytes;
-        self.room = self.room + other.room;
+        self.space = self.space + other.space;
         self.seconds = self.seconds.max(other.seconds);
         self.warnings.extend(other.warnings);
         self.views.extend(other.views);

@@ -4,12 +4,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::CopyDir;
+use super::status::CopyDir;
 use crate::cache::Key;
 use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_base::stored::{Bytes, Format};
-use sstage_state::{Lock, Node};
+use sstage_state::{Node, NodeLock};
 
 const LEDGER: &str = "ledger.json";
 /// Copies that start this close together rank by job id, as their prologs run in no set order.
@@ -21,7 +21,7 @@ fn now_ms() -> u64 {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct LedgerEntry {
     pub began_ms: u64,
     pub job: u32,
     pub copy: u32,
@@ -38,12 +38,12 @@ pub struct Claim {
     pub volume: Option<Bytes>,
     pub requests: u64,
     pub bandwidth: u64,
-    /// Its worker says nothing, as when the user has sent it SIGSTOP.
+    /// Its worker sends no heartbeats, as when the user has sent it SIGSTOP.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
 }
 
-impl Claim {
+impl LedgerEntry {
     pub fn precedes(&self, other: &Self) -> bool {
         (self.began_ms, self.job, self.copy) < (other.began_ms, other.job, other.copy)
     }
@@ -60,71 +60,67 @@ impl Claim {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Claims {
-    claims: Vec<Claim>,
+pub struct LedgerFile {
+    claims: Vec<LedgerEntry>,
 }
 
-impl Format for Claims {
+impl Format for LedgerFile {
     const NAME: &str = "ledger";
     const VERSION: u32 = 1;
 }
 
-/// The other live copies' claims, under the node's lock.
+/// The other live copies' entries, under the node's lock.
 pub struct Ledger<'a> {
     node: &'a Node,
-    pub others: Vec<Claim>,
-    lock: Lock,
+    pub others: Vec<LedgerEntry>,
+    lock: NodeLock,
 }
 
 impl<'a> Ledger<'a> {
-    pub fn open(node: &'a Node, mine: &Claim) -> Result<Self> {
+    pub fn open(node: &'a Node, mine: &LedgerEntry) -> Result<Self> {
         let lock = node.lock()?;
-        // Every copy posts its claim again and again, so a damaged ledger mends itself.
-        let Claims { claims: mut others } =
+        // Every copy posts its entry again and again, so a damaged ledger mends itself.
+        let LedgerFile { claims: mut others } =
             node.state.read(LEDGER).ok().flatten().unwrap_or_default();
-        others.retain(|claim| {
+        others.retain(|entry| {
             let copy = node
-                .job(claim.job)
+                .job(entry.job)
                 .ok()
                 .flatten()
-                .and_then(|job| CopyDir::open(&job, claim.copy).ok());
-            (claim.job, claim.copy) != (mine.job, mine.copy)
+                .and_then(|job| CopyDir::open(&job, entry.copy).ok());
+            (entry.job, entry.copy) != (mine.job, mine.copy)
                 && copy.is_some_and(|copy| copy.is_alive())
         });
         Ok(Self { node, others, lock })
     }
 
-    pub fn lock(&self) -> &Lock {
+    pub fn lock(&self) -> &NodeLock {
         &self.lock
     }
 
     /// Gives a new copy its place in the order.
-    pub fn join(node: &Node, job: u32, copy: u32) -> Result<Claim> {
+    pub fn join(node: &Node, job: u32, copy: u32) -> Result<LedgerEntry> {
         let now = now_ms();
-        let mut mine = Claim { job, copy, sizing: true, ..Claim::default() };
+        let mut mine = LedgerEntry { job, copy, sizing: true, ..LedgerEntry::default() };
         let ledger = Ledger::open(node, &mine)?;
-        let latest = ledger.others.iter().map(|claim| claim.began_ms).max();
+        let latest = ledger.others.iter().map(|entry| entry.began_ms).max();
         mine.began_ms = latest.filter(|&latest| now < latest + SAME_MOMENT_MS).unwrap_or(now);
         ledger.post(Some(&mine)).map(|()| mine)
     }
 
-    pub fn post(self, mine: Option<&Claim>) -> Result<()> {
-        let mine = mine.map(|mine| Claim { ticked_ms: now_ms(), ..mine.clone() });
+    pub fn post(self, mine: Option<&LedgerEntry>) -> Result<()> {
+        let mine = mine.map(|mine| LedgerEntry { ticked_ms: now_ms(), ..mine.clone() });
         let claims = self.others.into_iter().chain(mine).collect();
-        self.node.state.write(LEDGER, &Claims { claims })
+        self.node.state.write(LEDGER, &LedgerFile { claims })
     }
 }
 
-/// An equal share of `limit`, as far as the others, who hold `held`, have let go of it.
-pub fn fair_share(limit: u64, held: impl Iterator<Item = u64>) -> u64 {
-    let (sharers, taken) =
-        held.fold((1, 0u64), |(count, sum), one| (count + 1, sum.saturating_add(one)));
-    (limit / sharers).max(1).min(limit.saturating_sub(taken))
-}
-
 /// Whether `mine` must stop so that an earlier copy can have its room. The latest goes first.
-pub fn must_give_way_to<'c>(mine: &Claim, others: &'c [Claim]) -> Option<&'c Claim> {
-    let holds_room = |claim: &Claim| claim.promised != Space::default();
+pub fn must_give_way_to<'c>(
+    mine: &LedgerEntry,
+    others: &'c [LedgerEntry],
+) -> Option<&'c LedgerEntry> {
+    let holds_room = |entry: &LedgerEntry| entry.promised != Space::default();
     let is_latest =
         holds_room(mine) && !others.iter().any(|other| mine.precedes(other) && holds_room(other));
     others.iter().find(|other| is_latest && other.starved && other.precedes(mine))
@@ -135,21 +131,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shares_never_add_up_to_more_than_the_limit() {
-        assert_eq!(fair_share(128, [].into_iter()), 128);
-        assert_eq!(fair_share(128, [128].into_iter()), 0);
-        assert_eq!(fair_share(128, [0].into_iter()), 64);
-        assert_eq!(fair_share(2, [1, 0].into_iter()), 1);
-        assert_eq!(fair_share(2, [1, 1].into_iter()), 0);
-    }
-
-    #[test]
     fn only_the_latest_copy_gives_way_and_only_to_an_earlier_one() {
-        let claim = |job, starved| Claim {
+        let claim = |job, starved| LedgerEntry {
             job,
             starved,
             promised: Space { bytes: 1, inodes: 1 },
-            ..Claim::default()
+            ..LedgerEntry::default()
         };
         let others = [claim(2, true), claim(4, false)];
         let gives_way = |job| must_give_way_to(&claim(job, false), &others).map(|to| to.job);

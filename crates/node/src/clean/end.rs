@@ -1,0 +1,149 @@
+//! Ends a job on this node: its results go home or are kept, and its scratch goes to the trash.
+
+use std::time::{Duration, Instant};
+
+use super::inputs;
+use super::kept::{self, Kept};
+use super::results::{self, Holding, Unfinished};
+use crate::Scratch;
+use crate::cache::{self, View};
+use crate::stage_out::Run;
+use crate::transfer::{CopyDir, State};
+use sstage_base::message::{Problem, Result, shown};
+use sstage_state::{Job, Node, NodeLock, Record};
+use sstage_sys::command::poll_interval;
+
+/// A supervisor that takes longer to stop is stuck on a volume, and can no longer publish.
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// In its epilog, which copies results out.
+    OnTime,
+    /// Its epilog never finished. Another run may have written newer results since, so ours are kept.
+    Late,
+}
+
+/// Frees all that the job holds here but for results that did not get home. It only renames:
+/// the collector deletes. False if another process is ending the job, or has.
+pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool> {
+    let Some(_ending) = job.begin_ending()? else { return Ok(false) };
+    let copies = stop_copies(job)?;
+    match Scratch::open(&record.scratch_root, &node.config) {
+        Ok(scratch) => free_scratch(node, job, &scratch, record, &copies, end)
+            .and_then(|()| scratch.drop_backup(job.id))?,
+        Err(problem) if record.scratch_inode.is_some() => return Err(problem),
+        Err(_) => {}
+    }
+    let lock = node.lock()?;
+    if end == End::Late {
+        forget_overlap(node, record, &lock)?;
+    }
+    node.forget(job, &lock).map(|()| true)
+}
+
+/// A job whose epilog was missed may have ended long ago, so the user's others did not overlap it.
+fn forget_overlap(node: &Node, missed: &Record, _: &NodeLock) -> Result<()> {
+    for job in node.jobs()?.iter().filter(|job| job.id != missed.job.id) {
+        let Some(job) = job.try_lock()? else { continue };
+        if let Some(record) = job.record().ok().filter(|record| record.job.uid == missed.job.uid) {
+            job.save(&Record { user_busy_since: record.began, ..record })?;
+        }
+    }
+    Ok(())
+}
+
+fn stop_copies(job: &Job) -> Result<Vec<CopyDir>> {
+    let (copies, began) = (CopyDir::all(job)?, Instant::now());
+    while copies.iter().any(CopyDir::is_alive) && began.elapsed() < STOP_TIMEOUT {
+        std::thread::sleep(poll_interval(began));
+    }
+    Ok(copies)
+}
+
+fn free_scratch(
+    node: &Node,
+    job: &Job,
+    scratch: &Scratch,
+    record: &Record,
+    copies: &[CopyDir],
+    end: End,
+) -> Result<()> {
+    scratch.discard_work(&format!("{}.", record.job.id))?;
+    let run = Run::of(record, copies);
+    let Some(dir) = scratch.job_dir(record) else {
+        if record.scratch_inode.is_some() && end == End::OnTime {
+            let gone = Problem::new(format!(
+                "{} was moved or replaced, so nothing was copied out or freed",
+                shown(&record.scratch_path())
+            ));
+            log::warn!("{gone}");
+            if record.log.is_some() {
+                run.log().tell(&gone.hint("leave $SSTAGE_DIR itself in place").as_error());
+            }
+        }
+        if end == End::OnTime && record.job.several_nodes {
+            report_no_results(node, record, Holding::Nothing);
+        }
+        return Ok(());
+    };
+    let views = cached_views(copies);
+    // Links among the results may lead into cached data, so it stays unless it would be copied too.
+    let is_copied = |view: &View| record.outputs.iter().any(|out| out.may_overlap(&view.dest));
+    if views.iter().any(is_copied) {
+        cache::hide(&dir, &views)?;
+    }
+    let unfinished = match end {
+        End::OnTime => {
+            let is_whole = record.outputs.iter().any(|output| output.source.is_top());
+            let holding = match is_whole || kept::holds_anything(&dir, record) {
+                true => Holding::Files { job, scratch, dir: &dir.path },
+                false => Holding::Nothing,
+            };
+            results::copy_out(node, &run, &record.outputs, holding)
+        }
+        End::Late => (!record.outputs.is_empty()).then(|| {
+            let reason = Problem::new("the job's epilog did not copy its results out");
+            Unfinished::all(&record.outputs, reason)
+        }),
+    };
+    cache::hide(&dir, &views)?;
+    let unfinished = match unfinished {
+        // Its steps may have named results that are now forgotten, so none counts as known.
+        unfinished if record.rebuilt => {
+            let damaged = Problem::new("the job's record on this node was damaged");
+            Some(Unfinished::all(&[], unfinished.map_or(damaged, |known| known.reason)))
+        }
+        unfinished => unfinished,
+    };
+    match unfinished {
+        Some(unfinished) if kept::holds_anything(&dir, record) => {
+            let kept = Kept::keep(node, scratch, &run, unfinished)?;
+            inputs::free_later(scratch, &dir, record, &run.staged)
+                .unwrap_or_else(|problem| log::warn!("{problem}"));
+            run.log().tell_later_runs_too(&kept.problem().as_error());
+            return Ok(());
+        }
+        Some(Unfinished { reason, .. }) if !record.outputs.is_empty() => {
+            run.log().tell(&reason.as_warning())
+        }
+        _ => {}
+    }
+    scratch.discard(&scratch.root, record.job.id.to_string())
+}
+
+/// Lets the job's other nodes know that this one has no directory, and so no SRC.
+pub fn report_no_results(node: &Node, record: &Record, holding: Holding) {
+    let run = Run::of(record, &[]);
+    if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, holding) {
+        run.log().tell(&unfinished.reason.as_warning());
+    }
+}
+
+fn cached_views(copies: &[CopyDir]) -> Vec<View> {
+    let views = copies.iter().filter_map(|copy| match copy.status().ok()?.state {
+        State::Ready { summary } => Some(summary.views),
+        _ => None,
+    });
+    views.flatten().collect()
+}

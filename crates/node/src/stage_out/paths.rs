@@ -1,0 +1,30 @@
+//! Paths at DEST, which may not exist yet.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use sstage_base::message::{Context, Result};
+
+/// Resolves the links in as much of `path` as exists.
+pub fn real_path(path: &Path) -> PathBuf {
+    let mut real = PathBuf::new();
+    for name in path {
+        if name == ".." {
+            real.pop();
+        } else {
+            real.push(name);
+            real = real.canonicalize().unwrap_or(real);
+        }
+    }
+    real
+}
+
+/// With `O_PATH`, as a drop box may be written but not listed.
+pub fn open_parent(path: &Path) -> Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
+        .open(path)
+        .on("open", path)
+}

@@ -1,0 +1,250 @@
+//! One copy into or out of scratch, beside the node's other copies.
+//!
+//! A [`Transfer`] runs the copy's workers. It holds them to a `reservation` on the disk and to a
+//! `volume_share`, posts both in the node's `ledger`, and keeps the copy's `status`.
+
+mod ledger;
+mod reservation;
+mod status;
+mod status_writer;
+mod volume_share;
+
+use std::time::{Duration, Instant};
+
+use crate::Scratch;
+use crate::cache::Key;
+pub use ledger::LedgerFile;
+use ledger::{Ledger, LedgerEntry, must_give_way_to};
+pub use reservation::JobLimits;
+use reservation::Reservation;
+use sstage_base::amount::{Amount, Space};
+use sstage_base::message::{Problem, ProblemKind, Result};
+use sstage_state::{Job, Node};
+use sstage_sys::Owner;
+use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
+pub use status::{CopyDir, State, Status, Summary};
+use status_writer::StatusWriter;
+use volume_share::VolumeShare;
+pub use volume_share::limits_of;
+
+/// How often the ledger and the status are brought up to date.
+const TICK: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    In,
+    /// It goes on when the node's state cannot be written, since results matter more than limits.
+    Out,
+}
+
+pub struct Transfer<'a> {
+    pub node: &'a Node,
+    pub job: &'a Job,
+    pub scratch: &'a Scratch,
+    pub reservation: Reservation<'a>,
+    pub status: StatusWriter<'a>,
+    direction: Direction,
+    timeouts: Timeouts,
+    share: Option<VolumeShare>,
+    fills: Option<Key>,
+    is_stopped: bool,
+    used_by_earlier_workers: Space,
+    /// The other copies, as of the last tick.
+    others: Vec<LedgerEntry>,
+    next_tick: Instant,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn stage_in(
+        node: &'a Node,
+        job: &'a Job,
+        scratch: &'a Scratch,
+        copy: &'a CopyDir,
+        status: Status,
+        limits: JobLimits,
+    ) -> Result<Self> {
+        let entry = Ledger::join(node, job.id, copy.number)?;
+        Ok(Self {
+            node,
+            job,
+            scratch,
+            reservation: Reservation::new(node, scratch, limits, entry),
+            status: StatusWriter::new(copy, status),
+            direction: Direction::In,
+            timeouts: Timeouts::stall(node.config.scratch.stall_timeout.0),
+            share: None,
+            fills: None,
+            is_stopped: false,
+            used_by_earlier_workers: Space::default(),
+            others: Vec::new(),
+            next_tick: Instant::now() + TICK,
+        })
+    }
+
+    /// Runs the one worker that copies a job's results out.
+    pub fn stage_out<W: Work>(
+        node: &Node,
+        job: &Job,
+        scratch: &Scratch,
+        owner: &Owner,
+        work: W,
+        timeouts: Timeouts,
+    ) -> Result<W::Output> {
+        let copy = CopyDir::add_stage_out(job).and_then(|copy| Ok((copy.lock()?, copy)));
+        let joined = copy.as_ref().map_err(Problem::clone).and_then(|(_, copy)| {
+            let state = State::Copying { done: Amount::default(), total: Amount::default() };
+            let limits = JobLimits { max_files: 0, memory: None, held: Space::default() };
+            Transfer::stage_in(
+                node,
+                job,
+                scratch,
+                copy,
+                Status { state, ..Status::new(Vec::new()) },
+                limits,
+            )
+        });
+        match joined {
+            Ok(joined) => {
+                let mut transfer = Transfer { direction: Direction::Out, timeouts, ..joined };
+                transfer.reservation.end_sizing();
+                transfer.run(owner, work)
+            }
+            Err(problem) => {
+                log::warn!("results are copied without regard to other copies: {problem}");
+                sstage_worker::run(owner, work, timeouts, &mut sstage_worker::Unshared)
+            }
+        }
+    }
+
+    pub fn run<W: Work>(&mut self, owner: &Owner, work: W) -> Result<W::Output> {
+        self.used_by_earlier_workers = self.reservation.used();
+        let result = sstage_worker::run(owner, work, self.timeouts, self);
+        self.reservation.note_use(self.reservation.used(), self.reservation.used());
+        self.status.end_worker();
+        (self.share, self.is_stopped) = (None, false);
+        result
+    }
+
+    /// Waits until the copy is promised `more` space.
+    pub fn reserve(&mut self, more: Space) -> Result<()> {
+        let mut growth = self.reservation.begin_growth(more)?;
+        loop {
+            let ledger = self.open_ledger()?;
+            let awaited = self.reservation.try_to_grow(&mut growth, &ledger)?;
+            self.post(ledger)?;
+            match awaited {
+                Some(reason) => self.pause(reason)?,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Waits a moment, for something that `reason` names.
+    pub fn pause(&mut self, reason: &str) -> Result<()> {
+        std::thread::sleep(PAUSE);
+        self.tick_if_due(Some(reason))
+    }
+
+    /// Tells other copies which cache entry this one makes a version of.
+    pub fn set_filling(&mut self, key: Option<Key>) {
+        self.fills = key;
+    }
+
+    pub fn is_filler_frozen(&self, key: &Key) -> bool {
+        self.others.iter().any(|other| other.fills.as_ref() == Some(key) && other.is_frozen())
+    }
+
+    /// Hands its space and its share on at once. That also happens when its supervisor ends.
+    pub fn release(&self) -> Result<()> {
+        self.open_ledger()?.post(None)
+    }
+
+    fn open_ledger(&self) -> Result<Ledger<'a>> {
+        Ledger::open(self.node, self.reservation.entry())
+    }
+
+    fn post(&self, ledger: Ledger) -> Result<()> {
+        let entry = self.reservation.entry().clone();
+        let entry = LedgerEntry { fills: self.fills.clone(), stopped: self.is_stopped, ..entry };
+        ledger.post(Some(&self.share.iter().fold(entry, |entry, share| share.added_to(entry))))
+    }
+
+    fn is_waiting_for_share(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.granted().allow_nothing())
+    }
+
+    fn tick_if_due(&mut self, waiting_for: Option<&str>) -> Result<()> {
+        if self.direction == Direction::In && self.job.is_ending() {
+            return Err(Problem::new("the job has ended").of_kind(ProblemKind::Interrupted));
+        }
+        // A worker that is stopped while it publishes could not take back what it has moved.
+        if Instant::now() < self.next_tick || self.status.is_publishing() {
+            return Ok(());
+        }
+        let ticked = self.tick().and_then(|()| self.status.save(waiting_for));
+        if self.direction == Direction::Out { Ok(()) } else { ticked }
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let ledger = match self.open_ledger() {
+            Ok(ledger) => ledger,
+            Err(_) if self.direction == Direction::Out => {
+                self.share.iter_mut().for_each(|share| share.update(&[]));
+                return Ok(());
+            }
+            // The holder is frozen with its job. What was promised still stands.
+            Err(problem) if problem.has_kind(ProblemKind::Locked) => return Ok(()),
+            Err(problem) => return Err(problem),
+        };
+        self.others.clone_from(&ledger.others);
+        // Each tick looks at every copy, so many copies tick less often.
+        self.next_tick = Instant::now() + TICK * (1 + self.others.len() as u32 / 16);
+        if let Some(LedgerEntry { job, .. }) =
+            must_give_way_to(self.reservation.entry(), &self.others)
+        {
+            return Err(Problem::new(format!(
+                "job {job} came first and needs the room in scratch"
+            ))
+            .hint("submit the job again; `--exclusive` gives it the node's whole disk"));
+        }
+        self.share.iter_mut().for_each(|share| share.update(&self.others));
+        self.post(ledger)
+    }
+}
+
+impl Monitor for Transfer<'_> {
+    fn quota(&self) -> Quota {
+        Quota {
+            is_shared: true,
+            share: self.share.as_ref().map(|share| share.granted().clone()),
+            space: self.reservation.entry().promised - self.used_by_earlier_workers,
+        }
+    }
+
+    fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<bool> {
+        if heartbeat.volume.as_ref() != self.share.as_ref().map(|share| &share.granted().path) {
+            // The limits are looked up here, as the worker is the user's.
+            let mut limits = self.node.config.volumes.iter().filter_map(limits_of);
+            let wanted = limits.find(|limits| Some(&limits.path) == heartbeat.volume.as_ref());
+            (self.share, self.next_tick) = (wanted.map(VolumeShare::of), Instant::now());
+        }
+        self.share.iter_mut().for_each(|share| share.note_requests(heartbeat.requests));
+        self.status.count(heartbeat.done);
+        let earlier = self.used_by_earlier_workers;
+        self.reservation.note_use(earlier + heartbeat.wanted, earlier + heartbeat.filled);
+        let missing = self.reservation.used() - self.reservation.entry().promised;
+        if missing != Space::default() {
+            self.reserve(missing)?;
+            let ledger = self.open_ledger()?;
+            self.reservation.add_headroom(&ledger.others)?;
+            self.post(ledger)?;
+        }
+        Ok(missing != Space::default() || self.is_waiting_for_share())
+    }
+
+    fn poll(&mut self, is_stopped: bool) -> Result<()> {
+        self.is_stopped = is_stopped;
+        self.tick_if_due(self.is_waiting_for_share().then_some("other jobs to share the volume"))
+    }
+}

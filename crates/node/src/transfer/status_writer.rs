@@ -1,0 +1,49 @@
+//! Keeps a copy's status up to date, for waiting tasks and `sstage status`.
+
+use super::status::{CopyDir, State, Status};
+use sstage_base::amount::Amount;
+use sstage_base::message::Result;
+
+pub struct StatusWriter<'a> {
+    copy: &'a CopyDir,
+    /// As it was before the running worker began.
+    status: Status,
+    by_worker: Amount,
+}
+
+impl<'a> StatusWriter<'a> {
+    pub fn new(copy: &'a CopyDir, status: Status) -> Self {
+        Self { copy, status, by_worker: Amount::default() }
+    }
+
+    /// It shows from the next [`StatusWriter::save`] on.
+    pub fn set(&mut self, state: State) {
+        (self.status.state, self.by_worker) = (state, Amount::default());
+    }
+
+    pub fn is_publishing(&self) -> bool {
+        self.status.state == State::Publishing
+    }
+
+    pub fn count(&mut self, by_worker: Amount) {
+        self.by_worker = by_worker;
+    }
+
+    pub fn end_worker(&mut self) {
+        self.set(self.state());
+    }
+
+    pub fn save(&self, waiting_for: Option<&str>) -> Result<()> {
+        let waiting = waiting_for.map(|reason| State::Waiting { reason: reason.into() });
+        self.copy
+            .save(&Status { state: waiting.unwrap_or_else(|| self.state()), ..self.status.clone() })
+    }
+
+    fn state(&self) -> State {
+        match self.status.state {
+            State::Sizing { found } => State::Sizing { found: found + self.by_worker.files },
+            State::Copying { done, total } => State::Copying { done: done + self.by_worker, total },
+            ref other => other.clone(),
+        }
+    }
+}

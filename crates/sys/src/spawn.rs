@@ -1,0 +1,117 @@
+//! Starts this very program again, to do one thing in a process of its own.
+//!
+//! The child is executed and not merely forked, so it has no descriptor, lock or thread of its
+//! parent's but what the [`Program`] holds.
+
+use std::any::type_name;
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::unistd::{self, ForkResult};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::channel::Channel;
+use crate::{command, descriptor, logging, process};
+use sstage_base::message::{Context, Problem, Result};
+use sstage_base::stored;
+
+const ARGUMENT: &str = "--child";
+/// A hung volume can hold even a killed process, so the wait for one has an end.
+const KILL_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// What a child does. Each executable lists those that it starts, for [`run_if_child`].
+pub trait Program: Serialize + DeserializeOwned {
+    /// An error is logged.
+    fn main(self, parent: Channel) -> Result<()>;
+}
+
+pub struct Registered {
+    name: fn() -> &'static str,
+    run: fn() -> Result<()>,
+}
+
+pub const fn register<P: Program>() -> Registered {
+    Registered { name: type_name::<P>, run: run::<P> }
+}
+
+/// The first call of `main`. In a child it does not return.
+pub fn run_if_child(programs: &[&[Registered]]) {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).take(3).collect();
+    let name = match &arguments[..] {
+        [first, name] if first == ARGUMENT => name,
+        _ => return,
+    };
+    process::restore_name();
+    logging::init();
+    match programs.iter().copied().flatten().find(|program| name == (program.name)()) {
+        Some(program) => (program.run)().unwrap_or_else(|problem| log::error!("{problem}")),
+        None => log::error!("internal error: {} is not registered", name.display()),
+    }
+    process::exit_now(0)
+}
+
+fn run<P: Program>() -> Result<()> {
+    let doing = "hear from the parent";
+    let mut parent = Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing(doing)?);
+    let descriptors = descriptor::receive(&parent).doing(doing)?;
+    let (message, _) = descriptor::with(descriptors, || parent.wait::<(String, P)>());
+    let (subject, program) = message.ok_or_else(|| Problem::new(format!("cannot {doing}")))?;
+    logging::set_subject(subject);
+    program.main(parent)
+}
+
+/// A child that is killed when it is dropped.
+pub struct Child {
+    process: std::process::Child,
+    pub channel: Channel,
+}
+
+impl Child {
+    pub fn start<P: Program>(program: &P) -> Result<Self> {
+        let (channel, far) = Channel::pair()?;
+        let process = command_for::<P>(far).spawn().doing("start a process")?;
+        let child = Self { process, channel };
+        send(&child.channel, program).map(|()| child)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = command::wait_or_kill(&mut self.process, KILL_TIMEOUT);
+    }
+}
+
+/// Starts `program` in a session of its own, where it outlives this process.
+pub fn detach<P: Program>(program: &P) -> Result<Channel> {
+    let (channel, far) = Channel::pair()?;
+    let mut command = command_for::<P>(far);
+    // SAFETY: between fork and exec this calls only setsid, fork and _exit, which are safe there.
+    unsafe {
+        command.pre_exec(|| match unistd::setsid().and_then(|_| unistd::fork())? {
+            ForkResult::Parent { .. } => process::exit_now(0),
+            ForkResult::Child => Ok(()),
+        })
+    };
+    command.status().doing("start a process")?;
+    drop(command);
+    send(&channel, program).map(|()| channel)
+}
+
+fn command_for<P>(channel: OwnedFd) -> Command {
+    let mut command = process::this_program();
+    command::silenced(command.args([ARGUMENT, type_name::<P>()]).stdin(channel).current_dir("/"));
+    command
+}
+
+fn send(child: &Channel, program: &impl Program) -> Result<()> {
+    let (text, descriptors) =
+        descriptor::with(Vec::new(), || stored::json(&(logging::subject(), program)));
+    descriptor::send(child, &descriptors)
+        .and_then(|()| child.send_json(text))
+        .doing("instruct a child")
+}

@@ -1,0 +1,103 @@
+//! The supervisor's side: it starts a worker, and notices when that hangs, stops or dies.
+
+use std::time::{Duration, Instant};
+
+use humantime::format_duration;
+
+use crate::messages::{FromWorker, Heartbeat, Quota};
+use crate::{Work, Worker};
+use sstage_base::message::{Problem, ProblemKind, Result};
+use sstage_sys::Owner;
+use sstage_sys::channel::Received;
+use sstage_sys::spawn::Child;
+
+const POLL: Duration = Duration::from_millis(20);
+/// Time beyond this in one round was spent suspended with the job, and says nothing of the worker.
+const LONGEST_ROUND: Duration = Duration::from_secs(1);
+/// A worker sends many heartbeats in this time, even while its volume hangs.
+const STOPPED_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    pub total: Duration,
+    /// How long the worker may go without progress.
+    pub stall: Duration,
+}
+
+impl Timeouts {
+    pub fn total(total: Duration) -> Self {
+        Self { total, stall: Duration::MAX }
+    }
+
+    pub fn stall(stall: Duration) -> Self {
+        Self { total: Duration::MAX, stall }
+    }
+}
+
+/// Decides what a running worker may use. An error from it ends the worker.
+pub trait Monitor {
+    fn quota(&self) -> Quota {
+        Quota::default()
+    }
+
+    /// Says whether the worker was waiting for its quota, which is no stall.
+    fn heartbeat(&mut self, _: &Heartbeat) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// It is called many times a second, also while a user holds the worker with SIGSTOP.
+    fn poll(&mut self, _is_stopped: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// For work that takes no space on scratch, and may have a volume's limits to itself.
+pub struct Unshared;
+
+impl Monitor for Unshared {}
+
+/// Has `work` done as `owner`, and returns its result.
+pub fn run<W: Work>(
+    owner: &Owner,
+    work: W,
+    timeouts: Timeouts,
+    monitor: &mut dyn Monitor,
+) -> Result<W::Output> {
+    let (began, doing, mut quota) = (Instant::now(), work.doing(), monitor.quota());
+    let (owner, supervisor) = (owner.clone(), std::process::id());
+    let mut worker = Child::start(&Worker { owner, supervisor, quota: quota.clone(), work })?;
+    worker.channel.max_message_bytes = W::MAX_OUTPUT_BYTES;
+    let (mut activity, mut stalled, mut silent) = (0, Duration::ZERO, Duration::ZERO);
+    while began.elapsed() < timeouts.total {
+        let round = Instant::now();
+        let has_moved = match worker.channel.receive(POLL) {
+            Received::Message(FromWorker::Done(result)) => return result,
+            Received::Message(FromWorker::Heartbeat(heartbeat)) => {
+                silent = Duration::ZERO;
+                let before = std::mem::replace(&mut activity, heartbeat.activity);
+                monitor.heartbeat(&heartbeat)? || activity != before
+            }
+            Received::Nothing => {
+                silent += POLL;
+                false
+            }
+            Received::Closed => {
+                return Err(Problem::new("the process that did it was killed")
+                    .of_kind(ProblemKind::Interrupted));
+            }
+        };
+        monitor.poll(silent > STOPPED_AFTER)?;
+        if std::mem::replace(&mut quota, monitor.quota()) != quota {
+            worker.channel.send(&quota);
+        }
+        stalled =
+            if has_moved { Duration::ZERO } else { stalled + round.elapsed().min(LONGEST_ROUND) };
+        if stalled > timeouts.stall {
+            let limit = format_duration(timeouts.stall);
+            return Err(Problem::new(format!("no progress for {limit} while {doing}"))
+                .hint("the volume seems to hang: see `sstage volumes`, and submit the job again when it answers").of_kind(ProblemKind::Stalled));
+        }
+    }
+    let cause = format!("it took longer than {}", format_duration(timeouts.total));
+    Err(Problem::new(cause).of_kind(ProblemKind::TimedOut))
+}
