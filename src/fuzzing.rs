@@ -7,11 +7,11 @@ use std::path::{Component, Path};
 
 use sstage_base::message::Problem;
 use sstage_base::stored::Format;
-use sstage_check::{Client, Submission};
 use sstage_prune::name;
 use sstage_site::config::Config;
 use sstage_site::container::{Calls, apptainer, mounts};
 use sstage_site::request::{Fields, JobNames, JobOption, Place, Request};
+use sstage_site::submission::{Client, Submission};
 use sstage_site::volume::MountTable;
 
 /// A line is one option: its first byte says which, and the rest is the value.
@@ -82,7 +82,7 @@ pub fn script(input: &[u8]) {
         ..Submission::here(Client::Sbatch, arguments)
     };
     let config = Config::parse(SITE, "site".as_ref()).expect("a good config");
-    submission.read_options().map_or_else(is_harmless, |components| {
+    sstage_check::read_options(submission).map_or_else(is_harmless, |components| {
         for component in components {
             let mounts = MountTable::parse(MOUNTS);
             sstage_check::check(&component, &config, mounts, &mut |said| {

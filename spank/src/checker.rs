@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use sstage_base::message::{Context, Result};
 use sstage_base::stored::Format;
-use sstage_check::{Finding, Report, Submission};
+use sstage_site::submission::{DEADLINE, Finding, Report, Submission};
 use sstage_sys::channel::{Channel, Received};
 use sstage_sys::command;
 
 use crate::slurm;
 
 /// The child keeps its own deadline, unless the kernel will not let it end.
-const PATIENCE: Duration = sstage_check::DEADLINE.saturating_add(Duration::from_secs(1));
+const PATIENCE: Duration = DEADLINE.saturating_add(Duration::from_secs(1));
 
 pub struct Checker {
     child: Child,

@@ -12,9 +12,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::private::{client_option, client_option_is_given};
 use slurm_spank::SpankHandle;
 use slurm_spank::spank_sys::SLURM_VERSION_NUMBER;
-use sstage_check::{Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
+use sstage_site::config::checks::ceiling;
 use sstage_site::config::{Config, Level};
 use sstage_site::request::Request;
+use sstage_site::submission::{Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
 use sstage_sys::path_of;
 
 use crate::checker::Checker;
@@ -35,7 +36,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     container::carry_offered_mounts();
     let level = carried_level(request);
     let client = env::current_exe().ok().and_then(|program| Client::named(program.to_str()?));
-    let Some(client) = client.filter(|_| sstage_check::ceiling(config, level) != Level::Off) else {
+    let Some(client) = client.filter(|_| ceiling(config, level) != Level::Off) else {
         return Ok(());
     };
     let arguments: Vec<String> = env::args_os().skip(1).map(text).collect();

@@ -8,8 +8,9 @@ use super::Global;
 use crate::doctor::Release;
 use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored::{self, Format};
-use sstage_check::{Client, Finding, Submission};
+use sstage_check::read_options;
 use sstage_site::config::Config;
+use sstage_site::submission::{Client, DEADLINE, Finding, Submission};
 use sstage_sys::command;
 
 /// Run the checks made at submission, without submitting
@@ -35,7 +36,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let gather = move |config: &Config| {
         let slurm_release = slurm_release(config);
         let read = |(client, arguments)| {
-            Submission { slurm_release, ..Submission::here(client, arguments) }.read_options()
+            read_options(Submission { slurm_release, ..Submission::here(client, arguments) })
         };
         Ok(lines.into_iter().map(read).collect::<Result<Vec<_>>>()?.concat())
     };
@@ -86,11 +87,7 @@ impl Args {
 }
 
 fn slurm_release(config: &Config) -> Option<(u32, u32)> {
-    let said = command::run(
-        config.slurm_command("sbatch").arg("--version"),
-        b"",
-        sstage_check::DEADLINE / 2,
-    )
-    .ok()?;
+    let said =
+        command::run(config.slurm_command("sbatch").arg("--version"), b"", DEADLINE / 2).ok()?;
     Release::parse(&String::from_utf8_lossy(&said.stdout)).map(|Release(year, month)| (year, month))
 }

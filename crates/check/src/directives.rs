@@ -1,6 +1,7 @@
 //! A script's `#SBATCH` lines, split as sbatch splits them: with quotes, but no expansion.
 
-use super::options::{Client, Options, leading_options};
+use super::options::leading_options;
+use sstage_site::submission::{Client, Options};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Directive {

@@ -1,10 +1,10 @@
 //! The variables that a job's script or command starts with.
 
 use super::script::Variables;
-use super::submission::Submission;
 use super::text::{JOB_ID, UNKNOWN, among};
 use sstage_site::config::Config;
 use sstage_site::request::TMP_DIR;
+use sstage_site::submission::Submission;
 
 const QUOTES: [char; 2] = ['"', '\''];
 

@@ -5,15 +5,16 @@ use std::path::Path;
 use nix::unistd::{User, getuid};
 
 use super::launch::{Launch, Setting};
-use super::options::{Client, Options, PYXIS_OPTIONS, components};
+use super::options::{components, request};
 use super::script::{self, ARGUMENTS, Command, Variables};
 use super::site::Site;
-use super::submission::{Script, Submission, add_pyxis_variables};
+use super::submission::{Script, add_pyxis_variables, batch_script, typed};
 use super::text::{UNKNOWN, absolute, among, is_known, last_name};
 use super::uses::{self, CACHE_VARIABLES, Role, Use};
 use super::view::View;
 use super::{directives, environment};
 use sstage_base::message::{Problem, Result, shown};
+use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission};
 
 /// How deep `bash -c` is followed.
 const MAX_DEPTH: usize = 4;
@@ -43,7 +44,7 @@ impl<'a> Job<'a> {
     /// With one launch, made from the options and the command.
     pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
         // The client has read the script. If we cannot, it is not where we looked.
-        let script = submission.script().ok().flatten();
+        let script = batch_script(submission).ok().flatten();
         let variables = environment::of_job(submission, site.config);
         let mut job =
             Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
@@ -61,7 +62,7 @@ impl<'a> Job<'a> {
             &submission.dir,
             site,
         );
-        let typed = submission.typed();
+        let typed = typed(submission);
         launch.typed = typed.options;
         match submission.client {
             Client::Srun => launch.command = typed.command,
@@ -209,7 +210,7 @@ impl<'a> Job<'a> {
         let dir = if matches!(here.view, View::Host) { &here.dir } else { UNKNOWN };
         let known = Options(typed.0.iter().filter(|(_, value)| is_known(value)).cloned().collect());
         let start = absolute(dir, typed.get("chdir").unwrap_or_default());
-        let request = known.request(&start, self.submission.variable("HOME")).unwrap_or_default();
+        let request = request(&known, &start, self.submission.variable("HOME")).unwrap_or_default();
         Launch::of_client(Client::Srun, options, request, dir, self.site)
     }
 

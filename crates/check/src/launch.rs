@@ -4,12 +4,12 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::directives::Directive;
-use super::options::{Client, Options};
 use super::site::Site;
 use super::text::{UNKNOWN, absolute, among, last_name};
 use super::uses::{Role, Use, unwrapped};
 use super::view::{Bind, Container, Landing, MountList, Spot, View};
 use sstage_site::request::{Pattern, Request};
+use sstage_site::submission::{Client, Options};
 
 const APPTAINERS: &str = "apptainer singularity";
 /// Apptainer's options that take no value and bind nothing.

@@ -10,7 +10,7 @@ mod job;
 mod launch;
 mod options;
 mod rules;
-pub mod script;
+mod script;
 mod site;
 mod submission;
 mod text;
@@ -19,84 +19,21 @@ mod view;
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
-
-use serde::{Deserialize, Serialize};
+use std::time::Instant;
 
 use job::Job;
-pub use options::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS};
 use site::Site;
 use sstage_base::message::{Context, Problem, Result};
-use sstage_site::config::checks::CEILING_KEY;
+use sstage_site::config::checks::ceiling;
 use sstage_site::config::{Config, Level};
+use sstage_site::submission::{DEADLINE, Finding, Report, Submission};
 use sstage_site::volume::MountTable;
-pub use submission::Submission;
+pub use submission::read_options;
 
-/// After this the checks give up, and let the job through.
-pub const DEADLINE: Duration = Duration::from_secs(2);
 /// The shell parser recurses once for each level of a script's nesting.
 const STACK_BYTES: usize = 32 << 20;
 /// Warnings past this many would only hide the first.
 const MAX_WARNINGS: usize = 20;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    pub level: Level,
-    #[serde(flatten)]
-    pub problem: Problem,
-}
-
-/// What the checks say as they go. `sstage check-submission` prints each as a line of JSON.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Report {
-    Finding(Finding),
-    /// What remains is the script, which can only add warnings.
-    NoMoreRefusals,
-}
-
-impl Report {
-    pub fn finding(self) -> Option<Finding> {
-        match self {
-            Self::Finding(finding) => Some(finding),
-            Self::NoMoreRefusals => None,
-        }
-    }
-}
-
-impl Finding {
-    pub fn warning(problem: Problem) -> Self {
-        Self { level: Level::Warn, problem }
-    }
-
-    /// Says that the checks did not finish, and why.
-    pub fn gave_up(why: impl std::fmt::Display) -> Self {
-        Self::warning(
-            Problem::new(format!("the storage checks gave up, and let the job through: {why}"))
-                .hint("--storage-checks=off skips them"),
-        )
-    }
-
-    pub fn too_slow() -> Self {
-        Self::gave_up(format_args!("they took over {} s; a volume may be hung", DEADLINE.as_secs()))
-    }
-
-    pub fn refuses(&self) -> bool {
-        self.level == Level::Deny
-    }
-
-    /// The lines that the user reads.
-    pub fn message(&self) -> String {
-        if self.refuses() { self.problem.as_error() } else { self.problem.as_warning() }
-    }
-}
-
-/// The most that any finding may do to a job whose `--storage-checks` is `asked`.
-pub fn ceiling(config: &Config, asked: Option<Level>) -> Level {
-    let site = config.checks.get(CEILING_KEY).copied();
-    let switch = (!config.enabled).then_some(Level::Off);
-    [asked, site, switch].into_iter().flatten().min().unwrap_or(Level::Deny)
-}
 
 /// Checks the submissions that `gather` returns, and reports each finding as it is made.
 /// The work is left behind at [`DEADLINE`], since a hung volume can hold it for ever.

@@ -2,40 +2,10 @@
 
 use std::ffi::OsString;
 
-use serde::{Deserialize, Serialize};
-
-use super::text::{UNKNOWN, among, last_name};
+use super::text::{UNKNOWN, among};
 use sstage_base::message::Result;
 use sstage_site::request::{JobOption, Place, Request};
-
-/// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
-pub const SLURM_OPTIONS: [&str; 15] = [
-    "begin",
-    "chdir",
-    "clusters",
-    "container",
-    "dependency",
-    "error",
-    "export",
-    "export-file",
-    "hold",
-    "job-name",
-    "multi-prog",
-    "output",
-    "prolog",
-    "uid",
-    "wrap",
-];
-
-/// pyxis's options that the checks read.
-pub const PYXIS_OPTIONS: [&str; 6] = [
-    "container-image",
-    "container-mounts",
-    "container-name",
-    "container-save",
-    "container-workdir",
-    "no-container-mount-home",
-];
+use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS};
 
 /// Options that do not take the next word as their value. Every other is taken to.
 const SWITCHES: &str = "async bcast bell compress consolidate-segments container-entrypoint \
@@ -50,92 +20,50 @@ const SWITCHES: &str = "async bcast bell compress consolidate-segments container
 const LETTERS_WITH_VALUE: &str = "AaBbCcDdeFGiJLMmNnopqrSTtwx";
 const LETTERS_WITH_ATTACHED_VALUE: &str = "IKk";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Client {
-    Sbatch,
-    Salloc,
-    Srun,
-}
-
-impl Client {
-    pub fn named(program: &str) -> Option<Self> {
-        match last_name(program) {
-            "sbatch" => Some(Self::Sbatch),
-            "salloc" => Some(Self::Salloc),
-            "srun" => Some(Self::Srun),
-            _ => None,
-        }
-    }
-
-    /// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
-    pub fn option_variables(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Sbatch => &[
-                ("SBATCH_CLUSTERS", "clusters"),
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SBATCH_CONTAINER", "container"),
-                ("SBATCH_ERROR", "error"),
-                ("SBATCH_EXPORT", "export"),
-                ("SBATCH_JOB_NAME", "job-name"),
-                ("SBATCH_OUTPUT", "output"),
-            ],
-            Self::Salloc => &[
-                ("SALLOC_CLUSTERS", "clusters"),
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SALLOC_CONTAINER", "container"),
-            ],
-            Self::Srun => &[
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SLURM_DEPENDENCY", "dependency"),
-                ("SLURM_EXPORT_ENV", "export"),
-                ("SRUN_EXPORT_ENV", "export"),
-                ("SLURM_JOB_NAME", "job-name"),
-                ("SLURM_PROLOG", "prolog"),
-                ("SLURM_REMOTE_CWD", "chdir"),
-                ("SLURM_WORKING_DIR", "chdir"),
-                ("SLURM_SRUN_MULTI", "multi-prog"),
-                ("SRUN_CONTAINER", "container"),
-                ("SLURM_STDERRMODE", "error"),
-                ("SRUN_ERROR", "error"),
-                ("SLURM_STDOUTMODE", "output"),
-                ("SRUN_OUTPUT", "output"),
-            ],
-        }
+/// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
+pub fn option_variables(client: Client) -> &'static [(&'static str, &'static str)] {
+    match client {
+        Client::Sbatch => &[
+            ("SBATCH_CLUSTERS", "clusters"),
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SBATCH_CONTAINER", "container"),
+            ("SBATCH_ERROR", "error"),
+            ("SBATCH_EXPORT", "export"),
+            ("SBATCH_JOB_NAME", "job-name"),
+            ("SBATCH_OUTPUT", "output"),
+        ],
+        Client::Salloc => &[
+            ("SALLOC_CLUSTERS", "clusters"),
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SALLOC_CONTAINER", "container"),
+        ],
+        Client::Srun => &[
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SLURM_DEPENDENCY", "dependency"),
+            ("SLURM_EXPORT_ENV", "export"),
+            ("SRUN_EXPORT_ENV", "export"),
+            ("SLURM_JOB_NAME", "job-name"),
+            ("SLURM_PROLOG", "prolog"),
+            ("SLURM_REMOTE_CWD", "chdir"),
+            ("SLURM_WORKING_DIR", "chdir"),
+            ("SLURM_SRUN_MULTI", "multi-prog"),
+            ("SRUN_CONTAINER", "container"),
+            ("SLURM_STDERRMODE", "error"),
+            ("SRUN_ERROR", "error"),
+            ("SLURM_STDOUTMODE", "output"),
+            ("SRUN_OUTPUT", "output"),
+        ],
     }
 }
 
-/// Options by their long names, in the order given. A switch has an empty value.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options(pub Vec<(String, String)>);
-
-impl Options {
-    /// The value that counts: the last.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.all(name).last()
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.get(name).is_some()
-    }
-
-    pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn push(&mut self, name: &str, value: &str) {
-        self.0.push((name.into(), value.into()));
-    }
-
-    /// What sstage's own options ask for.
-    pub fn request(&self, dir: &str, home: Option<&str>) -> Result<Request> {
-        let ours = |(name, value): &(String, String)| {
-            let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
-            Some((option, OsString::from(value)))
-        };
-        let given: Vec<_> = self.0.iter().filter_map(ours).collect();
-        Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
-    }
+/// What sstage's own options ask for.
+pub fn request(options: &Options, dir: &str, home: Option<&str>) -> Result<Request> {
+    let ours = |(name, value): &(String, String)| {
+        let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
+        Some((option, OsString::from(value)))
+    };
+    let given: Vec<_> = options.0.iter().filter_map(ours).collect();
+    Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
 }
 
 /// A command line, or one part of a heterogeneous job's.

@@ -3,4 +3,5 @@
 pub mod config;
 pub mod container;
 pub mod request;
+pub mod submission;
 pub mod volume;

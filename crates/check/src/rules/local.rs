@@ -5,13 +5,13 @@ use std::path::Path;
 use super::writes::{described, write_elsewhere};
 use super::{Found, Scope};
 use crate::launch::{Landed, Launch};
-use crate::options::Client;
 use crate::site::Class;
 use crate::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
 use crate::uses::{Role, Use, unwrapped};
 use crate::view::{Landing, Spot, is_settled};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
+use sstage_site::submission::Client;
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
 /// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.

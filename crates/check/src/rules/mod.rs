@@ -6,13 +6,13 @@ mod sources;
 mod spelling;
 mod writes;
 
-use super::Finding;
 use super::job::Job;
 use super::launch::Launch;
 use super::site::Site;
 use super::text::readable;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
+use sstage_site::submission::Finding;
 
 pub struct Rule {
     pub name: &'static str,

@@ -6,7 +6,6 @@ use super::local::in_scratch;
 use super::writes::write_elsewhere;
 use super::{Found, Scope};
 use crate::launch::Landed;
-use crate::options::Client;
 use crate::site::Class;
 use crate::text::{UNKNOWN, among, is_known};
 use crate::uses::Role;
@@ -15,6 +14,7 @@ use sstage_base::message::nearest;
 use sstage_base::message::shown;
 use sstage_site::container::mounts::{FLAGS, is_flag};
 use sstage_site::container::{apptainer, enroot};
+use sstage_site::submission::Client;
 
 /// Where images keep their own files, whatever the host has under the same name.
 const IMAGE_DIRS: &str = "app bin etc lib opt root sbin usr var workspace";

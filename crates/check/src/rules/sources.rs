@@ -8,13 +8,13 @@ use super::local::in_scratch;
 use super::{Found, Scope};
 use crate::files::{denies, matches_nothing, nearest_path};
 use crate::launch::Launch;
-use crate::options::Client;
 use crate::site::{Class, Presence};
 use crate::text::{absolute, among, last_name, may_overlap};
 use crate::uses::unwrapped;
 use crate::view::{Bind, is_settled};
 use sstage_base::message::shown;
 use sstage_site::request::Stage;
+use sstage_site::submission::Client;
 
 /// Commands that make no file.
 const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls module nvidia-smi \

@@ -8,6 +8,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;
+use sstage_site::submission::Client;
 
 const CONFIG: &str = r#"
     scratch.root = "@/scratch"
@@ -109,7 +110,7 @@ impl Lab {
         };
         let config = Config::parse(&self.real(&self.config), "test".as_ref()).unwrap();
         let mut messages = Vec::new();
-        for submission in submission.read_options().unwrap() {
+        for submission in read_options(submission).unwrap() {
             let mounts = MountTable::parse(self.real(&self.mounts).as_bytes());
             check(&submission, &config, mounts, &mut |said| {
                 messages.extend(said.finding().as_ref().map(Finding::message))

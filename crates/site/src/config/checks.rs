@@ -1,9 +1,10 @@
-//! The keys of the `[checks]` table.
+//! The `[checks]` table.
 
+use super::{Config, Level};
 use sstage_base::message::nearest;
 
 /// The key under `[checks]` that no rule's level may pass.
-pub const CEILING_KEY: &str = "at_most";
+const CEILING_KEY: &str = "at_most";
 
 pub const RULE_NAMES: [&str; 20] = [
     "write-to-read-only",
@@ -27,6 +28,13 @@ pub const RULE_NAMES: [&str; 20] = [
     "volume-nearly-full",
     "cache-on-dataset",
 ];
+
+/// The most that any finding may do to a job whose `--storage-checks` is `asked`.
+pub fn ceiling(config: &Config, asked: Option<Level>) -> Level {
+    let site = config.checks.get(CEILING_KEY).copied();
+    let switch = (!config.enabled).then_some(Level::Off);
+    [asked, site, switch].into_iter().flatten().min().unwrap_or(Level::Deny)
+}
 
 /// What is wrong with a key under `[checks]`, if anything.
 pub(super) fn key_fault(key: &str) -> Option<String> {

@@ -1,0 +1,55 @@
+//! The options of sbatch, salloc and srun that the checks read.
+
+use serde::{Deserialize, Serialize};
+
+/// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
+pub const SLURM_OPTIONS: [&str; 15] = [
+    "begin",
+    "chdir",
+    "clusters",
+    "container",
+    "dependency",
+    "error",
+    "export",
+    "export-file",
+    "hold",
+    "job-name",
+    "multi-prog",
+    "output",
+    "prolog",
+    "uid",
+    "wrap",
+];
+
+/// pyxis's options that the checks read.
+pub const PYXIS_OPTIONS: [&str; 6] = [
+    "container-image",
+    "container-mounts",
+    "container-name",
+    "container-save",
+    "container-workdir",
+    "no-container-mount-home",
+];
+
+/// Options by their long names, in the order given. A switch has an empty value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Options(pub Vec<(String, String)>);
+
+impl Options {
+    /// The value that counts: the last.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.all(name).last()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn push(&mut self, name: &str, value: &str) {
+        self.0.push((name.into(), value.into()));
+    }
+}
