@@ -17,7 +17,7 @@ use sstage_sys::path_of;
 
 use crate::barrier::{self, Barrier, Nodes};
 use crate::slurm::{self, failed, refuse, set_client_variable};
-use crate::{carry, container, submission};
+use crate::{carry, mounts_option, submission};
 
 /// Options add up, also from one component of a heterogeneous job to the next.
 static GIVEN: Mutex<Vec<(JobOption, OsString)>> = Mutex::new(Vec::new());
@@ -42,7 +42,7 @@ fn register(callback: Option<slurm::OptionCallback>) -> Result<()> {
     (0..)
         .zip(JobOption::ALL)
         .try_for_each(|(id, option)| slurm::register_option(option.help(), id, callback))?;
-    container::offer_mounts()
+    mounts_option::offer_mounts()
 }
 
 unsafe extern "C" fn note_option(id: c_int, value: *const c_char, _is_remote: c_int) -> c_int {

@@ -1,72 +1,21 @@
-//! Gets the job's scratch into its containers, and offers `--container-mounts` where pyxis does not.
+//! Gets the job's scratch into its containers.
 
-use std::env;
-use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Mutex;
 
-use crate::private::client_option;
 use slurm_spank::{SpankHandle, spank_log_user};
 use sstage_base::message::{Problem, Result};
-use sstage_site::config::Config;
 use sstage_site::container::{self, Calls, Environment, apptainer, mounts, pyxis_variable};
 use sstage_site::request::Request;
 
 use crate::carry;
-use crate::slurm::{self, set_client_variable};
-use crate::step::{is_batch, variable};
+use crate::slurm::{self, is_batch, variable};
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
-const MOUNTS_OPTION: [&CStr; 3] = [
-    c"container-mounts",
-    c"SRC[:DST[:ro]],...",
-    c"Bind SRC at DST in every Apptainer or Singularity container that the job starts.",
-];
-
-/// As with pyxis, the last one counts.
-static GIVEN: Mutex<Option<OsString>> = Mutex::new(None);
-
-/// In `init`. Beside pyxis we would take its option's value away, so the site must ask for this.
-pub fn offer_mounts() -> Result<()> {
-    if !Config::load(None).is_ok_and(|config| config.containers.offer_mounts) {
-        return Ok(());
-    }
-    slurm::register_option(MOUNTS_OPTION, 0, Some(note_mounts))
-}
-
-unsafe extern "C" fn note_mounts(_: c_int, value: *const c_char, _is_remote: c_int) -> c_int {
-    if let (Ok(mut given), false) = (GIVEN.lock(), value.is_null()) {
-        // SAFETY: Slurm passes a C string that lives through the call.
-        *given = Some(OsStr::from_bytes(unsafe { CStr::from_ptr(value) }.to_bytes()).into());
-    }
-    0
-}
-
-/// In a client: the value of our `--container-mounts`, or else that of the job that it runs in.
-pub fn offered_mounts() -> Option<OsString> {
-    given().or_else(|| env::var_os(carry::MOUNTS))
-}
-
-fn given() -> Option<OsString> {
-    GIVEN.lock().ok()?.clone()
-}
-
-/// In a client. A list that cannot be bound is refused even with the checks off, as pyxis would.
-pub fn carry_offered_mounts() {
-    let Some(list) = given() else { return };
-    let dir =
-        env::current_dir().unwrap_or_default().join(client_option(c"chdir").unwrap_or_default());
-    let binds: Result<Vec<_>> = mounts::parse(list.as_bytes())
-        .into_iter()
-        .map(|entry| apptainer::bind(&entry?, &dir))
-        .collect();
-    let binds = binds.unwrap_or_else(|problem| slurm::refuse(&problem.rule("bad-mount-list")));
-    set_client_variable(carry::MOUNTS, Some(&binds.join(OsStr::new(","))));
-}
 
 /// In a step's slurmstepd, once the job's own variables are set.
 pub fn set_environment(spank: &SpankHandle, scratch: Option<&Path>) {

@@ -8,6 +8,7 @@ mod checker;
 mod client;
 mod container;
 mod job_script;
+mod mounts_option;
 mod private;
 mod progress;
 mod slurm;

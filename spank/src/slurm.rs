@@ -1,6 +1,6 @@
-//! The raw edge towards Slurm: exported symbols, options, and this process's environment.
+//! The calls into Slurm's C interface: exported symbols, options, and this process's environment.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_uint, c_void};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -67,6 +67,16 @@ pub fn enter(
     0
 }
 
+pub fn is_batch(spank: &SpankHandle) -> bool {
+    const BATCH_STEP: u32 = 0xffff_fffb;
+    spank.job_stepid().is_ok_and(|step| step == BATCH_STEP)
+}
+
+/// A variable of the step's environment, not of slurmstepd's.
+pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
+    spank.getenv_os(name).ok().flatten()
+}
+
 /// Prints to the user's terminal or the task's output, with none of Slurm's prefixes.
 pub fn say(text: &str) {
     let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
@@ -106,7 +116,7 @@ pub fn register_option(
 }
 
 /// The value that a step gave an option, whichever plugin offers it. Call it from `user_init` on.
-pub fn option_of_any_plugin(name: &CStr) -> Option<std::ffi::OsString> {
+pub fn option_of_any_plugin(name: &CStr) -> Option<OsString> {
     let (arginfo, usage) = (c"".as_ptr(), c"".as_ptr());
     let mut option = spank_sys::spank_option {
         name: name.as_ptr(),

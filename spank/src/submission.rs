@@ -20,7 +20,7 @@ use sstage_sys::path_of;
 
 use crate::checker::Checker;
 use crate::slurm::{self, set_client_variable};
-use crate::{carry, container};
+use crate::{carry, mounts_option};
 
 /// The checks that still read the script, while sbatch talks to the controller.
 static UNFINISHED: Mutex<Option<Checker>> = Mutex::new(None);
@@ -33,7 +33,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     static COMPONENTS: AtomicUsize = AtomicUsize::new(0);
 
     finish();
-    container::carry_offered_mounts();
+    mounts_option::carry_offered_mounts();
     let level = carried_level(request);
     let client = env::current_exe().ok().and_then(|program| Client::named(program.to_str()?));
     let Some(client) = client.filter(|_| ceiling(config, level) != Level::Off) else {
@@ -114,7 +114,7 @@ fn options() -> Options {
     };
     let of_pyxis = |name: &str| {
         let given = env::var_os(format!("_SLURM_SPANK_OPTION_pyxis_{}", name.replace('-', "_")));
-        given.or_else(|| container::offered_mounts().filter(|_| name == "container-mounts"))
+        given.or_else(|| mounts_option::offered_mounts().filter(|_| name == "container-mounts"))
     };
     let given = SLURM_OPTIONS
         .map(|name| (name, of_slurm(name)))

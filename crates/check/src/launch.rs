@@ -111,6 +111,13 @@ impl Launch {
         self.options.has("container-image") && is_new && self.client != Some(Client::Salloc)
     }
 
+    /// The squash file that `--container-image` names, if it names one.
+    pub fn image_file(&self) -> Option<String> {
+        let image =
+            self.options.get("container-image").filter(|image| image.starts_with(['/', '.']))?;
+        Some(absolute(&self.dir, image)).filter(|path| path.starts_with('/'))
+    }
+
     pub fn starts_apptainer(&self) -> bool {
         matches!(unwrapped(&self.command), [program, verb, ..]
             if among(last_name(program), APPTAINERS) && among(verb, "exec run shell"))

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use super::writes::{described, write_elsewhere};
-use super::{Found, Scope};
+use super::found::Found;
+use super::scope::{Scope, in_scratch, may_be_made};
+use super::wording::{described, write_elsewhere};
 use crate::launch::{Landed, Launch};
 use crate::site::Class;
-use crate::text::{JOB_ID, absolute, among, is_known, last_name, may_overlap};
+use crate::text::{absolute, among, is_known, last_name, may_overlap};
 use crate::uses::{Role, Use, unwrapped};
 use crate::view::{Landing, Spot, is_settled};
 use sstage_base::message::shown;
@@ -71,14 +72,14 @@ fn in_containers_tmp(scope: &Scope, landing: &Landing) -> Option<Spot> {
 }
 
 pub fn image(scope: &Scope) -> Vec<Found> {
-    let Some(image) = super::sources::image_file(scope.launch) else { return Vec::new() };
+    let Some(image) = scope.launch.image_file() else { return Vec::new() };
     let path = scope.site.links.real_path(image.as_ref());
     let storage = scope.site.storage(&path);
     // A step may well use what its job put on each node.
     let is_jobs_own = || {
         scope.job.submission.is_step()
             || in_scratch(scope, &path).is_some()
-            || super::sources::may_be_made(scope, &path)
+            || may_be_made(scope, &path)
     };
     if storage.class != Class::NodeLocal
         || storage.is_configured
@@ -96,13 +97,6 @@ pub fn image(scope: &Scope) -> Vec<Found> {
         cause,
         format!("move it to a shared volume, as in --container-image={}", shown(&shared)),
     )]
-}
-
-/// The part of `path` below a job's scratch directory.
-pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
-    let mut names = path.strip_prefix(&*scope.site.config.scratch.root).ok()?.iter();
-    let job = names.next()?.to_str()?;
-    (job == "%j" || job == JOB_ID || job.parse::<u32>().is_ok()).then_some(names.as_path())
 }
 
 fn is_staged_out(scope: &Scope, place: &Path) -> bool {

@@ -1,15 +1,18 @@
 //! The table of rules. A new one is an entry here, its function, its test and a line in the docs.
 
+mod found;
 mod local;
 mod mounts;
+mod scope;
 mod sources;
 mod spelling;
+mod wording;
 mod writes;
 
 use super::job::Job;
-use super::launch::Launch;
-use super::site::Site;
 use super::text::readable;
+use found::Found;
+use scope::Scope;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
 use sstage_site::submission::Finding;
@@ -47,43 +50,6 @@ pub const RULES: &[Rule] = &[
     rule("volume-nearly-full", Warn, writes::nearly_full),
     rule("cache-on-dataset", Warn, writes::cache_on_dataset),
 ];
-
-/// What a rule looks at: one launch, with those before and after it.
-struct Scope<'a> {
-    job: &'a Job<'a>,
-    site: &'a Site<'a>,
-    launch: &'a Launch,
-    earlier: &'a [Launch],
-    later: &'a [Launch],
-}
-
-struct Found {
-    problem: Problem,
-    /// Without this it only warns, whatever its rule's level.
-    may_refuse: bool,
-    /// The line of the directive that it is about.
-    line: Option<usize>,
-}
-
-impl Found {
-    fn new(cause: String, hint: String) -> Self {
-        Problem::new(cause).hint(hint).into()
-    }
-
-    fn refusing_if(self, is_certain: bool) -> Self {
-        Self { may_refuse: self.may_refuse && is_certain, ..self }
-    }
-
-    fn at(self, line: usize) -> Self {
-        Self { line: Some(line), ..self }
-    }
-}
-
-impl From<Problem> for Found {
-    fn from(problem: Problem) -> Self {
-        Self { problem, may_refuse: true, line: None }
-    }
-}
 
 /// What the rules find in one launch, each with its file and line if it has one.
 pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::local::in_scratch;
-use super::writes::write_elsewhere;
-use super::{Found, Scope};
+use super::found::Found;
+use super::scope::{Scope, in_scratch};
+use super::wording::write_elsewhere;
 use crate::launch::Landed;
 use crate::site::Class;
 use crate::text::{UNKNOWN, among, is_known};

@@ -4,21 +4,16 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::AccessFlags as May;
 
-use super::local::in_scratch;
-use super::{Found, Scope};
+use super::found::Found;
+use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
 use crate::files::{denies, matches_nothing, nearest_path};
-use crate::launch::Launch;
 use crate::site::{Class, Presence};
-use crate::text::{absolute, among, last_name, may_overlap};
-use crate::uses::unwrapped;
+use crate::text::last_name;
 use crate::view::{Bind, is_settled};
 use sstage_base::message::shown;
 use sstage_site::request::Stage;
 use sstage_site::submission::Client;
 
-/// Commands that make no file.
-const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls module nvidia-smi \
-    printenv printf pwd set sleep source srun test true ulimit umask unset which";
 /// Commands that make no file but those that they name.
 const MAKE_WHAT_THEY_NAME: &str = "cat chmod cp ln mkdir mv rm rsync tee touch";
 
@@ -65,7 +60,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
 
 pub fn missing_image(scope: &Scope) -> Vec<Found> {
     let launch = scope.launch;
-    let Some(image) = image_file(launch) else {
+    let Some(image) = launch.image_file() else {
         let name = launch.options.get("container-image").filter(|name| {
             name.ends_with(".sqsh") && is_settled(name.as_ref()) && !name.starts_with(['~', '.'])
         });
@@ -142,45 +137,6 @@ pub fn stage_collision(scope: &Scope) -> Vec<Found> {
 fn is_checkable(scope: &Scope, path: &Path) -> bool {
     let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();
     scope.site.storage(path).is_shared() && is_settled(path) && !may_be_staged
-}
-
-/// The squash file that `--container-image` names, if it names one.
-pub fn image_file(launch: &Launch) -> Option<String> {
-    let image =
-        launch.options.get("container-image").filter(|image| image.starts_with(['/', '.']))?;
-    Some(absolute(&launch.dir, image)).filter(|path| path.starts_with('/'))
-}
-
-/// Whether an earlier command of the script names `path`, or something above or below it.
-pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
-    let path = path.to_string_lossy();
-    let names = |launch: &Launch| {
-        let saved = launch.options.get("container-save");
-        let mounted = launch.mounts.binds.iter().filter_map(|bind| bind.source.as_ref()?.to_str());
-        let arguments =
-            launch.command.iter().skip(1).filter(|_| !runs_one_of(launch, MAKE_NOTHING));
-        let values = arguments
-            .filter_map(|word| word.rsplit('=').next())
-            .filter(|word| !word.starts_with('-'));
-        let written =
-            launch.uses.iter().map(|landed| &*landed.used.path).filter(|_| launch.client.is_none());
-        let is_above = |source: &str| Path::new(&*path).starts_with(source) && source != path;
-        mounted.filter(|_| launch.line.is_some()).any(is_above)
-            || values.chain(saved).chain(written).map(|word| absolute(&launch.dir, word)).any(
-                |named| {
-                    may_overlap(&named, &path)
-                        || may_overlap(
-                            &scope.site.links.real_path(named.as_ref()).to_string_lossy(),
-                            &path,
-                        )
-                },
-            )
-    };
-    scope.earlier.iter().rev().any(names)
-}
-
-fn runs_one_of(launch: &Launch, programs: &str) -> bool {
-    unwrapped(&launch.command).first().is_none_or(|program| among(last_name(program), programs))
 }
 
 /// A finding if `path` is missing, or `is_closed` to us. `mend` gives the flag with another path.

@@ -1,6 +1,7 @@
 //! Options that do not mean what they seem to.
 
-use super::{Found, Scope};
+use super::found::Found;
+use super::scope::Scope;
 use crate::text::{among, name_and_rest};
 
 /// Options whose values are paths that nothing expands.

@@ -1,11 +1,10 @@
 //! Writes that will fail.
 
-use std::path::Path;
-
-use super::{Found, Scope};
+use super::found::Found;
+use super::scope::{Scope, may_be_made};
+use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;
 use crate::site::{Class, Presence};
-use crate::text::last_name;
 use crate::uses::{Role, Use};
 use crate::view::{Spot, is_settled};
 use sstage_base::message::{bytes, counted, shown};
@@ -76,7 +75,7 @@ pub fn missing_log_directory(scope: &Scope) -> Vec<Found> {
             used.path,
             shown(dir)
         );
-        (is_missing && !super::sources::may_be_made(scope, dir)).then(|| Found::new(cause, hint))
+        (is_missing && !may_be_made(scope, dir)).then(|| Found::new(cause, hint))
     };
     scope.launch.spots(&[Role::Log]).filter_map(judge).collect()
 }
@@ -105,46 +104,4 @@ pub fn nearly_full(scope: &Scope) -> Vec<Found> {
         Some(Found::new(cause, "free some space there, or write to another volume".into()))
     };
     scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge).collect()
-}
-
-/// Completes "writes to ...".
-pub fn why_read_only(spot: &Spot) -> Option<String> {
-    let storage = &spot.storage;
-    if storage.is_closed_dataset() {
-        Some(format!("the read-only dataset volume {}", shown(&storage.root)))
-    } else if storage.is_read_only {
-        Some(format!("the read-only mount {}", shown(&storage.mount_point)))
-    } else {
-        let entry = spot.read_only_bind.as_ref()?;
-        Some(format!("the container's read-only mount {}", shown(&entry.written)))
-    }
-}
-
-/// The flag as the user gave it, and the real path if that is another.
-pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
-    let real = Some(&spot.path).filter(|real| *real != Path::new(&used.path));
-    let real = real.map(|real| format!(" (really {})", shown(real))).unwrap_or_default();
-    if used.flag == "--output=" && used.role == Role::Log && !scope.launch.options.has("output") {
-        return format!("with no --output, the log {}{real}", used.path);
-    }
-    format!("{}{}{real}", used.flag, used.path)
-}
-
-pub fn write_elsewhere(scope: &Scope, used: &Use, is_in_container: bool) -> String {
-    let dir = scope.site.writable_dir();
-    // A guessed path must never be offered for deleting.
-    if used.is_removal() {
-        return format!(
-            "nothing there can be moved or deleted; keep the job's own files on a writable volume, such as {}",
-            shown(&dir)
-        );
-    }
-    let path = dir.join(last_name(&used.path));
-    let mount = is_in_container.then(|| format!(", with {} among the mounts", shown(&dir)));
-    format!(
-        "use a shared, writable volume, such as {}{}{}",
-        used.flag,
-        shown(&path),
-        mount.unwrap_or_default()
-    )
 }

@@ -7,6 +7,7 @@ use brush_parser::ast::{
     IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand, Word,
 };
 
+use super::parse::parse;
 use super::variables::{ARGUMENTS, Variable, Variables};
 use super::walk::{Shell, Status, is_plain};
 use crate::text::{UNKNOWN, absolute, among, is_known, last_name};
@@ -129,7 +130,7 @@ impl Shell<'_> {
     }
 
     fn eval(&mut self, text: &str) {
-        let Some(program) = super::parse(text).filter(|_| !text.starts_with(UNKNOWN)) else {
+        let Some(program) = parse(text).filter(|_| !text.starts_with(UNKNOWN)) else {
             return self.edit().forget_all();
         };
         let was_in_text = std::mem::replace(&mut self.is_in_text, true);

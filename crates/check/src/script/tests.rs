@@ -1,4 +1,5 @@
 use super::*;
+use crate::text::UNKNOWN;
 
 /// Each `run` that is sure to be reached, with `|` between its words and `?` for the unknown.
 fn runs(script: &str) -> Vec<String> {

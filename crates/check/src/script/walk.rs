@@ -8,13 +8,26 @@ use brush_parser::ast::{
 };
 
 use super::variables::{Variable, Variables};
-use super::{Command, MAX_COMMANDS};
 use crate::text::{UNKNOWN, is_known};
 
+/// Counted as they are followed, so each turn of a loop and each call of a function adds to it.
+pub const MAX_COMMANDS: usize = 20_000;
 /// How deep functions and `eval` are followed.
 const MAX_DEPTH: usize = 8;
 /// A loop over more words than this is read once, with its variable unknown.
 const MAX_TURNS: usize = 8;
+
+/// One simple command, with its words expanded as far as they can be known.
+#[derive(Clone, Copy, Debug)]
+pub struct Command<'a> {
+    pub line: usize,
+    pub words: &'a [String],
+    /// The files that its output is sent to.
+    pub redirects: &'a [String],
+    /// It lies in a branch that may not be taken.
+    pub is_conditional: bool,
+    pub variables: &'a Variables,
+}
 
 /// How a command ends.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use brush_parser::word::{
     WordPieceWithSource,
 };
 
+use super::parse::parse;
 use super::plain;
 use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
 use super::walk::Shell;
@@ -216,7 +217,7 @@ impl Shell<'_> {
             text if text.starts_with("cat") && text.contains("<<") => {}
             _ => return None,
         }
-        let program = super::parse(text)?;
+        let program = parse(text)?;
         let [list] = &program.complete_commands[..] else { return None };
         let [ast::CompoundListItem(only, _)] = &list.0[..] else { return None };
         let ([ast::Command::Simple(cat)], []) = (&only.first.seq[..], &only.additional[..]) else {
