@@ -1,6 +1,6 @@
 //! A script's `#SBATCH` lines, split as sbatch splits them: with quotes, but no expansion.
 
-use super::options::leading_options;
+use super::command_line::leading_options;
 use sstage_site::submission::{Client, Options};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

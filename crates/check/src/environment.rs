@@ -1,6 +1,6 @@
 //! The variables that a job's script or command starts with.
 
-use super::script::Variables;
+use super::shell::Variables;
 use super::text::{JOB_ID, UNKNOWN, among};
 use sstage_site::config::Config;
 use sstage_site::request::TMP_DIR;

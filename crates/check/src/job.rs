@@ -4,14 +4,14 @@ use std::path::Path;
 
 use nix::unistd::{User, getuid};
 
+use super::command_line::{components, request};
 use super::launch::{Launch, Setting};
-use super::options::{components, request};
-use super::script::{self, ARGUMENTS, Command, Variables};
+use super::resolve::View;
+use super::shell::{self, ARGUMENTS, Command, Variables};
 use super::site::Site;
 use super::submission::{Script, add_pyxis_variables, batch_script, typed};
 use super::text::{UNKNOWN, absolute, among, is_known, last_name};
 use super::uses::{self, CACHE_VARIABLES, Role, Use};
-use super::view::View;
 use super::{directives, environment};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission};
@@ -124,7 +124,7 @@ impl<'a> Job<'a> {
         variables.set(ARGUMENTS, arguments.into(), None);
         variables.set("PWD", vec![shell.setting.dir.clone()], None);
         let (launches, links) = (self.launches.len(), self.links.len());
-        script::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
+        shell::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
             self.launches.truncate(launches);
             self.links.truncate(links);
         })

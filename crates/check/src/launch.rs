@@ -4,10 +4,10 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::directives::Directive;
+use super::resolve::{Bind, Container, Landing, MountList, Spot, View};
 use super::site::Site;
 use super::text::{UNKNOWN, absolute, among, last_name};
 use super::uses::{Role, Use, unwrapped};
-use super::view::{Bind, Container, Landing, MountList, Spot, View};
 use sstage_site::request::{Pattern, Request};
 use sstage_site::submission::{Client, Options};
 

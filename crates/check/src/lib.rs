@@ -3,19 +3,19 @@
 //! A [`Submission`] becomes a list of launches, each with its paths traced to where they land.
 //! The rules look at launches and return findings; acting on those is left to the caller.
 
+mod command_line;
 mod directives;
 mod environment;
 mod files;
 mod job;
 mod launch;
-mod options;
+mod resolve;
 mod rules;
-mod script;
+mod shell;
 mod site;
 mod submission;
 mod text;
 mod uses;
-mod view;
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use super::options::{Component, components, option_variables, request};
+use super::command_line::{Component, components, option_variables, request};
 use super::text::{absolute, last_name};
-use super::{directives, script};
+use super::{directives, shell};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::container::pyxis_variable;
 use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission};
@@ -97,7 +97,7 @@ pub fn batch_script(submission: &Submission) -> Result<Option<Script>> {
     }
     let mut text = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(script::MAX_BYTES as u64 + 1).read_to_end(&mut text))
+        .and_then(|file| file.take(shell::MAX_BYTES as u64 + 1).read_to_end(&mut text))
         .on("read", &name)?;
     Ok(Some(Script { name, text, arguments }))
 }

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::scope::Scope;
+use crate::resolve::Spot;
 use crate::text::last_name;
 use crate::uses::{Role, Use};
-use crate::view::Spot;
 use sstage_base::message::shown;
 
 /// Completes "writes to ...".

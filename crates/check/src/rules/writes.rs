@@ -4,9 +4,9 @@ use super::found::Found;
 use super::scope::{Scope, may_be_made};
 use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;
+use crate::resolve::{Spot, is_settled};
 use crate::site::{Class, Presence};
 use crate::uses::{Role, Use};
-use crate::view::{Spot, is_settled};
 use sstage_base::message::{bytes, counted, shown};
 
 const WRITES: [Role; 4] = [Role::Log, Role::Result, Role::Write, Role::MakeDir];

@@ -7,9 +7,9 @@ use brush_parser::ast::{
     IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand, Word,
 };
 
+use super::flow::{Shell, Status, is_plain};
 use super::parse::parse;
 use super::variables::{ARGUMENTS, Variable, Variables};
-use super::walk::{Shell, Status, is_plain};
 use crate::text::{UNKNOWN, absolute, among, is_known, last_name};
 
 const DECLARING: &str = "export readonly declare typeset local";

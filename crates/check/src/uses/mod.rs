@@ -1,6 +1,6 @@
 //! Which words of a command are paths, and what it does with them.
 
-use super::script::is_shell;
+use super::shell::is_shell;
 use super::text::{UNKNOWN, among, is_known, last_name};
 
 /// Flags that name what a program writes. `-` counts as `_`, and `a.b.NAME` as `NAME`.

@@ -7,10 +7,10 @@ use brush_parser::word::{
     WordPieceWithSource,
 };
 
+use super::flow::Shell;
 use super::parse::parse;
 use super::plain;
 use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
-use super::walk::Shell;
 use crate::text::{UNKNOWN, is_known};
 
 /// The fields that one word turns into.

@@ -1,18 +1,18 @@
 //! Follows a shell script to the commands that it would run. None of it is ever run.
 
+mod expand;
+mod flow;
 mod parse;
 mod plain;
 mod simple;
 mod variables;
-mod walk;
-mod words;
 
 use super::text::{among, last_name};
+pub use flow::Command;
+use flow::MAX_COMMANDS;
 use parse::{parse, without_placeholders};
 use sstage_base::message::{Problem, Result, bytes};
 pub use variables::{ARGUMENTS, Variables};
-pub use walk::Command;
-use walk::MAX_COMMANDS;
 
 pub const MAX_BYTES: usize = 1 << 20;
 const SHELLS: &str = "sh bash dash ksh zsh";
@@ -27,7 +27,7 @@ pub fn follow(script: &[u8], variables: Variables, visit: &mut dyn FnMut(Command
     if interpreter.is_some_and(|line| !line.split_whitespace().any(is_shell)) {
         return Ok(());
     }
-    let mut shell = walk::Shell::new(variables, visit);
+    let mut shell = flow::Shell::new(variables, visit);
     if let Some(program) = parse(&without_placeholders(&text)) {
         shell.program(&program);
     }
