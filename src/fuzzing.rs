@@ -75,7 +75,7 @@ pub fn script(input: &[u8]) {
     Calls::find(&[], &String::from_utf8_lossy(input));
     let text = [b"#!/bin/bash\n", input].concat();
     let file = sstage_sys::command::memory_file_with(&text).expect("a file in memory");
-    let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];
+    let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()).into(), "argument".into()];
     let submission = Submission {
         dir: "/pfs".into(),
         environment: [("HOME".into(), "/pfs".into())].into(),

@@ -1,7 +1,7 @@
 //! The checks made at submission. We gather what only the client knows; a child process looks at storage.
 
 use std::env;
-use std::ffi::{CString, OsString, c_int};
+use std::ffi::{CString, c_int};
 use std::fs;
 use std::io::{IsTerminal, stderr, stdout};
 use std::os::unix::ffi::OsStrExt;
@@ -15,7 +15,9 @@ use slurm_spank::spank_sys::SLURM_VERSION_NUMBER;
 use sstage_site::config::checks::ceiling;
 use sstage_site::config::{Config, Level};
 use sstage_site::request::Request;
-use sstage_site::submission::{Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission};
+use sstage_site::submission::{
+    Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission, Word,
+};
 use sstage_sys::path_of;
 
 use crate::checker::Checker;
@@ -39,7 +41,7 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
     let Some(client) = client.filter(|_| ceiling(config, level) != Level::Off) else {
         return Ok(());
     };
-    let arguments: Vec<String> = env::args_os().skip(1).map(text).collect();
+    let arguments: Vec<Word> = env::args_os().skip(1).map(Word::lossy).collect();
     let inherited =
         env::var_os(carry::REQUEST).and_then(|text| Request::receive(text.as_bytes()).ok());
     let started = Checker::start(&Submission {
@@ -120,19 +122,15 @@ fn options() -> Options {
         .map(|name| (name, of_slurm(name)))
         .into_iter()
         .chain(PYXIS_OPTIONS.map(|name| (name, of_pyxis(name))));
-    Options(given.filter_map(|(name, value)| Some((name.into(), text(value?)))).collect())
+    Options(given.filter_map(|(name, value)| Some((name.into(), Word::lossy(value?)))).collect())
 }
 
 /// Where the client's `getopt` stopped. After a lone `:` it counts from elsewhere.
-fn command_at(arguments: &[String]) -> Option<usize> {
+fn command_at(arguments: &[Word]) -> Option<usize> {
     unsafe extern "C" {
         static optind: c_int;
     }
     // SAFETY: the C library's own variable, which only this thread changes.
     let index = usize::try_from(unsafe { optind }).ok()?;
     index.checked_sub(1).filter(|_| !arguments.iter().any(|word| word == ":"))
-}
-
-fn text(value: OsString) -> String {
-    value.to_string_lossy().into_owned()
 }

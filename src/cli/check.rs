@@ -10,7 +10,7 @@ use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored::{self, Format};
 use sstage_check::read_options;
 use sstage_site::config::Config;
-use sstage_site::submission::{Client, DEADLINE, Finding, Submission};
+use sstage_site::submission::{Client, DEADLINE, Finding, Submission, Word};
 use sstage_sys::command;
 
 /// Run the checks made at submission, without submitting
@@ -69,12 +69,11 @@ pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
 }
 
 impl Args {
-    fn command_lines(self) -> Vec<(Client, Vec<String>)> {
-        let text = |word: OsString| word.to_string_lossy().into_owned();
-        let mut words: Vec<String> = self.command.into_iter().map(text).collect();
+    fn command_lines(self) -> Vec<(Client, Vec<Word>)> {
+        let mut words: Vec<Word> = self.command.into_iter().map(Word::lossy).collect();
         let named = words.first().and_then(|name| Client::named(name));
         words.drain(..usize::from(named.is_some()));
-        match (self.script.map(text), named) {
+        match (self.script.map(Word::lossy), named) {
             (None, client) => vec![(client.unwrap_or(Client::Srun), words)],
             (Some(script), None | Some(Client::Sbatch)) => {
                 vec![(Client::Sbatch, [words, vec!["--".into(), script]].concat())]

@@ -7,8 +7,14 @@ use globset::{GlobBuilder, GlobMatcher};
 
 use crate::message::{Problem, Result};
 
+/// In sstage's own patterns, `{a,b}` is a wildcard too.
 pub fn has_wildcards(text: &OsStr) -> bool {
-    text.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
+    has_shell_wildcards(text) || text.as_bytes().contains(&b'{')
+}
+
+/// For a word that a shell has expanded, in which a remaining `{` is plain text.
+pub fn has_shell_wildcards(text: &OsStr) -> bool {
+    text.as_bytes().iter().any(|byte| b"*?[".contains(byte))
 }
 
 /// Whether one component of a path, with or without wildcards, can stand for `name`.

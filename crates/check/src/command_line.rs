@@ -2,10 +2,10 @@
 
 use std::ffi::OsString;
 
-use super::text::{UNKNOWN, among};
+use super::text::among;
 use sstage_base::message::Result;
 use sstage_site::request::{JobOption, Place, Request};
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS};
+use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Word};
 
 /// Options that do not take the next word as their value. Every other is taken to.
 const SWITCHES: &str = "async bcast bell compress consolidate-segments container-entrypoint \
@@ -58,9 +58,9 @@ pub fn option_variables(client: Client) -> &'static [(&'static str, &'static str
 
 /// What sstage's own options ask for.
 pub fn request(options: &Options, dir: &str, home: Option<&str>) -> Result<Request> {
-    let ours = |(name, value): &(String, String)| {
+    let ours = |(name, value): &(String, Word)| {
         let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
-        Some((option, OsString::from(value)))
+        Some((option, OsString::from(value.as_str())))
     };
     let given: Vec<_> = options.0.iter().filter_map(ours).collect();
     Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
@@ -70,11 +70,11 @@ pub fn request(options: &Options, dir: &str, home: Option<&str>) -> Result<Reque
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Component {
     pub options: Options,
-    pub command: Vec<String>,
+    pub command: Vec<Word>,
 }
 
 /// Reads the words after the client's name. There is always at least one component.
-pub fn components(client: Client, words: &[String]) -> Vec<Component> {
+pub fn components(client: Client, words: &[Word]) -> Vec<Component> {
     let mut components = Vec::new();
     let mut rest = words;
     loop {
@@ -94,18 +94,18 @@ pub fn components(client: Client, words: &[String]) -> Vec<Component> {
 }
 
 /// The options up to the first plain word, and the words from there on.
-pub fn leading_options(client: Client, mut words: &[String]) -> (Options, &[String]) {
+pub fn leading_options(client: Client, mut words: &[Word]) -> (Options, &[Word]) {
     let mut options = Options::default();
     while let [word, rest @ ..] = words {
         let (name, value) = match word.strip_prefix("--") {
             Some("") => return (options, rest),
-            Some(long) if long.starts_with(UNKNOWN) => break,
+            Some(long) if Word::from(long).starts_unknown() => break,
             Some(long) => long_option(client, long),
             None if word.len() > 1 && word.starts_with('-') => short_options(client, &word[1..]),
             None => break,
         };
         words = rest;
-        let value = value.or_else(|| words.split_off_first().map(String::as_str));
+        let value = value.or_else(|| words.split_off_first().map(Word::as_str));
         options.push(name, value.unwrap_or_default());
     }
     (options, words)
@@ -157,7 +157,7 @@ mod tests {
     use super::*;
 
     fn read(client: Client, line: &str) -> Vec<Component> {
-        components(client, &line.split(' ').map(String::from).collect::<Vec<_>>())
+        components(client, &line.split(' ').map(Word::from).collect::<Vec<_>>())
     }
 
     #[test]
@@ -174,7 +174,7 @@ mod tests {
             let Component { options, command } = &read(Client::Srun, line)[0];
             assert_eq!(
                 (options.get("output"), &command[..]),
-                (Some("f"), &["a".into()][..]),
+                (Some(&"f".into()), &["a".into()][..]),
                 "{line}"
             );
         }
@@ -191,13 +191,16 @@ mod tests {
         let options = &read(Client::Srun, "--container /bundle --container-im x true")[0].options;
         assert_eq!(
             (options.get("container"), options.get("container-image")),
-            (Some("/bundle"), Some("x"))
+            (Some(&"/bundle".into()), Some(&"x".into()))
         );
     }
 
     #[test]
     fn a_colon_separates_components_but_not_a_scripts_arguments() {
-        assert_eq!(read(Client::Srun, "-n1 a : -n2 b")[1].command, ["b"]);
-        assert_eq!(read(Client::Sbatch, "-W : -n2 job.sh : x")[1].command, ["job.sh", ":", "x"]);
+        assert_eq!(read(Client::Srun, "-n1 a : -n2 b")[1].command, [Word::from("b")]);
+        assert_eq!(
+            read(Client::Sbatch, "-W : -n2 job.sh : x")[1].command,
+            ["job.sh", ":", "x"].map(Word::from)
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! A script's `#SBATCH` lines, split as sbatch splits them: with quotes, but no expansion.
 
 use super::command_line::leading_options;
-use sstage_site::submission::{Client, Options};
+use sstage_site::submission::{Client, Options, Word};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Directive {
@@ -36,7 +36,7 @@ pub fn read(script: &[u8]) -> Vec<Directive> {
     directives
 }
 
-fn split(line: &str) -> (Vec<String>, Option<String>) {
+fn split(line: &str) -> (Vec<Word>, Option<String>) {
     let mut words = Vec::new();
     let (mut word, mut quote) = (String::new(), None);
     let mut rest = line.chars();
@@ -48,15 +48,15 @@ fn split(line: &str) -> (Vec<String>, Option<String>) {
             '"' | '\'' => quote = Some(next),
             '#' if word.is_empty() => break,
             '#' => {
-                words.push(word);
+                words.push(word.into());
                 return (words, Some(rest.take_while(|next| !next.is_whitespace()).collect()));
             }
             _ if !next.is_ascii_whitespace() => word.push(next),
             _ if word.is_empty() => {}
-            _ => words.push(std::mem::take(&mut word)),
+            _ => words.push(std::mem::take(&mut word).into()),
         }
     }
-    words.extend((!word.is_empty()).then_some(word));
+    words.extend((!word.is_empty()).then_some(word.into()));
     (words, None)
 }
 
@@ -69,8 +69,9 @@ mod tests {
         let script = "#!/bin/sh\n##SBATCH -o a\n# SBATCH -o b\n #SBATCH -o c\n\n\
             #SBATCH -N2\t-o 'my log' # -o d\n#SBATCH hetjob\n#SBATCH -o e\\ f\ntrue\n#SBATCH -o g\n";
         let directives = read(script.as_bytes());
-        let logs =
-            directives.iter().filter_map(|d| Some((d.line, d.component, d.options.get("output")?)));
+        let logs = directives
+            .iter()
+            .filter_map(|d| Some((d.line, d.component, d.options.get("output")?.as_str())));
         assert_eq!(logs.collect::<Vec<_>>(), [(6, 0, "my log"), (8, 1, "e f")]);
     }
 
@@ -79,7 +80,7 @@ mod tests {
         let cut = &read(b"#SBATCH --container-image=reg#team/img -N2")[0];
         assert_eq!(
             (cut.options.get("container-image"), cut.cut_off.as_deref()),
-            (Some("reg"), Some("team/img"))
+            (Some(&"reg".into()), Some("team/img"))
         );
         assert_eq!(read(b"#SBATCH --container-image=\"reg#team/img\"")[0].cut_off, None);
     }

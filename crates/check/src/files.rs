@@ -10,8 +10,8 @@ use std::path::{Component, Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use super::text::is_known;
 use sstage_base::message::nearest;
+use sstage_site::submission::Word;
 
 const MAX_LINKS: usize = 40;
 /// How many names are read for one question, so that a huge directory does not delay a submission.
@@ -101,7 +101,8 @@ pub fn denies(path: &Path, on_dir: AccessFlags, on_file: AccessFlags) -> bool {
 
 /// `path`, with the nearest existing name in place of its first missing one.
 pub fn nearest_path(path: &Path, first_missing: &Path) -> Option<PathBuf> {
-    let names = names(first_missing.parent()?).take(MAX_NAMES).filter(|name| is_known(name));
+    let names =
+        names(first_missing.parent()?).take(MAX_NAMES).filter(|name| Word::lossy(name).is_known());
     let name = nearest(first_missing.file_name()?.to_str()?, names)?;
     let rest = path.strip_prefix(first_missing).ok()?;
     Some(first_missing.with_file_name(name).iter().chain(rest).collect())

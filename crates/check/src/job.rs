@@ -10,11 +10,11 @@ use super::resolve::View;
 use super::shell::{self, ARGUMENTS, Command, Variables};
 use super::site::Site;
 use super::submission::{Script, add_pyxis_variables, batch_script, typed};
-use super::text::{UNKNOWN, absolute, among, is_known, last_name};
-use super::uses::{self, CACHE_VARIABLES, Role, Use};
+use super::text::{absolute, among, last_name};
+use super::uses::{self, CACHE_VARIABLES, Origin, Role, Use};
 use super::{directives, environment};
 use sstage_base::message::{Problem, Result, shown};
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission};
+use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission, Word};
 
 /// How deep `bash -c` is followed.
 const MAX_DEPTH: usize = 4;
@@ -25,7 +25,7 @@ pub struct Job<'a> {
     pub script: Option<Script>,
     pub launches: Vec<Launch>,
     /// Links that the script makes, so that paths through them lead elsewhere than they do now.
-    links: Vec<String>,
+    links: Vec<Word>,
     /// What its script or command starts with.
     variables: Variables,
 }
@@ -49,7 +49,7 @@ impl<'a> Job<'a> {
         let mut job =
             Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
         let mut options = submission.options.clone();
-        add_pyxis_variables(&mut options, |name| job.variables.exported(name).map(Into::into));
+        add_pyxis_variables(&mut options, |name| job.variables.exported(name).cloned());
         if submission.component > 0 && submission.client == Client::Sbatch {
             // Only the first component runs the script, with its log and its container.
             options.0.retain(|(name, _)| name != "error" && !PYXIS_OPTIONS.contains(&&**name));
@@ -117,7 +117,7 @@ impl<'a> Job<'a> {
     fn add_text(
         &mut self,
         text: &[u8],
-        arguments: &[String],
+        arguments: &[Word],
         mut variables: Variables,
         shell: Shell,
     ) -> Result<()> {
@@ -135,7 +135,7 @@ impl<'a> Job<'a> {
         let Command { variables, .. } = command;
         let words = uses::unwrapped(command.words);
         let here = Setting {
-            dir: variables.value("PWD").into(),
+            dir: variables.value("PWD").clone(),
             view: shell.setting.view.clone(),
             ..*shell.setting
         };
@@ -155,7 +155,7 @@ impl<'a> Job<'a> {
                 line,
                 is_conditional,
                 // An unknown word where the command belongs may hold more options.
-                image_may_follow: typed.command.first().is_none_or(|word| !is_known(word)),
+                image_may_follow: typed.command.first().is_none_or(|word| !word.is_known()),
                 typed: typed.options,
                 command: typed.command,
                 ..step
@@ -177,8 +177,8 @@ impl<'a> Job<'a> {
         let words = uses::unwrapped(&launch.command);
         let inline = uses::shell_text(words).filter(|_| depth < MAX_DEPTH);
         let inline = inline.map(|(text, arguments)| (text.to_owned(), arguments.to_vec()));
-        let may_cache = |name: &String| {
-            is_known(name) && !among(last_name(name), "srun cd : echo mkdir set [ test")
+        let may_cache = |name: &Word| {
+            name.is_known() && !among(last_name(name), "srun cd : echo mkdir set [ test")
         };
         if !launch.is_conditional && words.first().is_some_and(may_cache) {
             self.add_caches(&mut launch, setting, |name| variables.exported_by_script(name));
@@ -198,24 +198,25 @@ impl<'a> Job<'a> {
         options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
         options.0.extend(typed.0.clone());
         add_pyxis_variables(&mut options, |name| {
-            variables.exported(name).filter(|value| *value != UNKNOWN).map(Into::into)
+            variables.exported(name).filter(|value| *value != Word::UNKNOWN).cloned()
         });
         let is_hidden = |name| {
             !options.has(name)
                 && variables.is_exported(&sstage_site::container::pyxis_variable(name))
         };
         if is_hidden("container-mounts") {
-            options.push("container-mounts", UNKNOWN);
+            options.push("container-mounts", Word::UNKNOWN);
         }
-        let dir = if matches!(here.view, View::Host) { &here.dir } else { UNKNOWN };
-        let known = Options(typed.0.iter().filter(|(_, value)| is_known(value)).cloned().collect());
+        let dir = if matches!(here.view, View::Host) { &here.dir } else { Word::UNKNOWN };
+        let known =
+            Options(typed.0.iter().filter(|(_, value)| value.is_known()).cloned().collect());
         let start = absolute(dir, typed.get("chdir").unwrap_or_default());
         let request = request(&known, &start, self.submission.variable("HOME")).unwrap_or_default();
         Launch::of_client(Client::Srun, options, request, dir, self.site)
     }
 
     /// Adds the paths that a client's options name.
-    fn add_client(&self, launch: &mut Launch, cwd: &str) {
+    fn add_client(&self, launch: &mut Launch, cwd: &Word) {
         let host = Setting::host(&launch.dir);
         let mut found = launch.host_uses(cwd, "%u");
         if found.iter().any(|used| used.path.contains("%u"))
@@ -228,7 +229,7 @@ impl<'a> Job<'a> {
             launch.options.get("container-workdir").filter(|_| launch.has_container())
         {
             let (setting, used) =
-                (launch.setting(), Use::likely(Role::Read, "--container-workdir=", dir));
+                (launch.setting(), Use::likely(Role::Read, Origin::ContainerWorkdir, dir.clone()));
             self.add_use(launch, &setting, used);
         }
     }
@@ -237,11 +238,15 @@ impl<'a> Job<'a> {
         &self,
         launch: &mut Launch,
         setting: &Setting,
-        value: impl Fn(&str) -> Option<&'v str>,
+        value: impl Fn(&str) -> Option<&'v Word>,
     ) {
         for name in CACHE_VARIABLES {
             if let Some(path) = value(name).filter(|path| path.starts_with('/')) {
-                self.add_use(launch, setting, Use::likely(Role::Cache, &format!("{name}="), path));
+                self.add_use(
+                    launch,
+                    setting,
+                    Use::likely(Role::Cache, Origin::Variable(name), path.clone()),
+                );
             }
         }
     }

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use super::directives::Directive;
 use super::resolve::{Bind, Container, Landing, MountList, Spot, View};
 use super::site::Site;
-use super::text::{UNKNOWN, absolute, among, last_name};
-use super::uses::{Role, Use, unwrapped};
+use super::text::{absolute, among, last_name};
+use super::uses::{Origin, Role, Use, unwrapped};
 use sstage_site::request::{Pattern, Request};
-use sstage_site::submission::{Client, Options};
+use sstage_site::submission::{Client, Options, Word};
 
 const APPTAINERS: &str = "apptainer singularity";
 /// Apptainer's options that take no value and bind nothing.
@@ -31,11 +31,11 @@ pub struct Launch {
     pub directives: Vec<Directive>,
     pub request: Request,
     /// Its working directory on the host.
-    pub dir: String,
+    pub dir: Word,
     pub mounts: MountList,
     /// Whether a step, or a part that we cannot read, may bring the image that it lacks.
     pub image_may_follow: bool,
-    pub command: Vec<String>,
+    pub command: Vec<Word>,
     pub uses: Vec<Landed>,
 }
 
@@ -49,14 +49,14 @@ pub struct Landed {
 #[derive(Clone, Debug)]
 pub struct Setting {
     pub view: View,
-    pub dir: String,
+    pub dir: Word,
     /// A named container may be running already, with other mounts.
     pub is_sure: bool,
 }
 
 impl Setting {
-    pub fn host(dir: &str) -> Self {
-        Self { view: View::Host, dir: dir.into(), is_sure: true }
+    pub fn host(dir: &Word) -> Self {
+        Self { view: View::Host, dir: dir.clone(), is_sure: true }
     }
 
     pub fn land(&self, mut used: Use, site: &Site) -> Landed {
@@ -70,7 +70,7 @@ impl Launch {
         client: Client,
         options: Options,
         request: Request,
-        dir: &str,
+        dir: &Word,
         site: &Site,
     ) -> Self {
         let dir = absolute(dir, options.get("chdir").unwrap_or_default());
@@ -112,7 +112,7 @@ impl Launch {
     }
 
     /// The squash file that `--container-image` names, if it names one.
-    pub fn image_file(&self) -> Option<String> {
+    pub fn image_file(&self) -> Option<Word> {
         let image =
             self.options.get("container-image").filter(|image| image.starts_with(['/', '.']))?;
         Some(absolute(&self.dir, image)).filter(|path| path.starts_with('/'))
@@ -144,7 +144,7 @@ impl Launch {
         let dir = options.get("container-workdir").filter(|dir| dir.starts_with('/'));
         Setting {
             view: self.container_view(is_known, &[]),
-            dir: dir.unwrap_or(UNKNOWN).into(),
+            dir: dir.unwrap_or(Word::UNKNOWN).clone(),
             is_sure: self.starts_fresh_container(),
         }
     }
@@ -157,7 +157,7 @@ impl Launch {
         }
         View::Container(Rc::new(Container {
             binds: [first, binds].concat(),
-            list: self.options.get("container-mounts").map(Into::into),
+            list: self.options.get("container-mounts").cloned(),
             may_have_home: !self.options.has("no-container-mount-home"),
         }))
     }
@@ -165,52 +165,55 @@ impl Launch {
     /// The command inside a plain `apptainer exec IMAGE ...`, which gets this launch's mounts.
     pub fn through_apptainer<'a>(
         &self,
-        words: &'a [String],
-        dir: &str,
+        words: &'a [Word],
+        dir: &Word,
         site: &Site,
-    ) -> Option<(&'a [String], Setting)> {
+    ) -> Option<(&'a [Word], Setting)> {
         let [program, verb, rest @ ..] = words else { return None };
         let options = rest.iter().take_while(|word| among(word, PLAIN_APPTAINER_OPTIONS)).count();
         let [image, command @ ..] = &rest[options..] else { return None };
         let is_plain = among(last_name(program), APPTAINERS)
             && verb == "exec"
-            && !image.starts_with(['-', '\u{fffd}']);
+            && !image.starts_with('-')
+            && !image.starts_unknown();
         let working_dir = MountList::read(dir, dir, site).binds;
         let view = self.container_view(self.options.has("container-mounts"), &working_dir);
         // apptainer.conf, which we have not read, may bind more.
-        is_plain.then(|| (unwrapped(command), Setting { view, dir: dir.into(), is_sure: false }))
+        is_plain.then(|| (unwrapped(command), Setting { view, dir: dir.clone(), is_sure: false }))
     }
 
     /// What its options write on the host. `cwd` is where the client itself runs.
-    pub fn host_uses(&self, cwd: &str, user: &str) -> Vec<Use> {
+    pub fn host_uses(&self, cwd: &Word, user: &str) -> Vec<Use> {
         // With `--chdir`, a relative path of srun's or pyxis's may start at either directory.
-        let start = if Path::new(cwd) == Path::new(&self.dir) { cwd } else { UNKNOWN };
+        let start = if Path::new(cwd) == Path::new(&self.dir) { cwd } else { Word::UNKNOWN };
         let mut uses = self.logs(start, user);
         let save = self.options.get("container-save").filter(|_| self.has_container());
         uses.extend(
-            save.map(|path| Use::sure(Role::Result, "--container-save=", &absolute(start, path))),
+            save.map(|path| Use::sure(Role::Result, Origin::ContainerSave, absolute(start, path))),
         );
         let text = |pattern: &Pattern| self.fill(&pattern.as_path().to_string_lossy(), user);
         for out in &self.request.out {
-            let flag = format!("--stage-out={}:", out.source.as_path().display());
-            uses.push(Use::sure(Role::Result, &flag, &text(&out.dest)));
+            let origin = Origin::StageOut(out.source.as_path().into());
+            uses.push(Use::sure(Role::Result, origin, text(&out.dest)));
         }
         uses.extend(
             self.request
                 .prune
                 .iter()
-                .map(|prune| Use::sure(Role::Write, "--prune-checkpoints=", &text(&prune.dir))),
+                .map(|prune| Use::sure(Role::Write, Origin::PruneCheckpoints, text(&prune.dir))),
         );
         uses
     }
 
-    fn logs(&self, start: &str, user: &str) -> Vec<Use> {
+    fn logs(&self, start: &Word, user: &str) -> Vec<Use> {
         let is_batch = self.client == Some(Client::Sbatch);
         let mut logs = Vec::new();
-        for name in ["output", "error"] {
+        for (name, origin) in [("output", Origin::Output), ("error", Origin::Error)] {
             let default = (is_batch && name == "output" && self.options.has("chdir"))
                 .then_some("slurm-%j.out");
-            let Some(value) = self.options.get(name).or(default) else { continue };
+            let Some(value) = self.options.get(name).map(Word::as_str).or(default) else {
+                continue;
+            };
             let lower = value.to_lowercase();
             let is_mode =
                 lower.starts_with("all") || value.starts_with('-') || value.parse::<u32>().is_ok();
@@ -218,19 +221,19 @@ impl Launch {
                 continue;
             }
             let path = absolute(if is_batch { &self.dir } else { start }, &self.fill(value, user));
-            logs.push(Use::sure(Role::Log, &format!("--{name}="), &path));
+            logs.push(Use::sure(Role::Log, origin, path));
         }
         logs
     }
 
     /// Fills in the patterns that are known before the job exists.
-    fn fill(&self, pattern: &str, user: &str) -> String {
+    fn fill(&self, pattern: &str, user: &str) -> Word {
         // A backslash turns Slurm's patterns off.
         if pattern.contains('\\') {
-            return pattern.replace('\\', "");
+            return pattern.replace('\\', "").into();
         }
-        let name = self.options.get("job-name").unwrap_or("%x");
+        let name = self.options.get("job-name").map_or("%x", Word::as_str);
         let parts = pattern.split("%%").map(|part| part.replace("%u", user).replace("%x", name));
-        parts.collect::<Vec<_>>().join("%")
+        parts.collect::<Vec<_>>().join("%").into()
     }
 }

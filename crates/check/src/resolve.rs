@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::site::{Site, Storage};
-use super::text::{UNKNOWN, absolute, is_known, is_literal, may_overlap};
+use super::text::{absolute, may_overlap};
+use sstage_site::submission::Word;
+
 use sstage_base::message::Problem;
 use sstage_site::container::mounts::Entry;
 use sstage_site::volume::tidy::{below, is_within};
@@ -30,7 +32,7 @@ pub struct MountList {
 pub struct Container {
     pub binds: Vec<Bind>,
     /// Its `--container-mounts`, as written.
-    pub list: Option<String>,
+    pub list: Option<Word>,
     pub may_have_home: bool,
 }
 
@@ -62,27 +64,27 @@ pub struct Spot {
 }
 
 impl MountList {
-    pub fn read(list: &str, dir: &str, site: &Site) -> Self {
+    pub fn read(list: &Word, dir: &Word, site: &Site) -> Self {
         let mut mounts = Self::default();
-        for text in list.split(',') {
+        for text in list.split(',').map(Word::from) {
             // An unknown start is taken to be a path's.
             let fields = text.split(':').map(|field| {
-                if field.starts_with(UNKNOWN) { format!("/{field}") } else { field.into() }
+                if Word::from(field).starts_unknown() { format!("/{field}") } else { field.into() }
             });
             match Entry::parse(fields.collect::<Vec<_>>().join(":").as_bytes()) {
-                Ok(entry) if entry.flags.iter().all(|flag| is_known(flag)) => {
-                    let source = entry.path().map(|path| absolute(dir, &path.to_string_lossy()));
+                Ok(entry) if entry.flags.iter().all(|flag| Word::lossy(flag).is_known()) => {
+                    let source = entry.path().map(|path| absolute(dir, &Word::lossy(path)));
                     let source = source.filter(|path| {
                         path.starts_with('/')
-                            && !text.starts_with(UNKNOWN)
+                            && !text.starts_unknown()
                             && !path.contains(['$', '`', '"'])
                     });
                     mounts.binds.push(Bind {
                         source: source.map(|path| site.links.real_path(path.as_ref())),
-                        entry: Entry { written: text.into(), ..entry },
+                        entry: Entry { written: text.as_str().into(), ..entry },
                     });
                 }
-                Err(fault) if is_known(text) => mounts.faults.push(fault),
+                Err(fault) if text.is_known() => mounts.faults.push(fault),
                 _ => mounts.is_open = true,
             }
         }
@@ -103,8 +105,8 @@ impl Bind {
 
 impl View {
     /// `path` starts with `/` unless its start is unknown.
-    pub fn locate(&self, path: &str, site: &Site) -> Landing {
-        let is_steered = path.split_once(UNKNOWN).is_some_and(|(_, rest)| rest.contains("/.."));
+    pub fn locate(&self, path: &Word, site: &Site) -> Landing {
+        let is_steered = path.split_at_unknown().is_some_and(|(_, rest)| rest.contains("/.."));
         match self {
             _ if !path.starts_with('/') || is_steered => Landing::Unknown,
             Self::Host => on_host(site.links.real_path(path.as_ref()), site)
@@ -122,14 +124,11 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<L
     // Mounts are made in order, so a later one covers an earlier.
     let serving = |path: &Path| binds.iter().rfind(|bind| bind.holds(path));
     let path = site.links.follow(path, &|path| serving(path)?.on_host(path).map(Into::into));
-    let may_serve = |bind: &&Bind| {
-        bind.holds(&path)
-            || may_overlap(&bind.entry.target.to_string_lossy(), &path.to_string_lossy())
-    };
+    let may_serve = |bind: &&Bind| bind.holds(&path) || may_overlap(&bind.entry.target, &path);
     let Some(bind) = binds.iter().rfind(may_serve) else {
         return Some(Landing::Unmounted(path, container.clone()));
     };
-    if !is_known(&bind.entry.target.to_string_lossy()) {
+    if !Word::lossy(&bind.entry.target).is_known() {
         return None;
     }
     let mut spot = on_host(bind.on_host(&path)?, site)?;
@@ -147,7 +146,7 @@ fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
     if is_in("/dev") && !is_in("/dev/shm") || is_in("/proc") || is_in("/sys") {
         return None;
     }
-    let text = path.to_string_lossy();
+    let text = Word::lossy(&path);
     let known_start = known_start(&text);
     if known_start.is_some_and(|start| site.has_boundary_after(start)) {
         return None;
@@ -163,7 +162,7 @@ fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
 
 /// The text before the first part that could turn out to be a link or a mount, if there is one.
 /// A job's id makes a new name, and a pattern in the last name makes a file.
-fn known_start(path: &str) -> Option<&str> {
+fn known_start(path: &Word) -> Option<&str> {
     let names_the_job = |rest: &str| {
         rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['j', 'J', 'A'])
     };
@@ -171,10 +170,8 @@ fn known_start(path: &str) -> Option<&str> {
         .match_indices('%')
         .map(|(at, _)| at)
         .filter(|at| !names_the_job(&path[at + 1..]) && path[*at..].contains('/'));
-    patterns.chain(path.find(UNKNOWN)).min().map(|at| &path[..at])
-}
-
-/// Whether `path` is the same today as when the job runs.
-pub fn is_settled(path: &Path) -> bool {
-    is_literal(&path.to_string_lossy())
+    patterns
+        .chain(path.split_at_unknown().map(|(known, _)| known.len()))
+        .min()
+        .map(|at| &path[..at])
 }

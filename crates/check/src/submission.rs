@@ -9,12 +9,12 @@ use super::text::{absolute, last_name};
 use super::{directives, shell};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::container::pyxis_variable;
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission};
+use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission, Word};
 
 pub struct Script {
-    pub name: String,
+    pub name: Word,
     pub text: Vec<u8>,
-    pub arguments: Vec<String>,
+    pub arguments: Vec<Word>,
 }
 
 /// Works out each component's options as the client would, without running the client.
@@ -81,7 +81,7 @@ pub fn batch_script(submission: &Submission) -> Result<Option<Script>> {
     if let Some(text) = submission.options.get("wrap") {
         return Ok(Some(Script {
             name: "--wrap".into(),
-            text: text.into(),
+            text: text.as_bytes().into(),
             arguments: Vec::new(),
         }));
     }
@@ -89,7 +89,7 @@ pub fn batch_script(submission: &Submission) -> Result<Option<Script>> {
     let named = (!arguments.is_empty()).then(|| arguments.remove(0));
     let redirected =
         submission.input.clone().filter(|file| file.starts_with('/') && Path::new(file).is_file());
-    let Some(name) = named.or(redirected) else { return Ok(None) };
+    let Some(name) = named.or(redirected.map(Word::from)) else { return Ok(None) };
     let path = absolute(&submission.dir, &name);
     let about = std::fs::metadata(&path).on("read", &name)?;
     if !about.is_file() && !about.is_dir() {
@@ -123,7 +123,7 @@ impl Script {
 }
 
 /// Adds what pyxis takes from its variables when an option is not given.
-pub fn add_pyxis_variables(options: &mut Options, variable: impl Fn(&str) -> Option<String>) {
+pub fn add_pyxis_variables(options: &mut Options, variable: impl Fn(&str) -> Option<Word>) {
     for name in PYXIS_OPTIONS {
         if let (false, Some(value)) = (options.has(name), variable(&pyxis_variable(name))) {
             // pyxis complains of an empty one, and goes on without it.

@@ -1,34 +1,22 @@
-//! Words and paths of which a part may not be known.
+//! Small helpers for words and paths.
 
+use std::ffi::OsStr;
 use std::path::Path;
 
-/// Stands for text that cannot be known. Bytes that are not UTF-8 turn into it as well.
-pub const UNKNOWN: &str = "\u{fffd}";
-
-/// Stands for the id of a job that does not exist yet, as it does in Slurm's patterns. The width
-/// changes nothing there, and tells it from a `%j` that the user wrote.
-pub const JOB_ID: &str = "%1j";
-
-/// `text` as the user reads it.
-pub fn readable(text: &str) -> String {
-    text.replace(UNKNOWN, "…").replace(JOB_ID, "${SLURM_JOB_ID}")
-}
-
-pub fn is_known(text: &str) -> bool {
-    !text.contains(UNKNOWN)
-}
-
-/// Whether `path` names one file today: it has no unknown part, `%` pattern or `$`.
-pub fn is_literal(path: &str) -> bool {
-    is_known(path) && !path.contains(['%', '$', '`', '"'])
-}
+use sstage_base::wildcards::has_shell_wildcards;
+use sstage_site::submission::Word;
 
 /// `path` as seen from `dir`. It starts with `/` unless its start is unknown.
-pub fn absolute(dir: &str, path: &str) -> String {
-    if path.starts_with('/') || path.starts_with(UNKNOWN) {
-        return path.into();
+pub fn absolute(dir: &Word, path: &Word) -> Word {
+    if path.starts_with('/') || path.starts_unknown() {
+        return path.clone();
     }
-    Path::new(dir).join(path).components().as_path().to_string_lossy().into_owned()
+    Word::lossy(Path::new(dir).join(path).components().as_path())
+}
+
+/// Whether `path` names the same file now as when the job runs.
+pub fn is_literal(path: impl AsRef<OsStr>) -> bool {
+    Word::lossy(path).is_literal()
 }
 
 pub fn last_name(path: &str) -> &str {
@@ -36,12 +24,9 @@ pub fn last_name(path: &str) -> &str {
 }
 
 /// Whether one may lie inside the other, whatever their unknown parts and wildcards turn out to be.
-pub fn may_overlap(one: &str, other: &str) -> bool {
-    let is_open = |name: &std::ffi::OsStr| {
-        let name = name.to_string_lossy();
-        !is_literal(&name) || name.contains(['*', '?', '[']) || name == ".."
-    };
-    let pairs = Path::new(one).iter().zip(Path::new(other).iter());
+pub fn may_overlap(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {
+    let is_open = |name: &OsStr| !is_literal(name) || has_shell_wildcards(name) || name == "..";
+    let pairs = one.as_ref().iter().zip(other.as_ref());
     pairs.filter(|(a, b)| a != b).take(1).all(|(a, b)| is_open(a) || is_open(b))
 }
 

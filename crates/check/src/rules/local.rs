@@ -6,13 +6,13 @@ use super::found::Found;
 use super::scope::{Scope, in_scratch, may_be_made};
 use super::wording::{described, write_elsewhere};
 use crate::launch::{Landed, Launch};
-use crate::resolve::{Landing, Spot, is_settled};
+use crate::resolve::{Landing, Spot};
 use crate::site::Class;
-use crate::text::{absolute, among, is_known, last_name, may_overlap};
-use crate::uses::{Role, Use, unwrapped};
+use crate::text::{absolute, among, is_literal, last_name, may_overlap};
+use crate::uses::{Origin, Role, Use, unwrapped};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
-use sstage_site::submission::Client;
+use sstage_site::submission::{Client, Word};
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
 /// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.
@@ -31,9 +31,9 @@ pub fn output(scope: &Scope) -> Vec<Found> {
         }
         let what = described(scope, used, spot);
         Some(
-            match place
-                .filter(|_| used.role == Role::Result && !used.flag.starts_with("--stage-out"))
-            {
+            match place.filter(|_| {
+                used.role == Role::Result && !matches!(used.origin, Origin::StageOut(_))
+            }) {
                 Some(place) => {
                     let source = place.iter().next().unwrap_or(".".as_ref());
                     let dest = scope.site.writable_dir().join("results-%j");
@@ -83,7 +83,7 @@ pub fn image(scope: &Scope) -> Vec<Found> {
     };
     if storage.class != Class::NodeLocal
         || storage.is_configured
-        || !is_settled(&path)
+        || !is_literal(&path)
         || is_jobs_own()
     {
         return Vec::new();
@@ -106,19 +106,16 @@ fn is_staged_out(scope: &Scope, place: &Path) -> bool {
     let covers = |source: &Path| {
         let names = source.iter().filter(|name| *name != ".");
         names.zip(place).all(|(ours, theirs)| name_may_match(ours, theirs))
-            || may_overlap(
-                source.to_string_lossy().trim_start_matches("./"),
-                &place.to_string_lossy(),
-            )
+            || may_overlap(source.to_string_lossy().trim_start_matches("./"), place)
     };
-    launches().any(|launch| !launch.typed.all("stage-out").all(is_known))
+    launches().any(|launch| !launch.typed.all("stage-out").all(Word::is_known))
         || requests.flat_map(|request| &request.out).any(|out| covers(out.source.as_path()))
 }
 
 /// Whether a later command copies it, or takes it as its input.
 fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
     // In a container it has another name than on the host.
-    let names = [spot.path.to_string_lossy(), used.path.as_str().into()];
+    let names = [&*spot.path, used.path.as_ref()];
     let takes = |launch: &Launch| {
         let [program, arguments @ ..] = unwrapped(&launch.command) else { return false };
         let (program, mut words) = (last_name(program), arguments.iter());
@@ -127,9 +124,9 @@ fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
                 words.filter(|word| !word.starts_with('-')).map(|word| absolute(&launch.dir, word));
             return paths.any(|path| names.iter().any(|name| may_overlap(&path, name)));
         }
-        let is_inside = |word: &String| {
+        let is_inside = |word: &Word| {
             let path = Path::new(word.rsplit('=').next().unwrap_or(word));
-            names.iter().any(|name| path.starts_with(&**name))
+            names.iter().any(|name| path.starts_with(name))
         };
         let writes_it_too = || launch.uses.iter().any(|later| later.used == *used);
         used.role == Role::Result

@@ -10,12 +10,11 @@ mod wording;
 mod writes;
 
 use super::job::Job;
-use super::text::readable;
 use found::Found;
 use scope::Scope;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
-use sstage_site::submission::Finding;
+use sstage_site::submission::{Finding, Word};
 
 pub struct Rule {
     pub name: &'static str,
@@ -62,8 +61,9 @@ pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
         {
             let level = if may_refuse && launch.line.is_none() { level } else { Warn };
-            let [cause, hint] =
-                [problem.cause, problem.hint.unwrap_or_default()].map(|text| readable(&text));
+            // Paths and mount entries still hold the placeholders of their words.
+            let [cause, hint] = [problem.cause, problem.hint.unwrap_or_default()]
+                .map(|text| Word::from(text).to_string());
             let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
             findings.push((Finding { level, problem }, place));

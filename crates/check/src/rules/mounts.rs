@@ -6,15 +6,15 @@ use super::found::Found;
 use super::scope::{Scope, in_scratch};
 use super::wording::write_elsewhere;
 use crate::launch::Landed;
-use crate::resolve::{Bind, Landing, is_settled};
+use crate::resolve::{Bind, Landing};
 use crate::site::Class;
-use crate::text::{UNKNOWN, among, is_known};
+use crate::text::{among, is_literal};
 use crate::uses::Role;
 use sstage_base::message::nearest;
 use sstage_base::message::shown;
 use sstage_site::container::mounts::{FLAGS, is_flag};
 use sstage_site::container::{apptainer, enroot};
-use sstage_site::submission::Client;
+use sstage_site::submission::{Client, Word};
 
 /// Where images keep their own files, whatever the host has under the same name.
 const IMAGE_DIRS: &str = "app bin etc lib opt root sbin usr var workspace";
@@ -73,12 +73,8 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
                 let dir =
                     if is_jobs { "$SSTAGE_DIR".into() } else { shown(&to_mount(path)).to_string() };
                 let flag = if is_read_only { ":ro" } else { "" };
-                let list = container.list.as_deref().map(|list| {
-                    if is_settled(list.as_ref()) {
-                        format!("{list},")
-                    } else {
-                        format!("{UNKNOWN},")
-                    }
+                let list = container.list.as_ref().map(|list| {
+                    format!("{},", if list.is_literal() { list } else { Word::UNKNOWN })
                 });
                 format!(
                     "pass it in with --container-mounts={}{dir}:{dir}{flag}",
@@ -86,10 +82,7 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
                 )
             }
         };
-        Some(Found::new(
-            format!("{}{} is not in the container: no mount passes it in", used.flag, used.path),
-            hint,
-        ))
+        Some(Found::new(format!("{used} is not in the container: no mount passes it in"), hint))
     };
     scope.launch.uses.iter().filter_map(judge).collect()
 }
@@ -104,7 +97,7 @@ fn scratch_may_be_shown(scope: &Scope) -> bool {
 /// The nearest directory that exists, since pyxis fails on a source that does not.
 fn to_mount(path: &Path) -> &Path {
     let mut dirs = path.ancestors().filter(|dir| dir.parent().is_some());
-    dirs.clone().find(|dir| dir.is_dir()).or(dirs.find(|dir| is_settled(dir))).unwrap_or(path)
+    dirs.clone().find(|dir| dir.is_dir()).or(dirs.find(|dir| is_literal(dir))).unwrap_or(path)
 }
 
 pub fn unknown_flag(scope: &Scope) -> Vec<Found> {
@@ -141,7 +134,7 @@ pub fn covered(scope: &Scope) -> Vec<Found> {
         let covers = |later: &&Bind| {
             entry.target.starts_with(&later.entry.target)
                 && later.entry.target.parent().is_some()
-                && is_known(&later.entry.target.to_string_lossy())
+                && Word::lossy(&later.entry.target).is_known()
         };
         let later = binds[index + 1..]
             .iter()

@@ -5,8 +5,9 @@ use std::path::Path;
 use crate::job::Job;
 use crate::launch::Launch;
 use crate::site::Site;
-use crate::text::{JOB_ID, absolute, among, last_name, may_overlap};
+use crate::text::{absolute, among, last_name, may_overlap};
 use crate::uses::unwrapped;
+use sstage_site::submission::Word;
 
 /// Commands that make no file.
 pub const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls module nvidia-smi \
@@ -25,33 +26,32 @@ pub struct Scope<'a> {
 pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
     let mut names = path.strip_prefix(&*scope.site.config.scratch.root).ok()?.iter();
     let job = names.next()?.to_str()?;
-    (job == "%j" || job == JOB_ID || job.parse::<u32>().is_ok()).then_some(names.as_path())
+    (job == "%j" || job == Word::JOB_ID.as_str() || job.parse::<u32>().is_ok())
+        .then_some(names.as_path())
 }
 
 /// Whether an earlier command of the script names `path`, or something above or below it.
 pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
-    let path = path.to_string_lossy();
     let names = |launch: &Launch| {
-        let saved = launch.options.get("container-save");
-        let mounted = launch.mounts.binds.iter().filter_map(|bind| bind.source.as_ref()?.to_str());
+        let mut mounted = launch.mounts.binds.iter().filter_map(|bind| bind.source.as_ref());
+        let is_mounted = launch.line.is_some()
+            && mounted.any(|source| path.starts_with(source) && source != path);
         let arguments =
             launch.command.iter().skip(1).filter(|_| !runs_one_of(launch, MAKE_NOTHING));
         let values = arguments
             .filter_map(|word| word.rsplit('=').next())
             .filter(|word| !word.starts_with('-'));
+        let saved = launch.options.get("container-save");
         let written =
-            launch.uses.iter().map(|landed| &*landed.used.path).filter(|_| launch.client.is_none());
-        let is_above = |source: &str| Path::new(&*path).starts_with(source) && source != path;
-        mounted.filter(|_| launch.line.is_some()).any(is_above)
-            || values.chain(saved).chain(written).map(|word| absolute(&launch.dir, word)).any(
-                |named| {
-                    may_overlap(&named, &path)
-                        || may_overlap(
-                            &scope.site.links.real_path(named.as_ref()).to_string_lossy(),
-                            &path,
-                        )
-                },
-            )
+            launch.uses.iter().map(|landed| &landed.used.path).filter(|_| launch.client.is_none());
+        let overlaps = |word: &Word| {
+            let named = absolute(&launch.dir, word);
+            may_overlap(&named, path)
+                || may_overlap(scope.site.links.real_path(named.as_ref()), path)
+        };
+        is_mounted
+            || values.map(Word::from).any(|word| overlaps(&word))
+            || saved.into_iter().chain(written).any(overlaps)
     };
     scope.earlier.iter().rev().any(names)
 }

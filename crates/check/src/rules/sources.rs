@@ -7,9 +7,9 @@ use nix::unistd::AccessFlags as May;
 use super::found::Found;
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
 use crate::files::{denies, matches_nothing, nearest_path};
-use crate::resolve::{Bind, is_settled};
+use crate::resolve::Bind;
 use crate::site::{Class, Presence};
-use crate::text::last_name;
+use crate::text::{is_literal, last_name};
 use sstage_base::message::shown;
 use sstage_site::request::Stage;
 use sstage_site::submission::Client;
@@ -62,7 +62,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
     let launch = scope.launch;
     let Some(image) = launch.image_file() else {
         let name = launch.options.get("container-image").filter(|name| {
-            name.ends_with(".sqsh") && is_settled(name.as_ref()) && !name.starts_with(['~', '.'])
+            name.ends_with(".sqsh") && name.is_literal() && !name.starts_with(['~', '.'])
         });
         let found = name.map(|name| {
             let cause = format!("pyxis looks for --container-image={name} in a registry, as it does not start with / or .");
@@ -136,7 +136,7 @@ pub fn stage_collision(scope: &Scope) -> Vec<Found> {
 /// Whether the nodes will see at `path` what we see now.
 fn is_checkable(scope: &Scope, path: &Path) -> bool {
     let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();
-    scope.site.storage(path).is_shared() && is_settled(path) && !may_be_staged
+    scope.site.storage(path).is_shared() && is_literal(path) && !may_be_staged
 }
 
 /// A finding if `path` is missing, or `is_closed` to us. `mend` gives the flag with another path.

@@ -3,6 +3,7 @@
 use super::found::Found;
 use super::scope::Scope;
 use crate::text::{among, name_and_rest};
+use sstage_site::submission::Word;
 
 /// Options whose values are paths that nothing expands.
 const PATH_OPTIONS: &str =
@@ -11,7 +12,7 @@ const PATH_OPTIONS: &str =
 const OWN_PATH_OPTIONS: &str = "prune-checkpoints stage-out stage-to-scratch";
 
 pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
-    let judge = |lists: Vec<&str>| {
+    let judge = |lists: Vec<&Word>| {
         let last: Vec<&str> = lists.last()?.split(',').collect();
         let mut lost: Vec<&str> = lists
             .iter()

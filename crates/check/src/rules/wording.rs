@@ -5,7 +5,7 @@ use std::path::Path;
 use super::scope::Scope;
 use crate::resolve::Spot;
 use crate::text::last_name;
-use crate::uses::{Role, Use};
+use crate::uses::{Origin, Use};
 use sstage_base::message::shown;
 
 /// Completes "writes to ...".
@@ -25,16 +25,16 @@ pub fn why_read_only(spot: &Spot) -> Option<String> {
 pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
     let real = Some(&spot.path).filter(|real| *real != Path::new(&used.path));
     let real = real.map(|real| format!(" (really {})", shown(real))).unwrap_or_default();
-    if used.flag == "--output=" && used.role == Role::Log && !scope.launch.options.has("output") {
+    if used.origin == Origin::Output && !scope.launch.options.has("output") {
         return format!("with no --output, the log {}{real}", used.path);
     }
-    format!("{}{}{real}", used.flag, used.path)
+    format!("{used}{real}")
 }
 
 pub fn write_elsewhere(scope: &Scope, used: &Use, is_in_container: bool) -> String {
     let dir = scope.site.writable_dir();
     // A guessed path must never be offered for deleting.
-    if used.is_removal() {
+    if used.origin.removes_files() {
         return format!(
             "nothing there can be moved or deleted; keep the job's own files on a writable volume, such as {}",
             shown(&dir)
@@ -44,7 +44,7 @@ pub fn write_elsewhere(scope: &Scope, used: &Use, is_in_container: bool) -> Stri
     let mount = is_in_container.then(|| format!(", with {} among the mounts", shown(&dir)));
     format!(
         "use a shared, writable volume, such as {}{}{}",
-        used.flag,
+        used.origin,
         shown(&path),
         mount.unwrap_or_default()
     )

@@ -4,8 +4,9 @@ use super::found::Found;
 use super::scope::{Scope, may_be_made};
 use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;
-use crate::resolve::{Spot, is_settled};
+use crate::resolve::Spot;
 use crate::site::{Class, Presence};
+use crate::text::is_literal;
 use crate::uses::{Role, Use};
 use sstage_base::message::{bytes, counted, shown};
 
@@ -22,7 +23,7 @@ pub fn to_read_only(scope: &Scope) -> Vec<Found> {
         let why = why_read_only(spot)?;
         let presence = || scope.site.presence(&spot.path);
         if used.role == Role::MakeDir
-            && !(is_settled(&spot.path) && matches!(presence(), Presence::Missing(_)))
+            && !(is_literal(&spot.path) && matches!(presence(), Presence::Missing(_)))
         {
             return None;
         }
@@ -64,15 +65,13 @@ pub fn missing_log_directory(scope: &Scope) -> Vec<Found> {
             .filter(|_| spot.is_sure && spot.storage.class != Class::NodeLocal)?;
         let is_missing = why_read_only(spot).is_none()
             && matches!(scope.site.presence(dir), Presence::Missing(_));
-        let hint = if is_settled(dir) {
+        let hint = if is_literal(dir) {
             format!("run: mkdir -p {}", shown(dir))
         } else {
             "keep the patterns to the file's own name".into()
         };
         let cause = format!(
-            "{}{}: Slurm {year}.{month:02} does not make the directory {}, so the job would fail",
-            used.flag,
-            used.path,
+            "{used}: Slurm {year}.{month:02} does not make the directory {}, so the job would fail",
             shown(dir)
         );
         (is_missing && !may_be_made(scope, dir)).then(|| Found::new(cause, hint))

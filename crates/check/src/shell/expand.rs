@@ -1,4 +1,4 @@
-//! Expands a word as the shell would, with [`UNKNOWN`] for whatever only running it could tell.
+//! Expands a word as the shell would, as far as that is possible without running anything.
 
 use brush_parser::ParserOptions;
 use brush_parser::ast::{self, CommandPrefixOrSuffixItem as Item, IoHereDocument, IoRedirect};
@@ -11,13 +11,13 @@ use super::flow::Shell;
 use super::parse::parse;
 use super::plain;
 use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
-use crate::text::{UNKNOWN, is_known};
+use sstage_site::submission::Word;
 
 /// The fields that one word turns into.
 #[derive(Default)]
 struct Fields {
-    done: Vec<String>,
-    open: Option<String>,
+    done: Vec<Word>,
+    open: Option<Word>,
     bytes: usize,
 }
 
@@ -25,7 +25,7 @@ impl Fields {
     fn push(&mut self, text: &str) {
         self.bytes += text.len() + 1;
         if self.bytes <= MAX_VALUE_BYTES {
-            self.open.get_or_insert_default().push_str(text);
+            self.open.get_or_insert_default().push(text);
         }
     }
 
@@ -48,39 +48,39 @@ impl Fields {
         self.done.extend(self.open.take());
     }
 
-    fn finish(mut self) -> Vec<String> {
+    fn finish(mut self) -> Vec<Word> {
         self.close();
-        if self.bytes > MAX_VALUE_BYTES { vec![UNKNOWN.into()] } else { self.done }
+        if self.bytes > MAX_VALUE_BYTES { vec![Word::unknown()] } else { self.done }
     }
 
-    fn joined(mut self) -> String {
+    fn joined(mut self) -> Word {
         match self.open.take_if(|_| self.done.is_empty() && self.bytes <= MAX_VALUE_BYTES) {
             Some(only) => only,
-            None => self.finish().join(" "),
+            None => self.finish().join(" ").into(),
         }
     }
 }
 
 impl Shell<'_> {
-    pub(super) fn fields(&mut self, word: &str) -> Vec<String> {
+    pub(super) fn fields(&mut self, word: &str) -> Vec<Word> {
         let mut fields = Fields::default();
         self.add_word(word, false, &mut fields);
         fields.finish()
     }
 
     /// The word unsplit, as in an assignment.
-    pub(super) fn text(&mut self, word: &str) -> String {
+    pub(super) fn text(&mut self, word: &str) -> Word {
         let mut fields = Fields::default();
         self.add_word(word, true, &mut fields);
         fields.joined()
     }
 
-    pub(super) fn here_document(&mut self, document: &IoHereDocument) -> String {
+    pub(super) fn here_document(&mut self, document: &IoHereDocument) -> Word {
         if !document.requires_expansion {
-            return document.doc.value.clone();
+            return document.doc.value.as_str().into();
         }
         let Ok(pieces) = word::parse_heredoc(&document.doc.value, &ParserOptions::default()) else {
-            return UNKNOWN.into();
+            return Word::unknown();
         };
         let mut fields = Fields::default();
         self.add_pieces(&pieces, true, &mut fields);
@@ -90,8 +90,9 @@ impl Shell<'_> {
     fn add_word(&mut self, word: &str, whole: bool, fields: &mut Fields) {
         if let Some(parts) = plain::parts(word) {
             for plain::Part { text, variable, is_quoted } in parts {
-                for text in
-                    [text].into_iter().chain(variable.map(|name| self.variables.value(name)))
+                for text in [text]
+                    .into_iter()
+                    .chain(variable.map(|name| self.variables.value(name).as_str()))
                 {
                     fields.push_value(text, whole || is_quoted);
                 }
@@ -102,7 +103,7 @@ impl Shell<'_> {
             ParserOptions { tilde_expansion_after_colon: whole, ..ParserOptions::default() };
         match word::parse(word, &options) {
             Ok(pieces) => self.add_pieces(&pieces, whole, fields),
-            Err(_) => fields.push(UNKNOWN),
+            Err(_) => fields.push(Word::UNKNOWN),
         }
     }
 
@@ -111,7 +112,7 @@ impl Shell<'_> {
             match piece {
                 WordPiece::Text(text) if quoted => fields.push(&text.replace("\\\n", "")),
                 WordPiece::Text(text) => match text.split_once('{') {
-                    Some((before, _)) => fields.push(&format!("{before}{UNKNOWN}")),
+                    Some((before, _)) => fields.push(&Word::starting_with(before)),
                     None => fields.push_value(text, false),
                 },
                 WordPiece::SingleQuotedText(text) => fields.push(text),
@@ -128,10 +129,10 @@ impl Shell<'_> {
                 }
                 WordPiece::CommandSubstitution(text)
                 | WordPiece::BackquotedCommandSubstitution(text) => {
-                    let output = self.output_of(text).unwrap_or(UNKNOWN.into());
+                    let output = self.output_of(text).unwrap_or(Word::unknown());
                     fields.push_value(output.trim_end_matches('\n'), quoted);
                 }
-                _ => fields.push(UNKNOWN),
+                _ => fields.push(Word::UNKNOWN),
             }
         }
     }
@@ -165,13 +166,13 @@ impl Shell<'_> {
             UseAlternativeValue { parameter, indirect: false, test_type, alternative_value } => {
                 match (self.is_set(parameter, test_type), alternative_value) {
                     (Some(true), Some(value)) => return self.add_word(value, quoted, fields),
-                    (Some(_), _) => Some(vec![String::new()]),
+                    (Some(_), _) => Some(vec![Word::default()]),
                     (None, _) => None,
                 }
             }
             _ => None,
         };
-        for (index, word) in words.unwrap_or(vec![UNKNOWN.into()]).iter().enumerate() {
+        for (index, word) in words.unwrap_or(vec![Word::unknown()]).iter().enumerate() {
             if index > 0 {
                 fields.close();
             }
@@ -181,22 +182,23 @@ impl Shell<'_> {
 
     fn is_set(&self, parameter: &Parameter, test: &ParameterTestType) -> Option<bool> {
         let Some(words) = self.lookup(parameter) else { return Some(false) };
-        let value = words.concat();
-        let may_be_empty = !value.is_empty() && value.replace(UNKNOWN, "").is_empty();
-        (!may_be_empty).then_some(!value.is_empty() || matches!(test, ParameterTestType::Unset))
+        let value = Word::from(words.concat());
+
+        (!value.is_all_unknown())
+            .then_some(!value.is_empty() || matches!(test, ParameterTestType::Unset))
     }
 
     /// `None` if it is unset.
-    fn lookup(&self, parameter: &Parameter) -> Option<Vec<String>> {
+    fn lookup(&self, parameter: &Parameter) -> Option<Vec<Word>> {
         let all = |name, joined: bool| {
             let words = self.variables.variable(name).words?;
-            Some(if joined { vec![words.join(" ")] } else { words.to_vec() })
+            Some(if joined { vec![words.join(" ").into()] } else { words.to_vec() })
         };
         let one = |name, index: usize| {
             let words = self.variables.variable(name).words?;
             // An unknown word may stand for any number of them.
-            let is_placed = index == 0 || words.iter().take(index).all(|word| is_known(word));
-            Some(vec![if is_placed { words.get(index)?.clone() } else { UNKNOWN.into() }])
+            let is_placed = index == 0 || words.iter().take(index).all(Word::is_known);
+            Some(vec![if is_placed { words.get(index)?.clone() } else { Word::unknown() }])
         };
         match parameter {
             Parameter::Named(name) => one(name, 0),
@@ -205,15 +207,15 @@ impl Shell<'_> {
             Parameter::Special(SpecialParameter::AllPositionalParameters { concatenate }) => {
                 all(ARGUMENTS, *concatenate)
             }
-            _ => Some(vec![UNKNOWN.into()]),
+            _ => Some(vec![Word::unknown()]),
         }
     }
 
     /// What `$(text)` prints, for the few commands whose output needs no running.
-    fn output_of(&mut self, text: &str) -> Option<String> {
+    fn output_of(&mut self, text: &str) -> Option<Word> {
         match text.trim() {
-            "pwd" | "pwd -P" => return Some(self.variables.value("PWD").into()),
-            "whoami" | "id -un" => return Some(self.variables.value("USER").into()),
+            "pwd" | "pwd -P" => return Some(self.variables.value("PWD").clone()),
+            "whoami" | "id -un" => return Some(self.variables.value("USER").clone()),
             text if text.starts_with("cat") && text.contains("<<") => {}
             _ => return None,
         }

@@ -8,7 +8,8 @@ use brush_parser::ast::{
 };
 
 use super::variables::{Variable, Variables};
-use crate::text::{UNKNOWN, is_known};
+use sstage_base::wildcards::has_shell_wildcards;
+use sstage_site::submission::Word;
 
 /// Counted as they are followed, so each turn of a loop and each call of a function adds to it.
 pub const MAX_COMMANDS: usize = 20_000;
@@ -21,9 +22,9 @@ const MAX_TURNS: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub struct Command<'a> {
     pub line: usize,
-    pub words: &'a [String],
+    pub words: &'a [Word],
     /// The files that its output is sent to.
-    pub redirects: &'a [String],
+    pub redirects: &'a [Word],
     /// It lies in a branch that may not be taken.
     pub is_conditional: bool,
     pub variables: &'a Variables,
@@ -74,12 +75,12 @@ impl<'a> Shell<'a> {
         Rc::make_mut(&mut self.variables)
     }
 
-    pub fn assign(&mut self, name: &str, words: Vec<String>) {
+    pub fn assign(&mut self, name: &str, words: Vec<Word>) {
         let line = self.line;
         self.edit().set(name, words, Some(line));
     }
 
-    pub fn record(&mut self, words: &[String], redirects: &[String], variables: &Variables) {
+    pub fn record(&mut self, words: &[Word], redirects: &[Word], variables: &Variables) {
         let (line, is_conditional) = (self.line, self.is_conditional);
         (self.visit)(Command { line, words, redirects, is_conditional, variables });
     }
@@ -159,7 +160,7 @@ impl<'a> Shell<'a> {
                 if let (Some(span), false) = (compound.location(), self.is_in_text) {
                     self.line = span.start.line;
                 }
-                let written: Vec<String> =
+                let written: Vec<Word> =
                     redirects.filter_map(|redirect| self.written_by(redirect)).collect();
                 if !written.is_empty() {
                     self.record(&[], &written, &self.variables.clone());
@@ -174,10 +175,14 @@ impl<'a> Shell<'a> {
             ast::Command::ExtendedTest(test, _) => {
                 let words = match &test.expr {
                     ExtendedTestExpr::UnaryTest(test, word) => {
-                        vec![test.to_string(), self.text(&word.value)]
+                        vec![test.to_string().into(), self.text(&word.value)]
                     }
                     ExtendedTestExpr::BinaryTest(test, left, right) => {
-                        vec![self.text(&left.value), test.to_string(), self.text(&right.value)]
+                        vec![
+                            self.text(&left.value),
+                            test.to_string().into(),
+                            self.text(&right.value),
+                        ]
                     }
                     _ => Vec::new(),
                 };
@@ -240,9 +245,9 @@ impl<'a> Shell<'a> {
 
     fn case(&mut self, clause: &ast::CaseClauseCommand) {
         let value = self.text(&clause.value.value);
-        let mut is_decided = is_known(&value);
+        let mut is_decided = value.is_known();
         for item in &clause.cases {
-            let patterns: Vec<String> =
+            let patterns: Vec<Word> =
                 item.patterns.iter().map(|word| self.text(&word.value)).collect();
             is_decided &= patterns.iter().all(|pattern| pattern == "*" || is_plain(pattern));
             let follow = |shell: &mut Self| item.cmd.iter().for_each(|body| _ = shell.list(body));
@@ -255,11 +260,11 @@ impl<'a> Shell<'a> {
     }
 
     fn each(&mut self, clause: &ast::ForClauseCommand) {
-        let values: Vec<String> = match &clause.values {
+        let values: Vec<Word> = match &clause.values {
             Some(words) => words.iter().flat_map(|word| self.fields(&word.value)).collect(),
-            None => vec![UNKNOWN.into()],
+            None => vec![Word::unknown()],
         };
-        if values.len() > MAX_TURNS || !values.iter().all(|value| is_plain(value)) {
+        if values.len() > MAX_TURNS || !values.iter().all(is_plain) {
             self.edit().forget(&clause.variable_name);
             return self.repeatedly(&clause.body.list);
         }
@@ -308,6 +313,6 @@ impl<'a> Shell<'a> {
 }
 
 /// Whether a word is known, and is no pattern.
-pub(super) fn is_plain(word: &str) -> bool {
-    is_known(word) && !word.contains(['*', '?', '[', '('])
+pub(super) fn is_plain(word: &Word) -> bool {
+    word.is_known() && !has_shell_wildcards(word.as_ref()) && !word.contains('(')
 }

@@ -3,7 +3,7 @@
 use brush_parser::ast::Program;
 use brush_parser::{ParserOptions, Token, parse_tokens, uncached_tokenize_str};
 
-use crate::text::UNKNOWN;
+use sstage_site::submission::Word;
 
 /// The parser recurses into brackets, and its time can double with each.
 const MAX_NESTING: usize = 12;
@@ -56,7 +56,7 @@ pub fn without_placeholders(text: &str) -> String {
     for part in parts {
         match part.split_once('>') {
             Some((name, rest)) if is_name(name) && !plain.ends_with('<') => {
-                plain.extend([UNKNOWN, rest])
+                plain.extend([Word::UNKNOWN.as_str(), rest])
             }
             _ => plain.extend(["<", part]),
         }

@@ -3,14 +3,15 @@
 use std::rc::Rc;
 
 use brush_parser::ast::{
-    Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
-    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand, Word,
+    self, Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
+    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand,
 };
 
 use super::flow::{Shell, Status, is_plain};
 use super::parse::parse;
 use super::variables::{ARGUMENTS, Variable, Variables};
-use crate::text::{UNKNOWN, absolute, among, is_known, last_name};
+use crate::text::{absolute, among, last_name};
+use sstage_site::submission::Word;
 
 const DECLARING: &str = "export readonly declare typeset local";
 /// Commands that are run to ask something.
@@ -40,7 +41,7 @@ impl Shell<'_> {
                 }
                 Item::IoRedirect(IoRedirect::HereDocument(_, document)) => input = Some(document),
                 Item::IoRedirect(redirect) => redirects.extend(self.written_by(redirect)),
-                Item::ProcessSubstitution(..) => words.push(UNKNOWN.into()),
+                Item::ProcessSubstitution(..) => words.push(Word::unknown()),
             }
         }
         if let (Some(document), [read, .., delimiter, name]) = (input, &words[..])
@@ -70,11 +71,11 @@ impl Shell<'_> {
 
     pub(super) fn run(
         &mut self,
-        words: &[String],
-        redirects: &[String],
+        words: &[Word],
+        redirects: &[Word],
         during: Rc<Variables>,
     ) -> Status {
-        let function = words.first().and_then(|name| self.functions.get(name)).cloned();
+        let function = words.first().and_then(|name| self.functions.get(name.as_str())).cloned();
         if function.is_some() || words.is_empty() {
             if !redirects.is_empty() {
                 self.record(&[], redirects, &during);
@@ -94,17 +95,17 @@ impl Shell<'_> {
         self.record(words, redirects, &during);
         // While it is shared, a builtin's change would copy it.
         drop(during);
-        self.builtin(&words.iter().map(String::as_str).collect::<Vec<_>>())
+        self.builtin(words)
     }
 
-    fn builtin(&mut self, words: &[&str]) -> Status {
-        match words {
+    fn builtin(&mut self, words: &[Word]) -> Status {
+        match &words.iter().map(Word::as_str).collect::<Vec<_>>()[..] {
             ["true" | ":", ..] => return Status::Known(true),
             ["false", ..] => return Status::Known(false),
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
             ["exit" | "return" | "break" | "continue", ..] => self.has_left = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
-                let dir = absolute(self.variables.value("PWD"), dir);
+                let dir = absolute(self.variables.value("PWD"), &words[1]);
                 self.assign("PWD", vec![dir]);
             }
             ["cd" | "pushd" | "popd", ..] => self.edit().forget("PWD"),
@@ -122,15 +123,15 @@ impl Shell<'_> {
                 self.edit().forget_all()
             }
             ["source" | "." | "module" | "ml", ..] => self.edit().has_loaded_tools = true,
-            ["eval", text @ ..] => self.eval(&text.join(" ")),
-            [name, ..] if among(name, QUESTIONS) || !is_known(name) => return Status::Unknown,
+            ["eval", text @ ..] => self.eval(&text.join(" ").into()),
+            [name, ..] if among(name, QUESTIONS) || !words[0].is_known() => return Status::Unknown,
             _ => {}
         }
         Status::ShouldSucceed
     }
 
-    fn eval(&mut self, text: &str) {
-        let Some(program) = parse(text).filter(|_| !text.starts_with(UNKNOWN)) else {
+    fn eval(&mut self, text: &Word) {
+        let Some(program) = parse(text).filter(|_| !text.starts_unknown()) else {
             return self.edit().forget_all();
         };
         let was_in_text = std::mem::replace(&mut self.is_in_text, true);
@@ -152,7 +153,7 @@ impl Shell<'_> {
             };
             let (name, value) =
                 name.split_once('=').map_or((&*name, None), |(name, value)| (name, Some(value)));
-            if !is_known(name) {
+            if !Word::from(name).is_known() {
                 return self.edit().forget_all();
             }
             if builtin == "local" {
@@ -181,20 +182,20 @@ impl Shell<'_> {
         match (&assignment.name, &assignment.value) {
             (AssignmentName::VariableName(_), AssignmentValue::Scalar(word)) => {
                 let text = self.text(&word.value);
-                words.resize(words.len().max(1), String::new());
-                words[0].push_str(&text);
+                words.resize(words.len().max(1), Word::default());
+                words[0].push(&text);
             }
             (_, AssignmentValue::Array(items)) if items.iter().all(|(key, _)| key.is_none()) => {
                 words.extend(items.iter().flat_map(|(_, word)| self.fields(&word.value)));
             }
-            _ => words = vec![UNKNOWN.into()],
+            _ => words = vec![Word::unknown()],
         }
         self.assign(name, words);
         name
     }
 
     /// The file that a redirection writes to.
-    pub(super) fn written_by(&mut self, redirect: &IoRedirect) -> Option<String> {
+    pub(super) fn written_by(&mut self, redirect: &IoRedirect) -> Option<Word> {
         use IoFileRedirectKind::{Append, Clobber, Write};
         match redirect {
             IoRedirect::File(_, Write | Append | Clobber, IoFileRedirectTarget::Filename(word))
@@ -203,7 +204,7 @@ impl Shell<'_> {
         }
     }
 
-    fn move_to(&mut self, word: &Word) {
+    fn move_to(&mut self, word: &ast::Word) {
         if let (Some(span), false) = (&word.loc, self.is_in_text) {
             self.line = span.start.line;
         }
@@ -219,7 +220,9 @@ fn name_of(assignment: &Assignment) -> &str {
 /// Only comparisons of known text have an answer: the node's files may differ from ours.
 fn test(question: &[&str]) -> Status {
     match question {
-        _ if !question.iter().all(|word| is_plain(word) && !word.contains('%')) => Status::Unknown,
+        _ if !question.iter().all(|word| is_plain(&Word::from(*word)) && !word.contains('%')) => {
+            Status::Unknown
+        }
         ["-z", text] => Status::Known(text.is_empty()),
         ["-n", text] => Status::Known(!text.is_empty()),
         [left, "=" | "==", right] => Status::Known(left == right),

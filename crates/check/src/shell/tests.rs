@@ -1,5 +1,5 @@
 use super::*;
-use crate::text::UNKNOWN;
+use sstage_site::submission::Word;
 
 /// Each `run` that is sure to be reached, with `|` between its words and `?` for the unknown.
 fn runs(script: &str) -> Vec<String> {
@@ -9,7 +9,7 @@ fn runs(script: &str) -> Vec<String> {
     let mut runs = Vec::new();
     let mut visit = |command: Command| match command.words {
         [name, rest @ ..] if name == "run" && !command.is_conditional => {
-            runs.push(rest.join("|").replace(UNKNOWN, "?"))
+            runs.push(rest.join("|").replace(Word::UNKNOWN.as_str(), "?"))
         }
         _ => {}
     };

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use crate::text::{UNKNOWN, among};
+use crate::text::among;
+use sstage_site::submission::Word;
 
 /// A longer value counts as unknown, so that a script cannot double one until memory runs out.
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
@@ -14,7 +15,7 @@ pub const ARGUMENTS: &str = "@";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Variable {
     /// One word, or an array's. `None` once it is unset.
-    pub words: Option<Rc<[String]>>,
+    pub words: Option<Rc<[Word]>>,
     pub exported: bool,
     /// Where the script set it.
     pub line: Option<usize>,
@@ -38,8 +39,8 @@ impl Variable {
         Self { words: Some([value.into()].into()), ..Self::default() }
     }
 
-    fn first(&self) -> Option<&str> {
-        self.words.as_ref()?.first().map(String::as_str)
+    fn first(&self) -> Option<&Word> {
+        self.words.as_ref()?.first()
     }
 }
 
@@ -68,13 +69,13 @@ impl Variables {
         match self.find(name) {
             Some(variable) => variable.clone(),
             None if self.complete && !name.starts_with("SLURM") => Variable::default(),
-            None => Variable::of(UNKNOWN),
+            None => Variable::of(Word::UNKNOWN),
         }
     }
 
     /// `$name`. A name that seems unset may come from a profile or a prolog, so it is unknown.
-    pub fn value(&self, name: &str) -> &str {
-        self.find(name).and_then(Variable::first).unwrap_or(UNKNOWN)
+    pub fn value(&self, name: &str) -> &Word {
+        self.find(name).and_then(Variable::first).unwrap_or(Word::UNKNOWN)
     }
 
     pub fn is_exported(&self, name: &str) -> bool {
@@ -82,18 +83,18 @@ impl Variables {
     }
 
     /// The value that a program started here finds, if it is known to find one.
-    pub fn exported(&self, name: &str) -> Option<&str> {
+    pub fn exported(&self, name: &str) -> Option<&Word> {
         self.find(name).filter(|variable| variable.exported)?.first()
     }
 
     /// As [`Variables::exported`], if the script set it.
-    pub fn exported_by_script(&self, name: &str) -> Option<&str> {
+    pub fn exported_by_script(&self, name: &str) -> Option<&Word> {
         self.own.get(name).filter(|variable| variable.exported && variable.line.is_some())?.first()
     }
 
-    pub fn set(&mut self, name: &str, mut words: Vec<String>, line: Option<usize>) {
+    pub fn set(&mut self, name: &str, mut words: Vec<Word>, line: Option<usize>) {
         if words.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_VALUE_BYTES {
-            words = vec![UNKNOWN.into()];
+            words = vec![Word::unknown()];
         }
         let exported = self.is_exported(name);
         self.put(name, Variable { words: Some(words.into()), exported, line });
@@ -108,7 +109,7 @@ impl Variables {
     }
 
     pub fn forget(&mut self, name: &str) {
-        self.set(name, vec![UNKNOWN.into()], None);
+        self.set(name, vec![Word::unknown()], None);
     }
 
     /// After code that we have not read.
@@ -120,7 +121,7 @@ impl Variables {
     /// What a shell started from here begins with.
     pub fn for_child(&self) -> Self {
         let mut child = Self { complete: false, ..self.clone() };
-        let unknown = Variable::of(UNKNOWN);
+        let unknown = Variable::of(Word::UNKNOWN);
         for variable in child.own.values_mut().filter(|variable| !variable.exported) {
             *variable = unknown.clone();
         }
@@ -133,7 +134,7 @@ impl Variables {
             let (ours, theirs) = (self.variable(&name), other.variable(&name));
             let exported = ours.exported || theirs.exported;
             if ours.words != theirs.words {
-                self.own.insert(name, Variable { exported, ..Variable::of(UNKNOWN) });
+                self.own.insert(name, Variable { exported, ..Variable::of(Word::UNKNOWN) });
             }
         }
         self.complete &= other.complete;

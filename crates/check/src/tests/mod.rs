@@ -8,7 +8,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;
-use sstage_site::submission::Client;
+use sstage_site::submission::{Client, Word};
 
 const CONFIG: &str = r#"
     scratch.root = "@/scratch"
@@ -96,10 +96,10 @@ impl Lab {
             &format!("#!/bin/bash\n{}", if is_script { &text } else { "" }),
         );
         let line = self.real(if is_script { "sbatch job.sh" } else { &text });
-        let mut words = line.split(' ').map(|word| word.replace('␣', " "));
+        let mut words = line.split(' ').map(|word| Word::from(word.replace('␣', " ")));
         let submission = Submission {
             input: None,
-            dir: self.real("@/pfs/home"),
+            dir: self.real("@/pfs/home").into(),
             environment: self
                 .environment
                 .iter()

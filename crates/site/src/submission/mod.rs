@@ -3,6 +3,7 @@
 
 mod finding;
 mod options;
+mod word;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,6 +14,7 @@ use crate::request::Request;
 pub use finding::{DEADLINE, Finding, Report};
 pub use options::{Options, PYXIS_OPTIONS, SLURM_OPTIONS};
 use sstage_base::stored::Format;
+pub use word::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,7 +40,7 @@ impl Client {
 pub struct Submission {
     pub client: Client,
     /// The command line, without the client's name.
-    pub arguments: Vec<String>,
+    pub arguments: Vec<Word>,
     /// Where in it the client found the command or the script.
     pub command_at: Option<usize>,
     /// Which part of a heterogeneous job this is.
@@ -47,7 +49,7 @@ pub struct Submission {
     pub options: Options,
     /// The file on standard input, from which sbatch may have read the script.
     pub input: Option<String>,
-    pub dir: String,
+    pub dir: Word,
     pub environment: BTreeMap<String, String>,
     pub request: Request,
     /// For a step, what its job asked for.
@@ -63,7 +65,7 @@ impl Format for Submission {
 
 impl Submission {
     /// One made by this process, before its options are known.
-    pub fn here(client: Client, arguments: Vec<String>) -> Self {
+    pub fn here(client: Client, arguments: Vec<Word>) -> Self {
         let text = |text: &std::ffi::OsStr| text.to_string_lossy().into_owned();
         Self {
             client,
@@ -72,8 +74,7 @@ impl Submission {
             component: 0,
             options: Options::default(),
             input: std::fs::read_link("/proc/self/fd/0").ok().map(|file| text(file.as_ref())),
-            dir: std::env::current_dir()
-                .map_or(char::REPLACEMENT_CHARACTER.into(), |dir| text(dir.as_ref())),
+            dir: std::env::current_dir().map_or(Word::unknown(), Word::lossy),
             environment: std::env::vars_os()
                 .map(|(name, value)| (text(&name), text(&value)))
                 .collect(),

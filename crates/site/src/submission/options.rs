@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::word::Word;
+
 /// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
 pub const SLURM_OPTIONS: [&str; 15] = [
     "begin",
@@ -33,11 +35,11 @@ pub const PYXIS_OPTIONS: [&str; 6] = [
 
 /// Options by their long names, in the order given. A switch has an empty value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options(pub Vec<(String, String)>);
+pub struct Options(pub Vec<(String, Word)>);
 
 impl Options {
     /// The value that counts: the last.
-    pub fn get(&self, name: &str) -> Option<&str> {
+    pub fn get(&self, name: &str) -> Option<&Word> {
         self.all(name).last()
     }
 
@@ -45,8 +47,8 @@ impl Options {
         self.get(name).is_some()
     }
 
-    pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &Word> {
+        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value)
     }
 
     pub fn push(&mut self, name: &str, value: &str) {

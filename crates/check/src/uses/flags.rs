@@ -1,0 +1,72 @@
+//! The flags with which training programs are told where to write.
+
+use super::path_use::{Origin, Role, Use};
+use crate::text::among;
+use sstage_site::submission::Word;
+
+/// Flags that name what a program writes. `-` counts as `_`, and `a.b.NAME` as `NAME`.
+const WRITE_FLAGS: &str = "dataloader_save default_local_dir default_root_dir destdir dirpath \
+    dump_folder log_dir log_file logging_dir non_persistent_global_ckpt_dir output output_dir \
+    output_prefix results_dir results_file results_path save save_dir save_folder \
+    tensorboard_dir tensorboard_logdir wandb_save_dir";
+/// The same for settings without dashes, such as Hydra's.
+const WRITE_KEYS: &str = "default_local_dir default_root_dir dirpath dump_folder exp_dir \
+    explicit_log_dir hydra.run.dir hydra.sweep.dir output_dir rollout_data_dir save_dir \
+    save_folder validation_data_dir";
+/// Written by some programs and read by others.
+const LIKELY_WRITES: &str = "--work_dir project";
+const CACHE_FLAGS: &str = "data_cache_path";
+
+pub fn of_flags(arguments: &[Word]) -> Vec<Use> {
+    let mut uses: Vec<(String, Use)> = Vec::new();
+    for (index, word) in arguments.iter().enumerate() {
+        let (key, value, separator) = match (word.split_once('='), arguments.get(index + 1)) {
+            (Some((key, value)), _) => (key, value, '='),
+            (None, Some(next)) if word.starts_with("--") => (&**word, &**next, ' '),
+            _ => continue,
+        };
+        let (dashes, name) =
+            key.strip_prefix("--").map_or(("", key.trim_start_matches('+')), |name| ("--", name));
+        let name = name.replace('-', "_");
+        // Of a repeated flag, programs take the last.
+        uses.retain(|(earlier, _)| *earlier != name);
+        let Some((role, is_certain)) = meaning(dashes, &name) else { continue };
+        let Some(path) = as_path(value) else { continue };
+        // A program may start a relative path wherever it likes.
+        let is_absolute = path.starts_with('/');
+        if is_absolute || !among(&format!("{dashes}{name}"), LIKELY_WRITES) {
+            let origin = Origin::Flag(key.into(), separator);
+            uses.push((name, Use { role, origin, path, is_sure: is_certain && is_absolute }));
+        }
+    }
+    uses.into_iter().map(|(_, used)| used).collect()
+}
+
+/// What programs do with this flag's value, and whether all of them do.
+fn meaning(dashes: &str, name: &str) -> Option<(Role, bool)> {
+    let (group, last) = name.rsplit_once('.').unwrap_or(("", name));
+    let writes = if dashes.is_empty() { WRITE_KEYS } else { WRITE_FLAGS };
+    if among(name, writes) || among(last, writes) {
+        // A data module's `dirpath` or `save_dir` is where its data lies.
+        let is_of_data =
+            group.contains("data") || group.split('.').any(|part| part.ends_with("_ds"));
+        let is_of_saves =
+            ["checkpoint", "ckpt", "callback"].iter().any(|word| group.contains(word));
+        Some((Role::Result, !is_of_data && (last != "dirpath" || is_of_saves)))
+    } else if LIKELY_WRITES.split(' ').any(|flag| flag.strip_prefix(dashes) == Some(name)) {
+        Some((Role::Result, false))
+    } else {
+        among(last, CACHE_FLAGS).then_some((Role::Cache, false))
+    }
+}
+
+/// A flag's value, if it can be a path. Hydra's `${a.b}` and the like are the program's to fill in.
+fn as_path(value: &str) -> Option<Word> {
+    let value = value.trim_matches(['"', '\'']);
+    let is_setting = among(&value.to_lowercase(), "true false yes no none null json yaml text")
+        || value.parse::<f64>().is_ok();
+    if is_setting || value.starts_with(['-', '~']) || value.contains("://") {
+        return None;
+    }
+    Some(value.split_once(['$', '{']).map_or(value.into(), |(known, _)| Word::starting_with(known)))
+}
