@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use sstage_files::copy::{Control, glob_matches};
+
 /// A plugin's line.
 pub struct Entry {
     pub required: bool,
@@ -45,10 +47,9 @@ fn read_nested(file: &Path, depth_left: u32) -> Vec<Entry> {
 
 /// The paths that a shell pattern names, in order.
 pub fn matches(pattern: &Path) -> Vec<PathBuf> {
-    let like_a_shell =
-        glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-    let found = glob::glob_with(&pattern.to_string_lossy(), like_a_shell);
-    found.into_iter().flatten().flatten().collect()
+    // Slurm calls glob(3), to which braces are plain text.
+    let pattern = pattern.to_string_lossy().replace('{', "[{]").replace('}', "[}]");
+    glob_matches(pattern.as_ref(), &Control::default()).unwrap_or_default()
 }
 
 #[cfg(test)]

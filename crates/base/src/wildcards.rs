@@ -31,6 +31,11 @@ pub fn matcher(component: &OsStr) -> Result<GlobMatcher> {
         return Err(Problem::new("** does not search subdirectories")
             .hint("write one * for each level, or name the directory itself"));
     }
+    compile(text)
+}
+
+/// As [`matcher`], but it takes `**` for `*`.
+pub fn compile(text: &str) -> Result<GlobMatcher> {
     let glob = GlobBuilder::new(text).backslash_escape(true).build().map_err(|error| {
         Problem::new(error.kind().to_string())
             .hint("write [[] for a plain [, and [{] for a plain {")

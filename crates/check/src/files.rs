@@ -5,15 +5,16 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use sstage_base::message::nearest;
+use sstage_base::wildcards::compile;
 use sstage_site::submission::Word;
+use sstage_site::volume::follow_links;
 
-const MAX_LINKS: usize = 40;
 /// How many names are read for one question, so that a huge directory does not delay a submission.
 const MAX_NAMES: usize = 2000;
 
@@ -44,8 +45,6 @@ impl<T: Clone> Remembered<T> {
     }
 }
 
-type OnHost<'a> = &'a dyn Fn(&Path) -> Option<Cow<Path>>;
-
 #[derive(Default)]
 pub struct Links {
     targets: Remembered<Option<PathBuf>>,
@@ -53,37 +52,15 @@ pub struct Links {
 }
 
 impl Links {
-    /// `path` with its links followed, as far as it exists. The result is tidy.
+    /// `path` with its links followed, as far as it exists.
     pub fn real_path(&self, path: &Path) -> PathBuf {
-        self.real_paths.or_else(path, || self.follow(path, &|path| Some(path.into())))
+        self.real_paths.or_else(path, || self.follow(path, |path| Some(path.into())))
     }
 
-    /// As [`Links::real_path`], for a view in which a path is found at `on_host(path)`.
-    pub fn follow(&self, path: &Path, on_host: OnHost) -> PathBuf {
-        let mut walked = PathBuf::with_capacity(path.as_os_str().len());
-        self.walk(&mut walked, path, &mut { MAX_LINKS }, on_host);
-        walked
-    }
-
-    fn walk(&self, walked: &mut PathBuf, ahead: &Path, links_left: &mut usize, on_host: OnHost) {
-        for component in ahead.components() {
-            match component {
-                Component::ParentDir => _ = walked.pop(),
-                Component::CurDir => {}
-                Component::RootDir | Component::Prefix(_) => walked.push(component),
-                Component::Normal(name) => {
-                    walked.push(name);
-                    let link = on_host(walked).filter(|_| *links_left > 0 && !is_ours(walked));
-                    let read =
-                        |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
-                    if let Some(target) = link.and_then(read) {
-                        *links_left -= 1;
-                        walked.pop();
-                        self.walk(walked, &target, links_left, on_host);
-                    }
-                }
-            }
-        }
+    /// As [`Links::real_path`], in a container whose files lie at `on_host(path)`.
+    pub fn follow(&self, path: &Path, on_host: impl Fn(&Path) -> Option<Cow<Path>>) -> PathBuf {
+        let read = |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
+        follow_links(path, |name| on_host(name).filter(|_| !is_ours(name)).and_then(read).into())
     }
 }
 
@@ -118,11 +95,7 @@ pub fn matches_nothing(dir: &Path, pattern: &Path) -> bool {
     fn search(dir: &Path, pattern: &Path, budget: &mut usize) -> Option<()> {
         let mut rest = pattern.iter();
         let first = rest.next()?;
-        let glob = globset::GlobBuilder::new(first.to_str()?)
-            .backslash_escape(true)
-            .build()
-            .ok()?
-            .compile_matcher();
+        let glob = compile(first.to_str()?).ok()?;
         let entries = match fs::read_dir(dir) {
             Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Some(()),
             entries => entries.ok()?,

@@ -233,7 +233,6 @@ impl Launch {
             return pattern.replace('\\', "").into();
         }
         let name = self.options.get("job-name").map_or("%x", Word::as_str);
-        let parts = pattern.split("%%").map(|part| part.replace("%u", user).replace("%x", name));
-        parts.collect::<Vec<_>>().join("%").into()
+        Word::lossy(Pattern::new(pattern).expand_before_job(user, name))
     }
 }

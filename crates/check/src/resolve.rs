@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::site::{Site, Storage};
 use super::text::{absolute, may_overlap};
+use sstage_site::request::Pattern;
 use sstage_site::submission::Word;
 
 use sstage_base::message::Problem;
@@ -123,7 +124,7 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<L
     let binds = &container.binds;
     // Mounts are made in order, so a later one covers an earlier.
     let serving = |path: &Path| binds.iter().rfind(|bind| bind.holds(path));
-    let path = site.links.follow(path, &|path| serving(path)?.on_host(path).map(Into::into));
+    let path = site.links.follow(path, |path| serving(path)?.on_host(path).map(Into::into));
     let may_serve = |bind: &&Bind| bind.holds(&path) || may_overlap(&bind.entry.target, &path);
     let Some(bind) = binds.iter().rfind(may_serve) else {
         return Some(Landing::Unmounted(path, container.clone()));
@@ -163,15 +164,8 @@ fn on_host(path: PathBuf, site: &Site) -> Option<Spot> {
 /// The text before the first part that could turn out to be a link or a mount, if there is one.
 /// A job's id makes a new name, and a pattern in the last name makes a file.
 fn known_start(path: &Word) -> Option<&str> {
-    let names_the_job = |rest: &str| {
-        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['j', 'J', 'A'])
-    };
-    let patterns = path
-        .match_indices('%')
-        .map(|(at, _)| at)
-        .filter(|at| !names_the_job(&path[at + 1..]) && path[*at..].contains('/'));
-    patterns
-        .chain(path.split_at_unknown().map(|(known, _)| known.len()))
-        .min()
-        .map(|at| &path[..at])
+    let field =
+        Pattern::new(path).first_percent_except(b"jJA").filter(|at| path[*at..].contains('/'));
+    let unknown = path.split_at_unknown().map(|(known, _)| known.len());
+    field.into_iter().chain(unknown).min().map(|at| &path[..at])
 }

@@ -12,7 +12,7 @@ use super::files::{Links, Remembered, names};
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
 use sstage_site::volume::tidy::is_within;
-use sstage_site::volume::{Kind, Mount, MountTable, Volume};
+use sstage_site::volume::{Kind, Mount, MountTable, VolumeRoots};
 
 pub struct Site<'a> {
     pub config: &'a Config,
@@ -20,8 +20,7 @@ pub struct Site<'a> {
     mounts: MountTable,
     storages: Remembered<Storage>,
     presences: Remembered<Presence>,
-    /// The config's volumes, by their real paths.
-    volumes: Vec<(PathBuf, &'a Volume)>,
+    volumes: VolumeRoots<'a>,
     home: Option<PathBuf>,
     standing_mounts: OnceCell<Vec<PathBuf>>,
     measured: RefCell<HashSet<PathBuf>>,
@@ -76,11 +75,7 @@ impl Storage {
 
 impl<'a> Site<'a> {
     pub fn new(config: &'a Config, mounts: MountTable, home: Option<&str>) -> Self {
-        let volumes = config
-            .volumes
-            .iter()
-            .map(|volume| (mounts.resolve_local_links(volume.path()), volume))
-            .collect();
+        let volumes = VolumeRoots::new(config, &mounts);
         Self {
             config,
             links: Links::default(),
@@ -104,14 +99,13 @@ impl<'a> Site<'a> {
         let mount_point = mount.map_or("/".into(), |mount| mount.point.clone());
         // Whatever this machine's root is, the nodes have their own.
         let mount = mount.filter(|_| mount_point.parent().is_some());
-        let volumes = self.volumes.iter().filter(|(root, _)| is_within(path, root));
-        let volume = volumes.max_by_key(|(root, _)| root.as_os_str().len());
+        let volume = self.volumes.holding(path);
         let mut temporary = self.config.tmp.sweep.iter().chain([&self.config.scratch.root]);
         let (class, root) = match (volume, temporary.find(|dir| is_within(path, dir))) {
             (Some((root, volume)), _) => match volume.kind {
-                Kind::Dataset => (Class::Dataset, &**root),
-                Kind::Local => (Class::NodeLocal, &**root),
-                Kind::Pfs | Kind::Sfs | Kind::Object => (Class::Shared, &**root),
+                Kind::Dataset => (Class::Dataset, root),
+                Kind::Local => (Class::NodeLocal, root),
+                Kind::Pfs | Kind::Sfs | Kind::Object => (Class::Shared, root),
             },
             _ if mount.is_some_and(is_network) => (Class::Shared, &*mount_point),
             (None, Some(dir)) => (Class::NodeLocal, &**dir),
@@ -133,7 +127,7 @@ impl<'a> Site<'a> {
         let mut boundaries = self
             .mounts
             .iter()
-            .map(|mount| &mount.point)
+            .map(|mount| &*mount.point)
             .chain(self.volumes.iter().map(|(root, _)| root));
         boundaries.any(|path| path.as_os_str().as_encoded_bytes().starts_with(start.as_bytes()))
     }
@@ -148,7 +142,7 @@ impl<'a> Site<'a> {
     /// A place for results on a shared volume: the user's home, if it lies on the best one.
     pub fn writable_dir(&self) -> PathBuf {
         let named = self.volumes.iter().map(|(root, volume)| (Some(volume.kind), root));
-        let found = self.mounts.iter().map(|mount| (mount.kind(), &mount.point));
+        let found = self.mounts.iter().map(|mount| (mount.kind(), &*mount.point));
         let is_open = |root: &Path| {
             matches!(self.storage(root), Storage { class: Class::Shared, is_read_only: false, .. })
         };
@@ -157,7 +151,7 @@ impl<'a> Site<'a> {
             .filter(|(kind, root)| matches!(kind, Some(Kind::Pfs | Kind::Sfs)) && is_open(root));
         match (best.min_by_key(|(kind, _)| *kind != Some(Kind::Pfs)), &self.home) {
             (Some((_, root)), Some(home)) if home.starts_with(root) => home.clone(),
-            (Some((_, root)), _) => root.clone(),
+            (Some((_, root)), _) => root.into(),
             (None, home) => home.clone().unwrap_or("$HOME".into()),
         }
     }

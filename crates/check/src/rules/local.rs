@@ -12,6 +12,7 @@ use crate::text::{absolute, among, is_literal, last_name, may_overlap};
 use crate::uses::{Origin, Role, Use, unwrapped};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
+use sstage_site::request::Pattern;
 use sstage_site::submission::{Client, Word};
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
@@ -143,8 +144,6 @@ fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
 fn is_written_here(scope: &Scope, used: &Use) -> bool {
     let is_login =
         scope.launch.line.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
-    let is_per_task = used.path.split('%').skip(1).any(|rest| {
-        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['t', 'n', 'N'])
-    });
+    let is_per_task = Pattern::new(&used.path).uses(b"tnN");
     used.role == Role::Log && scope.launch.client == Some(Client::Srun) && is_login && !is_per_task
 }

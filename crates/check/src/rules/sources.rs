@@ -1,5 +1,6 @@
 //! Things that a job needs, and that are not there.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::AccessFlags as May;
@@ -11,6 +12,7 @@ use crate::resolve::Bind;
 use crate::site::{Class, Presence};
 use crate::text::{is_literal, last_name};
 use sstage_base::message::shown;
+use sstage_base::wildcards::has_wildcards;
 use sstage_site::request::Stage;
 use sstage_site::submission::Client;
 
@@ -82,9 +84,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
 pub fn missing_stage(scope: &Scope) -> Vec<Found> {
     let judge = |stage: &Stage| {
         let source = stage.source.fixed().filter(|path| path.is_absolute())?;
-        let is_plain = |name: &&std::ffi::OsStr| {
-            !stage.glob || !name.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
-        };
+        let is_plain = |name: &&OsStr| !stage.glob || !has_wildcards(name);
         let start: PathBuf = source.iter().take_while(is_plain).collect();
         let (path, pattern) =
             (scope.site.links.real_path(&start), source.strip_prefix(&start).ok()?);

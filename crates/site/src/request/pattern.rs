@@ -1,7 +1,7 @@
-//! Paths with `%j` and its kin, which expand as in Slurm's `--output`.
+//! Paths with fields such as `%j`, which expand as in Slurm's `--output`.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -51,16 +51,24 @@ impl Fields {
         self.names.is_some() || !pattern.needs_names()
     }
 
-    /// Stand-ins for checking a request before its job exists. No two are alike.
+    /// Placeholders for checking a request before its job exists. No two are alike.
     pub(super) fn placeholders() -> Self {
         let names = JobNames { name: "%x".into(), array_job: Some(u32::MAX - 2), array_task: None };
         Self { job: u32::MAX, user: "%u".into(), node: "%N".into(), names: Some(names) }
     }
 }
 
-enum Piece<'a> {
-    Text(&'a [u8]),
-    Field { letter: u8, width: usize },
+/// A run of a pattern's text.
+struct Piece<'a> {
+    written: &'a [u8],
+    /// The letter and the width, if it is a field such as `%4j`.
+    field: Option<(u8, usize)>,
+}
+
+impl Piece<'_> {
+    fn is_one_of(&self, letters: &[u8]) -> bool {
+        self.field.is_some_and(|(letter, _)| letters.contains(&letter))
+    }
 }
 
 impl Pattern {
@@ -81,8 +89,14 @@ impl Pattern {
 
     /// Whether it has one of these fields.
     pub fn uses(&self, letters: &[u8]) -> bool {
-        self.pieces()
-            .any(|piece| matches!(piece, Piece::Field { letter, .. } if letters.contains(&letter)))
+        self.pieces().any(|piece| piece.is_one_of(letters))
+    }
+
+    /// The offset of the first `%` that does not start one of these fields.
+    pub fn first_percent_except(&self, letters: &[u8]) -> Option<usize> {
+        let is_other = |piece: &Piece| piece.written[0] == b'%' && !piece.is_one_of(letters);
+        let before = self.pieces().take_while(|piece| !is_other(piece));
+        Some(before.map(|piece| piece.written.len()).sum()).filter(|at| *at < self.0.len())
     }
 
     pub(super) fn needs_names(&self) -> bool {
@@ -102,26 +116,40 @@ impl Pattern {
 
     pub fn expand(&self, fields: &Fields) -> PathBuf {
         let names = fields.names.as_ref();
-        let mut path = Vec::new();
-        for piece in self.pieces() {
-            match piece {
-                Piece::Text(text) => path.extend(text),
-                Piece::Field { letter: b'u', .. } => path.extend(fields.user.as_bytes()),
-                Piece::Field { letter: b'N', .. } => path.extend(fields.node.as_bytes()),
-                Piece::Field { letter: b'x', .. } => {
-                    path.extend(names.map_or(&[][..], |n| n.name.as_bytes()))
-                }
-                Piece::Field { letter, width } => {
-                    let number = match letter {
-                        b'A' => names.and_then(|names| names.array_job).unwrap_or(fields.job),
-                        b'a' => names.and_then(|names| names.array_task).unwrap_or(NO_ARRAY_TASK),
-                        _ => fields.job,
-                    };
-                    path.extend(format!("{number:0width$}").bytes());
-                }
+        self.replace(|letter, width| {
+            let padded = |number: u32| format!("{number:0width$}").into();
+            Some(match letter {
+                b'u' => fields.user.clone(),
+                b'N' => fields.node.clone(),
+                b'x' => names.map_or(OsString::new(), |names| names.name.0.clone()),
+                b'j' => padded(fields.job),
+                b'A' => padded(names.and_then(|names| names.array_job).unwrap_or(fields.job)),
+                b'a' => padded(names.and_then(|names| names.array_task).unwrap_or(NO_ARRAY_TASK)),
+                _ => return None,
+            })
+        })
+    }
+
+    /// Expands `%u` and `%x`, which are known at submission, and leaves the other fields.
+    pub fn expand_before_job(&self, user: &str, job_name: &str) -> PathBuf {
+        self.replace(|letter, width| match (letter, width) {
+            (b'u', 0) => Some(user.into()),
+            (b'x', 0) => Some(job_name.into()),
+            _ => None,
+        })
+    }
+
+    /// A field for which `value` has no answer stays as it was written.
+    fn replace(&self, value: impl Fn(u8, usize) -> Option<OsString>) -> PathBuf {
+        let mut path = OsString::new();
+        for Piece { written, field } in self.pieces() {
+            match field.and_then(|(letter, width)| value(letter, width)) {
+                Some(value) => path.push(value),
+                None if written == b"%%" => path.push("%"),
+                None => path.push(OsStr::from_bytes(written)),
             }
         }
-        OsString::from_vec(path).into()
+        path.into()
     }
 
     /// Expands a path that submission made absolute, unless the request was forged.
@@ -137,23 +165,40 @@ impl Pattern {
     fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         let mut rest = self.0.as_bytes();
         std::iter::from_fn(move || {
-            let (piece, length) = match rest {
+            let (field, length) = match rest {
                 [] => return None,
-                [b'%', b'%', ..] => (Piece::Text(b"%"), 2),
+                [b'%', b'%', ..] => (None, 2),
                 [b'%', tail @ ..] => {
                     let digits = tail.iter().take_while(|byte| byte.is_ascii_digit()).count();
                     let width = String::from_utf8_lossy(&tail[..digits]).parse().unwrap_or(0);
-                    match tail.get(digits) {
-                        Some(&letter) if b"juNxAa".contains(&letter) => {
-                            (Piece::Field { letter, width: MAX_WIDTH.min(width) }, digits + 2)
-                        }
-                        _ => (Piece::Text(b"%"), 1),
+                    match tail.get(digits).filter(|letter| letter.is_ascii_alphabetic()) {
+                        Some(&letter) => (Some((letter, MAX_WIDTH.min(width))), digits + 2),
+                        None => (None, 1),
                     }
                 }
-                _ => (Piece::Text(&rest[..1]), 1),
+                _ => (None, rest.iter().take_while(|byte| **byte != b'%').count()),
             };
-            rest = &rest[length..];
-            Some(piece)
+            Some(Piece { written: rest.split_off(..length)?, field })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn before_the_job_exists_only_its_user_and_name_are_filled_in() {
+        let path = Pattern::new("/%u/%x-%4j.%t/%%u/5%").expand_before_job("alice", "train");
+        assert_eq!(path, Path::new("/alice/train-%4j.%t/%u/5%"));
+    }
+
+    #[test]
+    fn a_percent_sign_is_found_unless_its_field_is_excepted() {
+        let first = |text| Pattern::new(text).first_percent_except(b"j");
+        assert_eq!(
+            ["/a/%4j", "/%j/%t", "/%%j", "/5%"].map(first),
+            [None, Some(4), Some(1), Some(2)]
+        );
     }
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::Kind;
+use super::links::{LinkLookup, follow_links};
 use super::tidy::is_within;
+use crate::config::Kind;
 use sstage_base::message::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,35 +122,11 @@ impl MountTable {
 
     /// Follows the links in `path` that lie on this machine's own disks, as `/home` often does.
     pub fn resolve_local_links(&self, path: &Path) -> PathBuf {
-        const MAX_LINKS: usize = 40;
-        let mut path = path.to_owned();
-        for _ in 0..MAX_LINKS {
-            match self.follow_first_local_link(&path) {
-                Some(followed) => path = followed,
-                None => break,
-            }
-        }
-        path
-    }
-
-    fn follow_first_local_link(&self, path: &Path) -> Option<PathBuf> {
-        let mut walked = PathBuf::new();
-        let mut rest = path.components();
-        while let Some(name) = rest.next() {
-            let target = if name == Component::ParentDir {
-                walked.parent().unwrap_or(&walked).to_owned()
-            } else {
-                let parent = walked.clone();
-                walked.push(name);
-                let can_hang = !self.holding(&walked)?.is_local() && name != Component::RootDir;
-                match (!can_hang).then(|| walked.read_link())? {
-                    Ok(target) => parent.join(target),
-                    Err(_) => continue,
-                }
-            };
-            return Some(target.components().chain(rest).collect());
-        }
-        None
+        follow_links(path, |name| match self.holding(name) {
+            Some(mount) if mount.is_local() => name.read_link().ok().into(),
+            // Any other file system could hang.
+            _ => LinkLookup::Stop,
+        })
     }
 }
 
@@ -186,6 +163,7 @@ cut short";
         std::os::unix::fs::symlink("loop", dir.path().join("loop")).unwrap();
         let resolve = |name| MountTable::parse(TABLE).resolve_local_links(&dir.path().join(name));
         assert_eq!(resolve("users/alice"), Path::new("/pfs/home/alice"));
+        assert_eq!(resolve("users/link/../a"), Path::new("/pfs/home/link/../a"));
         assert_eq!(resolve("loop"), dir.path().join("loop"));
     }
 }

@@ -8,8 +8,8 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Group;
 
-use super::{Kind, MountTable, Volume};
-use crate::config::Config;
+use super::mount_table::MountTable;
+use crate::config::{Config, Kind, Volume};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_sys::Owner;
 

@@ -1,0 +1,33 @@
+//! Finds the configured volume that holds a path, without touching storage that could hang.
+
+use std::path::{Path, PathBuf};
+
+use super::mount_table::MountTable;
+use crate::config::{Config, Volume};
+
+/// The config's volumes, each under its real path.
+pub struct VolumeRoots<'a>(Vec<(PathBuf, &'a Volume)>);
+
+impl<'a> VolumeRoots<'a> {
+    pub fn new(config: &'a Config, mounts: &MountTable) -> Self {
+        let with_root = |volume: &'a Volume| (mounts.resolve_local_links(volume.path()), volume);
+        Self(config.volumes.iter().map(with_root).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &'a Volume)> {
+        self.0.iter().map(|(root, volume)| (&**root, *volume))
+    }
+
+    /// The innermost volume that holds `path`, whose links the caller has resolved.
+    pub fn holding(&self, path: &Path) -> Option<(&Path, &'a Volume)> {
+        let holding = self.iter().filter(|(root, _)| path.starts_with(root));
+        holding.max_by_key(|(root, _)| root.as_os_str().len())
+    }
+}
+
+impl Config {
+    /// [`VolumeRoots::holding`], for a caller with one path.
+    pub fn volume_of(&self, path: &Path, mounts: &MountTable) -> Option<&Volume> {
+        VolumeRoots::new(self, mounts).holding(path).map(|(_, volume)| volume)
+    }
+}
