@@ -1,9 +1,5 @@
 //! Questions put to the file system. None walks a tree, and any can block on a hung volume.
 
-use std::borrow::Cow;
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -13,7 +9,6 @@ use nix::unistd::{AccessFlags, access};
 use sstage_base::message::nearest;
 use sstage_base::wildcards::compile;
 use sstage_site::submission::Word;
-use sstage_site::volume::follow_links;
 
 /// How many names are read for one question, so that a huge directory does not delay a submission.
 const MAX_NAMES: usize = 2000;
@@ -23,52 +18,6 @@ pub struct Space {
     pub bytes: u64,
     pub free_inodes: u64,
     pub inodes: u64,
-}
-
-/// Answers about paths, each worked out once: a script names the same ones again and again.
-pub struct Remembered<T>(RefCell<HashMap<OsString, T>>);
-
-impl<T> Default for Remembered<T> {
-    fn default() -> Self {
-        Self(RefCell::default())
-    }
-}
-
-impl<T: Clone> Remembered<T> {
-    pub fn or_else(&self, path: &Path, ask: impl FnOnce() -> T) -> T {
-        let known = self.0.borrow().get(path.as_os_str()).cloned();
-        known.unwrap_or_else(|| {
-            let answer = ask();
-            self.0.borrow_mut().insert(path.into(), answer.clone());
-            answer
-        })
-    }
-}
-
-#[derive(Default)]
-pub struct Links {
-    targets: Remembered<Option<PathBuf>>,
-    real_paths: Remembered<PathBuf>,
-}
-
-impl Links {
-    /// `path` with its links followed, as far as it exists.
-    pub fn real_path(&self, path: &Path) -> PathBuf {
-        self.real_paths.or_else(path, || self.follow(path, |path| Some(path.into())))
-    }
-
-    /// As [`Links::real_path`], in a container whose files lie at `on_host(path)`.
-    pub fn follow(&self, path: &Path, on_host: impl Fn(&Path) -> Option<Cow<Path>>) -> PathBuf {
-        let read = |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
-        follow_links(path, |name| on_host(name).filter(|_| !is_ours(name)).and_then(read).into())
-    }
-}
-
-/// These links lead to our own files, and a task's lead elsewhere.
-fn is_ours(link: &Path) -> bool {
-    let link = link.as_os_str().as_encoded_bytes();
-    link.starts_with(b"/proc/")
-        || link.strip_prefix(b"/dev/").is_some_and(|name| !name.contains(&b'/'))
 }
 
 /// Whether the system is sure to deny us this: `on_dir` for a directory, `on_file` for the rest.

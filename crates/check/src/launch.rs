@@ -4,7 +4,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::directives::Directive;
-use super::resolve::{Bind, Container, Landing, MountList, Spot, View};
+use super::mount_list::{Bind, MountList};
+use super::resolve::{Container, Landing, Spot, View};
 use super::site::Site;
 use super::text::{absolute, among, last_name};
 use super::uses::{Origin, Role, Use, unwrapped};

@@ -3,31 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use super::mount_list::Bind;
 use super::site::{Site, Storage};
-use super::text::{absolute, may_overlap};
+use super::text::may_overlap;
 use sstage_site::request::Pattern;
 use sstage_site::submission::Word;
 
-use sstage_base::message::Problem;
 use sstage_site::container::mounts::Entry;
-use sstage_site::volume::tidy::{below, is_within};
-
-/// An entry of `--container-mounts`.
-#[derive(Clone, Debug)]
-pub struct Bind {
-    pub entry: Entry,
-    /// The real path of its source, if it has one whose start is known.
-    pub source: Option<PathBuf>,
-}
-
-/// The value of `--container-mounts`.
-#[derive(Clone, Debug, Default)]
-pub struct MountList {
-    pub binds: Vec<Bind>,
-    pub faults: Vec<Problem>,
-    /// An unknown part may stand for any number of other entries.
-    pub is_open: bool,
-}
+use sstage_site::volume::tidy::is_within;
 
 #[derive(Debug)]
 pub struct Container {
@@ -62,46 +45,6 @@ pub struct Spot {
     /// The container's mount that leads here, if it has `:ro`.
     pub read_only_bind: Option<Entry>,
     pub is_sure: bool,
-}
-
-impl MountList {
-    pub fn read(list: &Word, dir: &Word, site: &Site) -> Self {
-        let mut mounts = Self::default();
-        for text in list.split(',').map(Word::from) {
-            // An unknown start is taken to be a path's.
-            let fields = text.split(':').map(|field| {
-                if Word::from(field).starts_unknown() { format!("/{field}") } else { field.into() }
-            });
-            match Entry::parse(fields.collect::<Vec<_>>().join(":").as_bytes()) {
-                Ok(entry) if entry.flags.iter().all(|flag| Word::lossy(flag).is_known()) => {
-                    let source = entry.path().map(|path| absolute(dir, &Word::lossy(path)));
-                    let source = source.filter(|path| {
-                        path.starts_with('/')
-                            && !text.starts_unknown()
-                            && !path.contains(['$', '`', '"'])
-                    });
-                    mounts.binds.push(Bind {
-                        source: source.map(|path| site.links.real_path(path.as_ref())),
-                        entry: Entry { written: text.as_str().into(), ..entry },
-                    });
-                }
-                Err(fault) if text.is_known() => mounts.faults.push(fault),
-                _ => mounts.is_open = true,
-            }
-        }
-        mounts
-    }
-}
-
-impl Bind {
-    fn on_host(&self, path: &Path) -> Option<PathBuf> {
-        let (source, rest) = (self.source.as_ref()?, below(path, &self.entry.target)?);
-        Some(if rest.as_os_str().is_empty() { source.clone() } else { source.join(rest) })
-    }
-
-    fn holds(&self, path: &Path) -> bool {
-        is_within(path, &self.entry.target)
-    }
 }
 
 impl View {

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{Group, getegid, getgroups};
 
-use super::files::{Links, Remembered, names};
+use super::files::names;
+use super::links::Links;
+use super::path_cache::Remembered;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
 use sstage_site::volume::tidy::is_within;

@@ -8,7 +8,7 @@ use nix::unistd::AccessFlags as May;
 use super::found::Found;
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
 use crate::files::{denies, matches_nothing, nearest_path};
-use crate::resolve::Bind;
+use crate::mount_list::Bind;
 use crate::site::{Class, Presence};
 use crate::text::{is_literal, last_name};
 use sstage_base::message::shown;
