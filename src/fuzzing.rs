@@ -53,7 +53,7 @@ pub fn mount_list(input: &[u8]) {
             Ok((apptainer::bind(&entry, "/pfs".as_ref())?, entry.is_read_only()))
         });
         bind.map_or_else(is_harmless, |(bind, is_read_only)| {
-            let again = mounts::Entry::parse(bind.as_bytes()).expect("a bind is a mount");
+            let again = mounts::MountEntry::parse(bind.as_bytes()).expect("a bind is a mount");
             assert_eq!(again.is_read_only(), is_read_only);
         });
     }

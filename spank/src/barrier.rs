@@ -1,4 +1,5 @@
-//! Slurm as the barrier: one short step on every node, whose tasks wait for the data as any do.
+//! Waits until all nodes have their data, by running one short step on each. Its tasks wait for
+//! the data like any other task.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -39,7 +40,7 @@ pub struct Barrier {
     request: Request,
     job: u32,
     nodes: Nodes,
-    /// The job's way to its controller.
+    /// The variables that tell Slurm's commands where the controller is.
     environment: Vec<(&'static str, OsString)>,
     /// The file that lists the barriers passed.
     list: Option<PathBuf>,
@@ -76,7 +77,7 @@ impl Barrier {
     }
 
     pub fn pass(self) -> Result<()> {
-        // Away from salloc's machine, its process id may be another program's.
+        // The path holds salloc's process id, which on another machine may be another program's.
         let is_list = |path: &&PathBuf| {
             !path.starts_with("/proc")
                 || path.read_link().is_ok_and(|file| {

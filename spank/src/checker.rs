@@ -6,61 +6,62 @@ use std::time::{Duration, Instant};
 
 use sstage_base::message::{Context, Result};
 use sstage_base::stored::Format;
-use sstage_site::submission::{DEADLINE, Finding, Report, Submission};
+use sstage_site::submission::{CheckFinding, CheckMessage, DEADLINE, Submission};
 use sstage_sys::channel::{Channel, Received};
 use sstage_sys::command;
 
 use crate::slurm;
 
-/// The child keeps its own deadline, unless the kernel will not let it end.
-const PATIENCE: Duration = DEADLINE.saturating_add(Duration::from_secs(1));
+/// The child ends at its own deadline, unless a hung volume keeps it in the kernel.
+const TIMEOUT: Duration = DEADLINE.saturating_add(Duration::from_secs(1));
 
 pub struct Checker {
     child: Child,
     reports: Channel,
-    /// Only our own waiting uses it up. Slurm may take long between two waits.
-    patience: Duration,
+    /// Only time spent waiting for the child counts, since Slurm may be slow between two waits.
+    time_left: Duration,
 }
 
 impl Checker {
     pub fn start(submission: &Submission) -> Result<Self> {
         let program = slurm::installed().command();
         let (near, far) = Channel::pair()?;
-        // A copy is never descriptor 1 or 2, where a client without those would print into it.
+        // A client that was started with stdout or stderr closed would print into descriptor 1
+        // or 2. A duplicate is never one of those.
         let reports = near.as_fd().try_clone_to_owned().on("run", &program)?.into();
         let input =
             command::memory_file_with(submission.encode().as_bytes()).on("run", &program)?;
         let mut command = command::clean(&program);
-        // A heap of its own for the checking thread would grow by one system call a page.
+        // glibc grows a second thread's arena with one system call for each page.
         command.arg("check-submission").env("MALLOC_ARENA_MAX", "1");
         command.stdin(input).stdout(far).stderr(Stdio::null());
-        Ok(Self { child: command.spawn().on("run", &program)?, reports, patience: PATIENCE })
+        Ok(Self { child: command.spawn().on("run", &program)?, reports, time_left: TIMEOUT })
     }
 
     /// The findings up to the last that could refuse the job.
-    pub fn verdict(&mut self) -> Vec<Finding> {
+    pub fn verdict(&mut self) -> Vec<CheckFinding> {
         std::iter::from_fn(|| self.next_report()?.finding()).collect()
     }
 
     /// The other findings, which are warnings.
-    pub fn finish(mut self) -> Vec<Finding> {
+    pub fn finish(mut self) -> Vec<CheckFinding> {
         let reports = std::iter::from_fn(|| self.next_report());
-        let mut findings: Vec<_> = reports.filter_map(Report::finding).collect();
-        match command::wait_or_kill(&mut self.child, self.patience) {
+        let mut findings: Vec<_> = reports.filter_map(CheckMessage::finding).collect();
+        match command::wait_or_kill(&mut self.child, self.time_left) {
             Ok(Some(status)) if !status.success() => {
-                findings.push(Finding::gave_up(format_args!("they ended with {status}")))
+                findings.push(CheckFinding::gave_up(format_args!("they ended with {status}")))
             }
-            Ok(None) => findings.push(Finding::too_slow()),
+            Ok(None) => findings.push(CheckFinding::too_slow()),
             // A client that ignores SIGCHLD gets no status.
             Ok(Some(_)) | Err(_) => {}
         }
         findings
     }
 
-    fn next_report(&mut self) -> Option<Report> {
+    fn next_report(&mut self) -> Option<CheckMessage> {
         let began = Instant::now();
-        let received = (!self.patience.is_zero()).then(|| self.reports.receive(self.patience));
-        self.patience = self.patience.saturating_sub(began.elapsed());
+        let received = (!self.time_left.is_zero()).then(|| self.reports.receive(self.time_left));
+        self.time_left = self.time_left.saturating_sub(began.elapsed());
         match received? {
             Received::Message(report) => Some(report),
             Received::Nothing | Received::Closed => None,

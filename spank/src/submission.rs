@@ -16,7 +16,7 @@ use sstage_site::config::checks::ceiling;
 use sstage_site::config::{Config, Level};
 use sstage_site::request::Request;
 use sstage_site::submission::{
-    Client, Finding, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Submission, Word,
+    CheckFinding, Client, ClientOptions, PYXIS_OPTIONS, SLURM_OPTIONS, Submission, Word,
 };
 use sstage_sys::path_of;
 
@@ -53,11 +53,12 @@ pub fn check(request: &Request, config: &Config) -> Result<(), Refused> {
         slurm_release: Some((SLURM_VERSION_NUMBER >> 16, SLURM_VERSION_NUMBER >> 8 & 0xff)),
         ..Submission::here(client, arguments)
     });
-    let Ok(mut checker) = started.map_err(|problem| print(vec![Finding::gave_up(problem)])) else {
+    let Ok(mut checker) = started.map_err(|problem| print(vec![CheckFinding::gave_up(problem)]))
+    else {
         return Ok(());
     };
     let findings = checker.verdict();
-    let is_refused = findings.iter().any(Finding::refuses);
+    let is_refused = findings.iter().any(CheckFinding::refuses);
     print(findings);
     match UNFINISHED.lock() {
         Ok(mut slot) if !is_refused && may_warn_at_exit(client) => *slot = Some(checker),
@@ -77,8 +78,8 @@ fn finish() {
     }
 }
 
-/// Not if the exit is hours away, nor if a program reads both streams as one: `2>&1 | tail -1`
-/// must still give the job's id.
+/// Warnings cannot wait for an exit that is hours away. Nor can they follow the job's id when both
+/// streams are one, since `2>&1 | tail -1` must still give that id.
 fn may_warn_at_exit(client: Client) -> bool {
     let file = |stream| fs::metadata(stream).map(|about| (about.dev(), about.ino())).ok();
     let is_merged =
@@ -86,9 +87,9 @@ fn may_warn_at_exit(client: Client) -> bool {
     client == Client::Sbatch && !client_option_is_given(c"wait") && !is_merged()
 }
 
-/// The components of a heterogeneous job share most findings.
-fn print(findings: Vec<Finding>) {
-    static PRINTED: Mutex<Vec<Finding>> = Mutex::new(Vec::new());
+/// Prints each finding once, since the components of a heterogeneous job share most of them.
+fn print(findings: Vec<CheckFinding>) {
+    static PRINTED: Mutex<Vec<CheckFinding>> = Mutex::new(Vec::new());
 
     let Ok(mut printed) = PRINTED.lock() else { return };
     for finding in findings {
@@ -107,7 +108,7 @@ fn carried_level(request: &Request) -> Option<Level> {
     env::var(carry::CHECKS).ok()?.try_into().ok()
 }
 
-fn options() -> Options {
+fn options() -> ClientOptions {
     let of_slurm = |name: &str| {
         let c_name = CString::new(name).ok()?;
         // These two have a default that matters; the others' is text such as `unset`.
@@ -122,7 +123,9 @@ fn options() -> Options {
         .map(|name| (name, of_slurm(name)))
         .into_iter()
         .chain(PYXIS_OPTIONS.map(|name| (name, of_pyxis(name))));
-    Options(given.filter_map(|(name, value)| Some((name.into(), Word::lossy(value?)))).collect())
+    ClientOptions(
+        given.filter_map(|(name, value)| Some((name.into(), Word::lossy(value?)))).collect(),
+    )
 }
 
 /// Where the client's `getopt` stopped. After a lone `:` it counts from elsewhere.

@@ -10,7 +10,7 @@ use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored::{self, Format};
 use sstage_check::read_options;
 use sstage_site::config::Config;
-use sstage_site::submission::{Client, DEADLINE, Finding, Submission, Word};
+use sstage_site::submission::{CheckFinding, Client, DEADLINE, Submission, Word};
 use sstage_sys::command;
 
 /// Run the checks made at submission, without submitting
@@ -45,7 +45,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         findings.extend(said.finding())
     })?;
     if json {
-        let listed = findings.iter().map(|Finding { level, problem }| {
+        let listed = findings.iter().map(|CheckFinding { level, problem }| {
             let (cause, hint) =
                 (problem.to_string(), problem.hint.as_ref().map(|hint| shown(hint).to_string()));
             serde_json::json!({"level": level, "rule": problem.rule, "cause": cause, "hint": hint})
@@ -54,7 +54,11 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     } else {
         findings.iter().for_each(|finding| eprintln!("{}", finding.message()));
     }
-    Ok(if findings.iter().any(Finding::refuses) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if findings.iter().any(CheckFinding::refuses) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 /// Reads a submission from standard input, and prints a line of JSON for each report.

@@ -5,7 +5,7 @@ use std::path::Path;
 use nix::unistd::{User, geteuid};
 
 use super::plugin::is_program;
-use super::plugstack::{self, Entry};
+use super::plugstack::{self, PluginLine as Entry};
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, scripts};
 use sstage_base::message::shown;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use elf::ElfBytes;
 use elf::endian::NativeEndian;
 
-use super::plugstack::Entry;
+use super::plugstack::PluginLine as Entry;
 use super::slurm::{self, Release, Role, Slurm};
 use super::{Finding, Site};
 use sstage_base::message::shown;

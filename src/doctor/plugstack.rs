@@ -5,25 +5,25 @@ use std::path::{Path, PathBuf};
 use sstage_files::copy::{Control, glob_matches};
 
 /// A plugin's line.
-pub struct Entry {
+pub struct PluginLine {
     pub required: bool,
     pub plugin: PathBuf,
     pub file: PathBuf,
 }
 
-impl Entry {
+impl PluginLine {
     pub fn is(&self, name: &str) -> bool {
         self.plugin.file_name().is_some_and(|file| file.to_string_lossy().contains(name))
     }
 }
 
 /// The plugins in the order in which they load. A missing file lists none.
-pub fn read(file: &Path) -> Vec<Entry> {
+pub fn read(file: &Path) -> Vec<PluginLine> {
     const DEEPEST_INCLUDE: u32 = 4;
     read_nested(file, DEEPEST_INCLUDE)
 }
 
-fn read_nested(file: &Path, depth_left: u32) -> Vec<Entry> {
+fn read_nested(file: &Path, depth_left: u32) -> Vec<PluginLine> {
     let text = std::fs::read(file).unwrap_or_default();
     let mut entries = Vec::new();
     for line in String::from_utf8_lossy(&text).lines() {
@@ -34,7 +34,7 @@ fn read_nested(file: &Path, depth_left: u32) -> Vec<Entry> {
                     entries.extend(read_nested(&included, depth_left - 1));
                 }
             }
-            (Some(need @ ("required" | "optional")), Some(plugin)) => entries.push(Entry {
+            (Some(need @ ("required" | "optional")), Some(plugin)) => entries.push(PluginLine {
                 required: need == "required",
                 plugin: plugin.into(),
                 file: file.into(),

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use super::text::among;
 use sstage_base::message::Result;
 use sstage_site::request::{JobOption, Place, Request};
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, SLURM_OPTIONS, Word};
+use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, SLURM_OPTIONS, Word};
 
 /// Options that do not take the next word as their value. Every other is taken to.
 const SWITCHES: &str = "async bcast bell compress consolidate-segments container-entrypoint \
@@ -57,7 +57,7 @@ pub fn option_variables(client: Client) -> &'static [(&'static str, &'static str
 }
 
 /// What sstage's own options ask for.
-pub fn request(options: &Options, dir: &str, home: Option<&str>) -> Result<Request> {
+pub fn request(options: &ClientOptions, dir: &str, home: Option<&str>) -> Result<Request> {
     let ours = |(name, value): &(String, Word)| {
         let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
         Some((option, OsString::from(value.as_str())))
@@ -69,7 +69,7 @@ pub fn request(options: &Options, dir: &str, home: Option<&str>) -> Result<Reque
 /// A command line, or one part of a heterogeneous job's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Component {
-    pub options: Options,
+    pub options: ClientOptions,
     pub command: Vec<Word>,
 }
 
@@ -94,8 +94,8 @@ pub fn components(client: Client, words: &[Word]) -> Vec<Component> {
 }
 
 /// The options up to the first plain word, and the words from there on.
-pub fn leading_options(client: Client, mut words: &[Word]) -> (Options, &[Word]) {
-    let mut options = Options::default();
+pub fn leading_options(client: Client, mut words: &[Word]) -> (ClientOptions, &[Word]) {
+    let mut options = ClientOptions::default();
     while let [word, rest @ ..] = words {
         let (name, value) = match word.strip_prefix("--") {
             Some("") => return (options, rest),

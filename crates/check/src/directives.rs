@@ -1,14 +1,14 @@
 //! A script's `#SBATCH` lines, split as sbatch splits them: with quotes, but no expansion.
 
 use super::command_line::leading_options;
-use sstage_site::submission::{Client, Options, Word};
+use sstage_site::submission::{Client, ClientOptions, Word};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Directive {
     pub line: usize,
     /// Which part of a heterogeneous job it is for.
     pub component: usize,
-    pub options: Options,
+    pub options: ClientOptions,
     /// The rest of the last word, which a `#` in it turned into a comment.
     pub cut_off: Option<String>,
 }

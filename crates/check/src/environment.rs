@@ -1,6 +1,6 @@
 //! The variables that a job's script or command starts with.
 
-use super::shell::Variables;
+use super::shell::ShellVariables;
 use super::text::among;
 use sstage_site::config::Config;
 use sstage_site::request::TMP_DIR;
@@ -8,7 +8,7 @@ use sstage_site::submission::{Submission, Word};
 
 const QUOTES: [char; 2] = ['"', '\''];
 
-pub fn of_job(submission: &Submission, config: &Config) -> Variables {
+pub fn of_job(submission: &Submission, config: &Config) -> ShellVariables {
     let options = &submission.options;
     let list = options.get("export").map_or("ALL", Word::as_str);
     let items = || list.split(',').map(|item| item.trim_matches(QUOTES));
@@ -41,5 +41,5 @@ pub fn of_job(submission: &Submission, config: &Config) -> Variables {
         ("SSTAGE_DIR", &scratch),
     ];
     let all = [("TMPDIR", &*tmp)].into_iter().chain(passed).chain(assigned).chain(jobs_own);
-    Variables::inherit(all, exports_all)
+    ShellVariables::inherit(all, exports_all)
 }

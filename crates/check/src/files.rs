@@ -13,14 +13,14 @@ use sstage_site::submission::Word;
 /// How many names are read for one question, so that a huge directory does not delay a submission.
 const MAX_NAMES: usize = 2000;
 
-pub struct Space {
+pub struct FreeSpace {
     pub free_bytes: u64,
     pub bytes: u64,
     pub free_inodes: u64,
     pub inodes: u64,
 }
 
-/// Whether the system is sure to deny us this: `on_dir` for a directory, `on_file` for the rest.
+/// Whether access(2) denies `on_dir` for a directory, or `on_file` for anything else.
 pub fn denies(path: &Path, on_dir: AccessFlags, on_file: AccessFlags) -> bool {
     access(path, if path.is_dir() { on_dir } else { on_file }) == Err(Errno::EACCES)
 }
@@ -62,10 +62,10 @@ pub fn matches_nothing(dir: &Path, pattern: &Path) -> bool {
     !pattern.iter().any(|name| name == "..") && search(dir, pattern, &mut { MAX_NAMES }).is_some()
 }
 
-/// Of the file system that holds `path`, or would.
-pub fn space(path: &Path) -> Option<Space> {
+/// The space on the file system that holds `path`, or would hold it.
+pub fn space(path: &Path) -> Option<FreeSpace> {
     let about = path.ancestors().find_map(|above| nix::sys::statvfs::statvfs(above).ok())?;
-    Some(Space {
+    Some(FreeSpace {
         free_bytes: about.blocks_available().saturating_mul(about.fragment_size()),
         bytes: about.blocks().saturating_mul(about.fragment_size()),
         free_inodes: about.files_available(),

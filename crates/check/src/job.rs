@@ -5,45 +5,45 @@ use std::path::Path;
 use nix::unistd::{User, getuid};
 
 use super::command_line::{components, request};
-use super::launch::{Launch, Setting};
-use super::resolve::View;
-use super::shell::{self, ARGUMENTS, Command, Variables};
+use super::launch::{Launch, RunContext};
+use super::resolve::MountView;
+use super::shell::{self, ARGUMENTS, Command, ShellVariables};
 use super::site::Site;
-use super::submission::{Script, add_pyxis_variables, batch_script, typed};
+use super::submission::{BatchScript, add_pyxis_variables, batch_script, typed};
 use super::text::{absolute, among, last_name};
-use super::uses::{self, CACHE_VARIABLES, Origin, Role, Use};
+use super::uses::{self, CACHE_VARIABLES, Origin, PathUse, Purpose};
 use super::{directives, environment};
 use sstage_base::message::{Problem, Result, shown};
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission, Word};
+use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, Submission, Word};
 
 /// How deep `bash -c` is followed.
 const MAX_DEPTH: usize = 4;
 
-pub struct Job<'a> {
+pub struct SubmittedJob<'a> {
     pub submission: &'a Submission,
     pub site: &'a Site<'a>,
-    pub script: Option<Script>,
+    pub script: Option<BatchScript>,
     pub launches: Vec<Launch>,
     /// Links that the script makes, so that paths through them lead elsewhere than they do now.
     links: Vec<Word>,
     /// What its script or command starts with.
-    variables: Variables,
+    variables: ShellVariables,
 }
 
 /// The shell that runs a command.
 #[derive(Clone, Copy)]
 struct Shell<'a> {
-    setting: &'a Setting,
+    context: &'a RunContext,
     /// For `bash -c`, the line of the script that starts it.
     line: Option<usize>,
     is_conditional: bool,
     depth: usize,
 }
 
-impl<'a> Job<'a> {
-    /// With one launch, made from the options and the command.
+impl<'a> SubmittedJob<'a> {
+    /// Starts with one launch, for the job itself.
     pub fn new(submission: &'a Submission, site: &'a Site<'a>) -> Self {
-        // The client has read the script. If we cannot, it is not where we looked.
+        // The client could read the script, so an error only means that we have the wrong path.
         let script = batch_script(submission).ok().flatten();
         let variables = environment::of_job(submission, site.config);
         let mut job =
@@ -83,11 +83,11 @@ impl<'a> Job<'a> {
             }
         }
         job.add_client(&mut launch, &submission.dir);
-        let setting = launch.setting();
+        let context = launch.context();
         if !submission.is_step() {
-            job.add_caches(&mut launch, &setting, |name| job.variables.exported(name));
+            job.add_caches(&mut launch, &context, |name| job.variables.exported(name));
         }
-        job.add_command(launch, &setting);
+        job.add_command(launch, &context);
         job
     }
 
@@ -101,7 +101,7 @@ impl<'a> Job<'a> {
             (None, Some((text, arguments))) => (text.into(), arguments.into()),
             (None, None) => return Ok(()),
         };
-        let shell = Shell { setting: &top.setting(), line: None, is_conditional: false, depth: 0 };
+        let shell = Shell { context: &top.context(), line: None, is_conditional: false, depth: 0 };
         self.add_text(&text, &arguments, self.variables.clone(), shell).map_err(|why| {
             Problem::new(format!("{} was not checked, as {why}", self.script_name()))
         })
@@ -118,11 +118,11 @@ impl<'a> Job<'a> {
         &mut self,
         text: &[u8],
         arguments: &[Word],
-        mut variables: Variables,
+        mut variables: ShellVariables,
         shell: Shell,
     ) -> Result<()> {
         variables.set(ARGUMENTS, arguments.into(), None);
-        variables.set("PWD", vec![shell.setting.dir.clone()], None);
+        variables.set("PWD", vec![shell.context.dir.clone()], None);
         let (launches, links) = (self.launches.len(), self.links.len());
         shell::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
             self.launches.truncate(launches);
@@ -134,17 +134,17 @@ impl<'a> Job<'a> {
     fn add(&mut self, command: Command, shell: Shell) {
         let Command { variables, .. } = command;
         let words = uses::unwrapped(command.words);
-        let here = Setting {
+        let here = RunContext {
             dir: variables.value("PWD").clone(),
-            view: shell.setting.view.clone(),
-            ..*shell.setting
+            view: shell.context.view.clone(),
+            ..*shell.context
         };
         let line = shell.line.or(Some(command.line));
         let is_conditional = command.is_conditional || shell.is_conditional;
         let (command, redirects) = (words.into(), command.redirects);
         let mut launch =
             Launch { line, is_conditional, command, dir: here.dir.clone(), ..Launch::default() };
-        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, Use::redirect(path)));
+        redirects.iter().for_each(|path| self.add_use(&mut launch, &here, PathUse::redirect(path)));
         self.add_start(launch, &here, variables, shell.depth);
         if words.first().and_then(|name| Client::named(name)) != Some(Client::Srun) {
             return;
@@ -161,8 +161,8 @@ impl<'a> Job<'a> {
                 ..step
             };
             self.add_client(&mut step, &here.dir);
-            let setting = step.setting();
-            self.add_start(step, &setting, variables, shell.depth);
+            let context = step.context();
+            self.add_start(step, &context, variables, shell.depth);
         }
     }
 
@@ -170,8 +170,8 @@ impl<'a> Job<'a> {
     fn add_start(
         &mut self,
         mut launch: Launch,
-        setting: &Setting,
-        variables: &Variables,
+        context: &RunContext,
+        variables: &ShellVariables,
         depth: usize,
     ) {
         let words = uses::unwrapped(&launch.command);
@@ -181,19 +181,19 @@ impl<'a> Job<'a> {
             name.is_known() && !among(last_name(name), "srun cd : echo mkdir set [ test")
         };
         if !launch.is_conditional && words.first().is_some_and(may_cache) {
-            self.add_caches(&mut launch, setting, |name| variables.exported_by_script(name));
+            self.add_caches(&mut launch, context, |name| variables.exported_by_script(name));
         }
         let Launch { line, is_conditional, .. } = launch;
-        self.add_command(launch, setting);
+        self.add_command(launch, context);
         if let Some((text, arguments)) = inline {
-            let shell = Shell { setting, line, is_conditional, depth: depth + 1 };
-            // Past a limit, this one text goes unchecked.
+            let shell = Shell { context, line, is_conditional, depth: depth + 1 };
+            // A text that is past a limit goes unchecked, but the script around it does not.
             let _ = self.add_text(text.as_bytes(), &arguments, variables.for_child(), shell);
         }
     }
 
     /// An srun in the script. It inherits the job's pyxis options.
-    fn step(&self, typed: &Options, variables: &Variables, here: &Setting) -> Launch {
+    fn step(&self, typed: &ClientOptions, variables: &ShellVariables, here: &RunContext) -> Launch {
         let mut options = self.submission.options.clone();
         options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
         options.0.extend(typed.0.clone());
@@ -207,9 +207,9 @@ impl<'a> Job<'a> {
         if is_hidden("container-mounts") {
             options.push("container-mounts", Word::UNKNOWN);
         }
-        let dir = if matches!(here.view, View::Host) { &here.dir } else { Word::UNKNOWN };
+        let dir = if matches!(here.view, MountView::Host) { &here.dir } else { Word::UNKNOWN };
         let known =
-            Options(typed.0.iter().filter(|(_, value)| value.is_known()).cloned().collect());
+            ClientOptions(typed.0.iter().filter(|(_, value)| value.is_known()).cloned().collect());
         let start = absolute(dir, typed.get("chdir").unwrap_or_default());
         let request = request(&known, &start, self.submission.variable("HOME")).unwrap_or_default();
         Launch::of_client(Client::Srun, options, request, dir, self.site)
@@ -217,7 +217,7 @@ impl<'a> Job<'a> {
 
     /// Adds the paths that a client's options name.
     fn add_client(&self, launch: &mut Launch, cwd: &Word) {
-        let host = Setting::host(&launch.dir);
+        let host = RunContext::host(&launch.dir);
         let mut found = launch.host_uses(cwd, "%u");
         if found.iter().any(|used| used.path.contains("%u"))
             && let Ok(Some(user)) = User::from_uid(getuid())
@@ -228,68 +228,71 @@ impl<'a> Job<'a> {
         if let Some(dir) =
             launch.options.get("container-workdir").filter(|_| launch.has_container())
         {
-            let (setting, used) =
-                (launch.setting(), Use::likely(Role::Read, Origin::ContainerWorkdir, dir.clone()));
-            self.add_use(launch, &setting, used);
+            let (context, used) = (
+                launch.context(),
+                PathUse::likely(Purpose::Read, Origin::ContainerWorkdir, dir.clone()),
+            );
+            self.add_use(launch, &context, used);
         }
     }
 
     fn add_caches<'v>(
         &self,
         launch: &mut Launch,
-        setting: &Setting,
+        context: &RunContext,
         value: impl Fn(&str) -> Option<&'v Word>,
     ) {
         for name in CACHE_VARIABLES {
             if let Some(path) = value(name).filter(|path| path.starts_with('/')) {
                 self.add_use(
                     launch,
-                    setting,
-                    Use::likely(Role::Cache, Origin::Variable(name), path.clone()),
+                    context,
+                    PathUse::likely(Purpose::Cache, Origin::Variable(name), path.clone()),
                 );
             }
         }
     }
 
     /// Adds the launch, with the paths of its command.
-    fn add_command(&mut self, mut launch: Launch, setting: &Setting) {
+    fn add_command(&mut self, mut launch: Launch, context: &RunContext) {
         let command = std::mem::take(&mut launch.command);
         let words = uses::unwrapped(&command);
         let holder = if launch.client.is_some() { &launch } else { &self.launches[0] };
         let is_offered = self.site.config.containers.offer_mounts;
         let inside =
-            is_offered.then(|| holder.through_apptainer(words, &setting.dir, self.site)).flatten();
-        let (words, setting) =
-            inside.as_ref().map_or((words, setting), |(words, setting)| (words, setting));
+            is_offered.then(|| holder.through_apptainer(words, &context.dir, self.site)).flatten();
+        let (words, context) =
+            inside.as_ref().map_or((words, context), |(words, context)| (words, context));
         // With `--multi-prog` the command names a file of commands.
         if !launch.is_conditional
             && uses::shell_text(words).is_none()
             && !launch.options.has("multi-prog")
         {
-            let is_inside = matches!(setting.view, View::Container(_));
+            let is_inside = matches!(context.view, MountView::Container(_));
             let mut found = uses::of_command(words);
             // Any program may start Apptainer, which gets the mounts that we offer.
             found.retain(|used| {
-                is_inside || used.role != Role::Read && !(is_offered && holder.remaps(&used.path))
+                is_inside
+                    || used.purpose != Purpose::Read && !(is_offered && holder.remaps(&used.path))
             });
             for used in found {
-                self.add_use(&mut launch, setting, used);
+                self.add_use(&mut launch, context, used);
             }
         }
         if let [program, .., link] = words
             && last_name(program) == "ln"
         {
-            self.links.push(absolute(&setting.dir, link));
+            self.links.push(absolute(&context.dir, link));
         }
         self.launches.push(Launch { command, ..launch });
     }
 
-    fn add_use(&self, launch: &mut Launch, setting: &Setting, used: Use) {
-        let path = absolute(&setting.dir, &used.path);
+    fn add_use(&self, launch: &mut Launch, context: &RunContext, used: PathUse) {
+        let path = absolute(&context.dir, &used.path);
         if !launch.is_conditional
             && !self.links.iter().any(|link| Path::new(&path).starts_with(link))
         {
-            launch.uses.push(setting.land(used, self.site));
+            launch.uses.push(context.resolve(used, self.site));
         }
     }
 }

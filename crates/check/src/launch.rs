@@ -1,16 +1,16 @@
-//! One start of a program, with every path that it uses traced to where it lands.
+//! One start of a program, with every path that it uses resolved on the host.
 
 use std::path::Path;
 use std::rc::Rc;
 
 use super::directives::Directive;
 use super::mount_list::{Bind, MountList};
-use super::resolve::{Container, Landing, Spot, View};
+use super::resolve::{Container, HostPath, MountView, ResolvedPath};
 use super::site::Site;
 use super::text::{absolute, among, last_name};
-use super::uses::{Origin, Role, Use, unwrapped};
+use super::uses::{Origin, PathUse, Purpose, unwrapped};
 use sstage_site::request::{Pattern, Request};
-use sstage_site::submission::{Client, Options, Word};
+use sstage_site::submission::{Client, ClientOptions, Word};
 
 const APPTAINERS: &str = "apptainer singularity";
 /// Apptainer's options that take no value and bind nothing.
@@ -25,10 +25,10 @@ pub struct Launch {
     pub is_conditional: bool,
     /// `None` for a plain command.
     pub client: Option<Client>,
-    /// The values that count.
-    pub options: Options,
+    /// The options in effect, from any source.
+    pub options: ClientOptions,
     /// The options on its command line, repeats included.
-    pub typed: Options,
+    pub typed: ClientOptions,
     pub directives: Vec<Directive>,
     pub request: Request,
     /// Its working directory on the host.
@@ -37,39 +37,39 @@ pub struct Launch {
     /// Whether a step, or a part that we cannot read, may bring the image that it lacks.
     pub image_may_follow: bool,
     pub command: Vec<Word>,
-    pub uses: Vec<Landed>,
+    pub uses: Vec<ResolvedUse>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Landed {
-    pub used: Use,
-    pub landing: Landing,
+pub struct ResolvedUse {
+    pub used: PathUse,
+    pub resolved: ResolvedPath,
 }
 
 /// Where a command runs.
 #[derive(Clone, Debug)]
-pub struct Setting {
-    pub view: View,
+pub struct RunContext {
+    pub view: MountView,
     pub dir: Word,
     /// A named container may be running already, with other mounts.
     pub is_sure: bool,
 }
 
-impl Setting {
+impl RunContext {
     pub fn host(dir: &Word) -> Self {
-        Self { view: View::Host, dir: dir.clone(), is_sure: true }
+        Self { view: MountView::Host, dir: dir.clone(), is_sure: true }
     }
 
-    pub fn land(&self, mut used: Use, site: &Site) -> Landed {
+    pub fn resolve(&self, mut used: PathUse, site: &Site) -> ResolvedUse {
         used.is_sure &= self.is_sure;
-        Landed { landing: self.view.locate(&absolute(&self.dir, &used.path), site), used }
+        ResolvedUse { resolved: self.view.locate(&absolute(&self.dir, &used.path), site), used }
     }
 }
 
 impl Launch {
     pub fn of_client(
         client: Client,
-        options: Options,
+        options: ClientOptions,
         request: Request,
         dir: &Word,
         site: &Site,
@@ -124,39 +124,39 @@ impl Launch {
             if among(last_name(program), APPTAINERS) && among(verb, "exec run shell"))
     }
 
-    /// The paths that it uses in one of these roles, and where on the host they are.
-    pub fn spots(&self, roles: &[Role]) -> impl Iterator<Item = (&Use, &Spot)> {
-        self.uses.iter().filter_map(|Landed { used, landing }| match landing {
-            Landing::Host(spot) if roles.contains(&used.role) => Some((used, spot)),
+    /// The paths that it uses for one of these purposes, and where on the host they are.
+    pub fn host_paths(&self, purposes: &[Purpose]) -> impl Iterator<Item = (&PathUse, &HostPath)> {
+        self.uses.iter().filter_map(|ResolvedUse { used, resolved }| match resolved {
+            ResolvedPath::Host(host) if purposes.contains(&used.purpose) => Some((used, host)),
             _ => None,
         })
     }
 
     /// Where a client's command or script runs.
-    pub fn setting(&self) -> Setting {
+    pub fn context(&self) -> RunContext {
         let options = &self.options;
         let has_other_mounts = self.has_other_container();
         if !self.has_container() && !has_other_mounts {
-            return Setting::host(&self.dir);
+            return RunContext::host(&self.dir);
         }
         let is_described = options.has("container-image") || options.has("container-mounts");
         let attaches = options.get("container-name").is_some_and(|name| name.ends_with(":exec"));
         let is_known = is_described && !attaches && !has_other_mounts;
         let dir = options.get("container-workdir").filter(|dir| dir.starts_with('/'));
-        Setting {
+        RunContext {
             view: self.container_view(is_known, &[]),
             dir: dir.unwrap_or(Word::UNKNOWN).clone(),
             is_sure: self.starts_fresh_container(),
         }
     }
 
-    /// With its mounts, after those that the runtime makes `first`.
-    fn container_view(&self, is_known: bool, first: &[Bind]) -> View {
+    /// Its container's mounts, which follow those that the runtime makes `first`.
+    fn container_view(&self, is_known: bool, first: &[Bind]) -> MountView {
         let MountList { binds, faults, is_open } = &self.mounts;
         if !is_known || *is_open || !faults.is_empty() {
-            return View::Unknown;
+            return MountView::Unknown;
         }
-        View::Container(Rc::new(Container {
+        MountView::Container(Rc::new(Container {
             binds: [first, binds].concat(),
             list: self.options.get("container-mounts").cloned(),
             may_have_home: !self.options.has("no-container-mount-home"),
@@ -169,7 +169,7 @@ impl Launch {
         words: &'a [Word],
         dir: &Word,
         site: &Site,
-    ) -> Option<(&'a [Word], Setting)> {
+    ) -> Option<(&'a [Word], RunContext)> {
         let [program, verb, rest @ ..] = words else { return None };
         let options = rest.iter().take_while(|word| among(word, PLAIN_APPTAINER_OPTIONS)).count();
         let [image, command @ ..] = &rest[options..] else { return None };
@@ -180,33 +180,31 @@ impl Launch {
         let working_dir = MountList::read(dir, dir, site).binds;
         let view = self.container_view(self.options.has("container-mounts"), &working_dir);
         // apptainer.conf, which we have not read, may bind more.
-        is_plain.then(|| (unwrapped(command), Setting { view, dir: dir.clone(), is_sure: false }))
+        is_plain
+            .then(|| (unwrapped(command), RunContext { view, dir: dir.clone(), is_sure: false }))
     }
 
     /// What its options write on the host. `cwd` is where the client itself runs.
-    pub fn host_uses(&self, cwd: &Word, user: &str) -> Vec<Use> {
+    pub fn host_uses(&self, cwd: &Word, user: &str) -> Vec<PathUse> {
         // With `--chdir`, a relative path of srun's or pyxis's may start at either directory.
         let start = if Path::new(cwd) == Path::new(&self.dir) { cwd } else { Word::UNKNOWN };
         let mut uses = self.logs(start, user);
         let save = self.options.get("container-save").filter(|_| self.has_container());
-        uses.extend(
-            save.map(|path| Use::sure(Role::Result, Origin::ContainerSave, absolute(start, path))),
-        );
+        uses.extend(save.map(|path| {
+            PathUse::sure(Purpose::Result, Origin::ContainerSave, absolute(start, path))
+        }));
         let text = |pattern: &Pattern| self.fill(&pattern.as_path().to_string_lossy(), user);
         for out in &self.request.out {
             let origin = Origin::StageOut(out.source.as_path().into());
-            uses.push(Use::sure(Role::Result, origin, text(&out.dest)));
+            uses.push(PathUse::sure(Purpose::Result, origin, text(&out.dest)));
         }
-        uses.extend(
-            self.request
-                .prune
-                .iter()
-                .map(|prune| Use::sure(Role::Write, Origin::PruneCheckpoints, text(&prune.dir))),
-        );
+        uses.extend(self.request.prune.iter().map(|prune| {
+            PathUse::sure(Purpose::Write, Origin::PruneCheckpoints, text(&prune.dir))
+        }));
         uses
     }
 
-    fn logs(&self, start: &Word, user: &str) -> Vec<Use> {
+    fn logs(&self, start: &Word, user: &str) -> Vec<PathUse> {
         let is_batch = self.client == Some(Client::Sbatch);
         let mut logs = Vec::new();
         for (name, origin) in [("output", Origin::Output), ("error", Origin::Error)] {
@@ -222,7 +220,7 @@ impl Launch {
                 continue;
             }
             let path = absolute(if is_batch { &self.dir } else { start }, &self.fill(value, user));
-            logs.push(Use::sure(Role::Log, origin, path));
+            logs.push(PathUse::sure(Purpose::Log, origin, path));
         }
         logs
     }

@@ -1,6 +1,6 @@
 //! The checks made at submission. They refuse only what is certain, and warn of what is likely.
 //!
-//! A [`Submission`] becomes a list of launches, each with its paths traced to where they land.
+//! A [`Submission`] becomes a list of launches, each with its paths resolved on the host.
 //! The rules look at launches and return findings; acting on those is left to the caller.
 
 mod command_line;
@@ -24,26 +24,26 @@ use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 
-use job::Job;
+use job::SubmittedJob;
 use site::Site;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::config::checks::ceiling;
 use sstage_site::config::{Config, Level};
-use sstage_site::submission::{DEADLINE, Finding, Report, Submission};
+use sstage_site::submission::{CheckFinding, CheckMessage, DEADLINE, Submission};
 use sstage_site::volume::MountTable;
 pub use submission::read_options;
 
 /// The shell parser recurses once for each level of a script's nesting.
 const STACK_BYTES: usize = 32 << 20;
-/// Warnings past this many would only hide the first.
+/// More warnings than this would bury the first ones.
 const MAX_WARNINGS: usize = 20;
 
 /// Checks the submissions that `gather` returns, and reports each finding as it is made.
-/// The work is left behind at [`DEADLINE`], since a hung volume can hold it for ever.
+/// The thread is abandoned at [`DEADLINE`], since a hung volume can block it for ever.
 pub fn within_deadline(
     config: Config,
     gather: impl FnOnce(&Config) -> Result<Vec<Submission>> + Send + 'static,
-    mut report: impl FnMut(Report),
+    mut report: impl FnMut(CheckMessage),
 ) -> Result<()> {
     let (sender, reports) = mpsc::channel();
     let work = move || {
@@ -65,14 +65,14 @@ pub fn within_deadline(
                 seen.push(said.clone());
                 report(said);
             }
-            Err(RecvTimeoutError::Timeout) => break Finding::too_slow(),
+            Err(RecvTimeoutError::Timeout) => break CheckFinding::too_slow(),
             Err(RecvTimeoutError::Disconnected) => match worker.join() {
                 Ok(outcome) => return outcome,
-                Err(_) => break Finding::gave_up("they crashed"),
+                Err(_) => break CheckFinding::gave_up("they crashed"),
             },
         }
     };
-    report(Report::Finding(last));
+    report(CheckMessage::Finding(last));
     Ok(())
 }
 
@@ -81,40 +81,41 @@ pub fn check(
     submission: &Submission,
     config: &Config,
     mounts: MountTable,
-    report: &mut dyn FnMut(Report),
+    report: &mut dyn FnMut(CheckMessage),
 ) {
-    let mut most = ceiling(config, submission.request.checks.or(submission.job_request.checks));
-    if most == Level::Off {
+    let mut max_level =
+        ceiling(config, submission.request.checks.or(submission.job_request.checks));
+    if max_level == Level::Off {
         return;
     }
     let site = Site::new(config, mounts, submission.variable("HOME"));
-    // What we see is not what the job will: it is another cluster's, another user's or a container's.
+    // On another cluster, as another user or outside this container, the job may see other files.
     if ["clusters", "uid"].iter().any(|name| submission.options.has(name)) || site.is_container() {
-        most = Level::Warn;
+        max_level = Level::Warn;
     }
-    let mut job = Job::new(submission, &site);
+    let mut job = SubmittedJob::new(submission, &site);
     let (mut seen, mut warnings) = (HashSet::new(), 0);
-    let mut judge = |job: &Job, index, report: &mut dyn FnMut(Report)| {
+    let mut judge = |job: &SubmittedJob, index, report: &mut dyn FnMut(CheckMessage)| {
         for (mut finding, place) in rules::apply(job, index) {
-            finding.level = finding.level.min(most);
+            finding.level = finding.level.min(max_level);
             if !seen.insert((finding.problem.rule.clone(), finding.problem.cause.clone())) {
                 continue;
             }
             finding.problem = place.into_iter().fold(finding.problem, Problem::within);
             warnings += usize::from(!finding.refuses());
             if finding.refuses() || warnings <= MAX_WARNINGS {
-                report(Report::Finding(finding));
+                report(CheckMessage::Finding(finding));
             } else if warnings == MAX_WARNINGS + 1 {
                 let cause = format!("only the first {MAX_WARNINGS} warnings are shown");
-                report(Report::Finding(Finding::warning(Problem::new(cause))));
+                report(CheckMessage::Finding(CheckFinding::warning(Problem::new(cause))));
             }
         }
     };
     judge(&job, 0, report);
-    report(Report::NoMoreRefusals);
+    report(CheckMessage::NoMoreRefusals);
     if let Err(problem) = job.read_script() {
         let problem = problem.hint("each srun in it is still checked when it starts");
-        report(Report::Finding(Finding::warning(problem)));
+        report(CheckMessage::Finding(CheckFinding::warning(problem)));
     }
     (1..job.launches.len()).for_each(|index| judge(&job, index, report));
 }

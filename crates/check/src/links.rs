@@ -3,22 +3,22 @@
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
-use super::path_cache::Remembered;
+use super::path_cache::PathCache;
 use sstage_site::volume::follow_links;
 
 #[derive(Default)]
-pub struct Links {
-    targets: Remembered<Option<PathBuf>>,
-    real_paths: Remembered<PathBuf>,
+pub struct LinkCache {
+    targets: PathCache<Option<PathBuf>>,
+    real_paths: PathCache<PathBuf>,
 }
 
-impl Links {
+impl LinkCache {
     /// `path` with its links followed, as far as it exists.
     pub fn real_path(&self, path: &Path) -> PathBuf {
         self.real_paths.or_else(path, || self.follow(path, |path| Some(path.into())))
     }
 
-    /// As [`Links::real_path`], in a container whose files lie at `on_host(path)`.
+    /// As [`LinkCache::real_path`], in a container whose files lie at `on_host(path)`.
     pub fn follow(&self, path: &Path, on_host: impl Fn(&Path) -> Option<Cow<Path>>) -> PathBuf {
         let read = |link: Cow<Path>| self.targets.or_else(&link, || link.read_link().ok());
         follow_links(path, |name| {

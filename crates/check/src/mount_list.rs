@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use super::site::Site;
 use super::text::absolute;
 use sstage_base::message::Problem;
-use sstage_site::container::mounts::Entry;
+use sstage_site::container::mounts::MountEntry;
 use sstage_site::submission::Word;
 use sstage_site::volume::tidy::{below, is_within};
 
 /// An entry of `--container-mounts`.
 #[derive(Clone, Debug)]
 pub struct Bind {
-    pub entry: Entry,
+    pub entry: MountEntry,
     /// The real path of its source, if it has one whose start is known.
     pub source: Option<PathBuf>,
 }
@@ -30,11 +30,11 @@ impl MountList {
     pub fn read(list: &Word, dir: &Word, site: &Site) -> Self {
         let mut mounts = Self::default();
         for text in list.split(',').map(Word::from) {
-            // An unknown start is taken to be a path's.
+            // A field whose start is unknown is taken to be an absolute path.
             let fields = text.split(':').map(|field| {
                 if Word::from(field).starts_unknown() { format!("/{field}") } else { field.into() }
             });
-            match Entry::parse(fields.collect::<Vec<_>>().join(":").as_bytes()) {
+            match MountEntry::parse(fields.collect::<Vec<_>>().join(":").as_bytes()) {
                 Ok(entry) if entry.flags.iter().all(|flag| Word::lossy(flag).is_known()) => {
                     let source = entry.path().map(|path| absolute(dir, &Word::lossy(path)));
                     let source = source.filter(|path| {
@@ -44,7 +44,7 @@ impl MountList {
                     });
                     mounts.binds.push(Bind {
                         source: source.map(|path| site.links.real_path(path.as_ref())),
-                        entry: Entry { written: text.as_str().into(), ..entry },
+                        entry: MountEntry { written: text.as_str().into(), ..entry },
                     });
                 }
                 Err(fault) if text.is_known() => mounts.faults.push(fault),

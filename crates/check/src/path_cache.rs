@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub struct Remembered<T>(RefCell<HashMap<OsString, T>>);
+pub struct PathCache<T>(RefCell<HashMap<OsString, T>>);
 
-impl<T> Default for Remembered<T> {
+impl<T> Default for PathCache<T> {
     fn default() -> Self {
         Self(RefCell::default())
     }
 }
 
-impl<T: Clone> Remembered<T> {
+impl<T: Clone> PathCache<T> {
     pub fn or_else(&self, path: &Path, ask: impl FnOnce() -> T) -> T {
         let known = self.0.borrow().get(path.as_os_str()).cloned();
         known.unwrap_or_else(|| {

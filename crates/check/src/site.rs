@@ -9,8 +9,8 @@ use nix::errno::Errno;
 use nix::unistd::{Group, getegid, getgroups};
 
 use super::files::names;
-use super::links::Links;
-use super::path_cache::Remembered;
+use super::links::LinkCache;
+use super::path_cache::PathCache;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
 use sstage_site::volume::tidy::is_within;
@@ -18,18 +18,18 @@ use sstage_site::volume::{Kind, Mount, MountTable, VolumeRoots};
 
 pub struct Site<'a> {
     pub config: &'a Config,
-    pub links: Links,
+    pub links: LinkCache,
     mounts: MountTable,
-    storages: Remembered<Storage>,
-    presences: Remembered<Presence>,
+    storages: PathCache<Storage>,
+    presences: PathCache<Presence>,
     volumes: VolumeRoots<'a>,
     home: Option<PathBuf>,
-    standing_mounts: OnceCell<Vec<PathBuf>>,
+    site_mounts: OnceCell<Vec<PathBuf>>,
     measured: RefCell<HashSet<PathBuf>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub enum StorageClass {
     Shared,
     Dataset,
     NodeLocal,
@@ -37,10 +37,10 @@ pub enum Class {
     Unknown,
 }
 
-/// What a path lies on.
+/// The volume or mount that holds a path.
 #[derive(Clone, Debug)]
 pub struct Storage {
-    pub class: Class,
+    pub class: StorageClass,
     pub root: PathBuf,
     pub mount_point: PathBuf,
     /// The config names it as a volume.
@@ -61,7 +61,7 @@ pub enum Presence {
 
 impl Storage {
     pub fn is_shared(&self) -> bool {
-        matches!(self.class, Class::Shared | Class::Dataset)
+        matches!(self.class, StorageClass::Shared | StorageClass::Dataset)
     }
 
     /// Whether it is a dataset, and this user is not among its writers.
@@ -71,7 +71,7 @@ impl Storage {
             Group::from_name(name)
                 .map_or(true, |group| group.is_some_and(|group| is_mine(group.gid)))
         };
-        self.class == Class::Dataset && !self.writers.iter().any(lets_me)
+        self.class == StorageClass::Dataset && !self.writers.iter().any(lets_me)
     }
 }
 
@@ -80,18 +80,18 @@ impl<'a> Site<'a> {
         let volumes = VolumeRoots::new(config, &mounts);
         Self {
             config,
-            links: Links::default(),
+            links: LinkCache::default(),
             mounts,
-            storages: Remembered::default(),
-            presences: Remembered::default(),
+            storages: PathCache::default(),
+            presences: PathCache::default(),
             volumes,
             home: home.map(Into::into),
-            standing_mounts: OnceCell::new(),
+            site_mounts: OnceCell::new(),
             measured: RefCell::default(),
         }
     }
 
-    /// `path` is a real path.
+    /// The caller has resolved the links in `path`.
     pub fn storage(&self, path: &Path) -> Storage {
         self.storages.or_else(path, || self.find_storage(path))
     }
@@ -105,19 +105,19 @@ impl<'a> Site<'a> {
         let mut temporary = self.config.tmp.sweep.iter().chain([&self.config.scratch.root]);
         let (class, root) = match (volume, temporary.find(|dir| is_within(path, dir))) {
             (Some((root, volume)), _) => match volume.kind {
-                Kind::Dataset => (Class::Dataset, root),
-                Kind::Local => (Class::NodeLocal, root),
-                Kind::Pfs | Kind::Sfs | Kind::Object => (Class::Shared, root),
+                Kind::Dataset => (StorageClass::Dataset, root),
+                Kind::Local => (StorageClass::NodeLocal, root),
+                Kind::Pfs | Kind::Sfs | Kind::Object => (StorageClass::Shared, root),
             },
-            _ if mount.is_some_and(is_network) => (Class::Shared, &*mount_point),
-            (None, Some(dir)) => (Class::NodeLocal, &**dir),
-            (None, None) => (Class::Unknown, &*mount_point),
+            _ if mount.is_some_and(is_network) => (StorageClass::Shared, &*mount_point),
+            (None, Some(dir)) => (StorageClass::NodeLocal, &**dir),
+            (None, None) => (StorageClass::Unknown, &*mount_point),
         };
         Storage {
             class,
             root: root.into(),
             is_configured: volume.is_some(),
-            is_read_only: class != Class::NodeLocal
+            is_read_only: class != StorageClass::NodeLocal
                 && mount.is_some_and(|mount| mount.read_only && mount.fs_type != "autofs"),
             writers: volume.map_or(Vec::new(), |(_, volume)| volume.writers.clone()),
             mount_point,
@@ -146,7 +146,10 @@ impl<'a> Site<'a> {
         let named = self.volumes.iter().map(|(root, volume)| (Some(volume.kind), root));
         let found = self.mounts.iter().map(|mount| (mount.kind(), &*mount.point));
         let is_open = |root: &Path| {
-            matches!(self.storage(root), Storage { class: Class::Shared, is_read_only: false, .. })
+            matches!(
+                self.storage(root),
+                Storage { class: StorageClass::Shared, is_read_only: false, .. }
+            )
         };
         let best = named
             .chain(found)
@@ -158,7 +161,7 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// A file server is asked for its free space once, as no cache answers that.
+    /// Lets each mount be asked for its free space only once, since every statvfs goes to the server.
     pub fn is_first_look_at(&self, mount_point: &Path) -> bool {
         self.measured.borrow_mut().insert(mount_point.into())
     }
@@ -169,10 +172,10 @@ impl<'a> Site<'a> {
             .any(|home| path.starts_with(home) || path.starts_with(self.links.real_path(home)))
     }
 
-    pub fn standing_mounts(&self) -> &[PathBuf] {
+    pub fn site_mounts(&self) -> &[PathBuf] {
         let own = self.home.as_ref().map(|home| home.join(".config/enroot"));
-        self.standing_mounts
-            .get_or_init(|| enroot::standing_mounts(&self.config.containers, own.as_deref()))
+        self.site_mounts
+            .get_or_init(|| enroot::site_mounts(&self.config.containers, own.as_deref()))
     }
 
     /// Whether the nodes will find `path`, whose links are resolved, and may read it.

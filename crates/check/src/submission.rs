@@ -9,9 +9,9 @@ use super::text::{absolute, last_name};
 use super::{directives, shell};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::container::pyxis_variable;
-use sstage_site::submission::{Client, Options, PYXIS_OPTIONS, Submission, Word};
+use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, Submission, Word};
 
-pub struct Script {
+pub struct BatchScript {
     pub name: Word,
     pub text: Vec<u8>,
     pub arguments: Vec<Word>,
@@ -25,7 +25,7 @@ pub fn read_options(mut submission: Submission) -> Result<Vec<Submission>> {
     script
         .iter()
         .filter(|_| !submission.options.has("wrap"))
-        .try_for_each(Script::refuse_as_sbatch_would)?;
+        .try_for_each(BatchScript::refuse_as_sbatch_would)?;
     let default_name = match &script {
         Some(script) => Some(last_name(&script.name).trim_start_matches("--")),
         None => typed[0].command.first().map(|program| last_name(program)),
@@ -33,7 +33,7 @@ pub fn read_options(mut submission: Submission) -> Result<Vec<Submission>> {
     let directives = script.as_ref().map_or(Vec::new(), |script| directives::read(&script.text));
     let count = typed.len().max(directives.last().map_or(0, |last| last.component + 1));
     let read = |component: usize| {
-        let mut options = Options::default();
+        let mut options = ClientOptions::default();
         options.push("chdir", &submission.dir);
         default_name.inspect(|name| options.push("job-name", name));
         let own = directives.iter().filter(|directive| directive.component == component);
@@ -74,12 +74,12 @@ pub fn typed(submission: &Submission) -> Component {
 }
 
 /// The batch script, up to one byte past the limit. `None` if it came through a pipe.
-pub fn batch_script(submission: &Submission) -> Result<Option<Script>> {
+pub fn batch_script(submission: &Submission) -> Result<Option<BatchScript>> {
     if submission.client != Client::Sbatch {
         return Ok(None);
     }
     if let Some(text) = submission.options.get("wrap") {
-        return Ok(Some(Script {
+        return Ok(Some(BatchScript {
             name: "--wrap".into(),
             text: text.as_bytes().into(),
             arguments: Vec::new(),
@@ -99,10 +99,10 @@ pub fn batch_script(submission: &Submission) -> Result<Option<Script>> {
     File::open(path)
         .and_then(|file| file.take(shell::MAX_BYTES as u64 + 1).read_to_end(&mut text))
         .on("read", &name)?;
-    Ok(Some(Script { name, text, arguments }))
+    Ok(Some(BatchScript { name, text, arguments }))
 }
 
-impl Script {
+impl BatchScript {
     fn refuse_as_sbatch_would(&self) -> Result<()> {
         let name = shown(&self.name);
         let (fault, fix) = if self.text.contains(&0) {
@@ -123,7 +123,7 @@ impl Script {
 }
 
 /// Adds what pyxis takes from its variables when an option is not given.
-pub fn add_pyxis_variables(options: &mut Options, variable: impl Fn(&str) -> Option<Word>) {
+pub fn add_pyxis_variables(options: &mut ClientOptions, variable: impl Fn(&str) -> Option<Word>) {
     for name in PYXIS_OPTIONS {
         if let (false, Some(value)) = (options.has(name), variable(&pyxis_variable(name))) {
             // pyxis complains of an empty one, and goes on without it.

@@ -2,7 +2,7 @@
 
 use sstage_base::message::Problem;
 
-pub struct Found {
+pub struct Violation {
     pub problem: Problem,
     /// Without this it only warns, whatever its rule's level.
     pub may_refuse: bool,
@@ -10,7 +10,7 @@ pub struct Found {
     pub line: Option<usize>,
 }
 
-impl Found {
+impl Violation {
     pub fn new(cause: String, hint: String) -> Self {
         Problem::new(cause).hint(hint).into()
     }
@@ -24,7 +24,7 @@ impl Found {
     }
 }
 
-impl From<Problem> for Found {
+impl From<Problem> for Violation {
     fn from(problem: Problem) -> Self {
         Self { problem, may_refuse: true, line: None }
     }

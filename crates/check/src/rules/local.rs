@@ -2,38 +2,38 @@
 
 use std::path::Path;
 
-use super::found::Found;
+use super::found::Violation;
 use super::scope::{Scope, in_scratch, may_be_made};
 use super::wording::{described, write_elsewhere};
-use crate::launch::{Landed, Launch};
-use crate::resolve::{Landing, Spot};
-use crate::site::Class;
+use crate::launch::{Launch, ResolvedUse};
+use crate::resolve::{HostPath, ResolvedPath};
+use crate::site::StorageClass;
 use crate::text::{absolute, among, is_literal, last_name, may_overlap};
-use crate::uses::{Origin, Role, Use, unwrapped};
+use crate::uses::{Origin, PathUse, Purpose, unwrapped};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
 use sstage_site::request::Pattern;
 use sstage_site::submission::{Client, Word};
 
 const COPIERS: &str = "aws cat cp gcloud gsutil mv rclone rsync s5cmd scp sgather sstage tar zip";
-/// Commands that name a file, and make no use of what it holds. A step's command is judged by itself.
+/// Commands that name a file without reading it. srun is here as its command is a launch of its own.
 const NOT_READERS: &str = ": [ chmod du echo ls mkdir printf rm srun tee test touch";
 
-pub fn output(scope: &Scope) -> Vec<Found> {
-    let judge = |(used, spot): (&Use, &Spot)| {
-        if spot.storage.class != Class::NodeLocal || is_written_here(scope, used) {
+pub fn output(scope: &Scope) -> Vec<Violation> {
+    let judge = |(used, host): (&PathUse, &HostPath)| {
+        if host.storage.class != StorageClass::NodeLocal || is_written_here(scope, used) {
             return None;
         }
-        let place = in_scratch(scope, &spot.path);
+        let place = in_scratch(scope, &host.path);
         if place.is_some_and(|place| is_staged_out(scope, place))
-            || is_used_later(scope, used, spot)
+            || is_used_later(scope, used, host)
         {
             return None;
         }
-        let what = described(scope, used, spot);
+        let what = described(scope, used, host);
         Some(
             match place.filter(|_| {
-                used.role == Role::Result && !matches!(used.origin, Origin::StageOut(_))
+                used.purpose == Purpose::Result && !matches!(used.origin, Origin::StageOut(_))
             }) {
                 Some(place) => {
                     let source = place.iter().next().unwrap_or(".".as_ref());
@@ -41,38 +41,44 @@ pub fn output(scope: &Scope) -> Vec<Found> {
                     let cause = format!(
                         "{what} is in the job's scratch, which is deleted when the job ends"
                     );
-                    Found::new(cause, format!("add --stage-out={}:{}", shown(source), shown(&dest)))
+                    Violation::new(
+                        cause,
+                        format!("add --stage-out={}:{}", shown(source), shown(&dest)),
+                    )
                 }
                 None => {
-                    let root = shown(&spot.storage.root);
+                    let root = shown(&host.storage.root);
                     let cause = format!(
                         "{what} is in {root} on one node, which other nodes cannot see and a restart erases"
                     );
-                    Found::new(cause, write_elsewhere(scope, used, spot.is_mounted_in))
+                    Violation::new(cause, write_elsewhere(scope, used, host.is_in_container))
                 }
             },
         )
     };
-    let in_container = |Landed { used, landing }: &Landed| {
-        judge((used, &in_containers_tmp(scope, landing).filter(|_| used.role == Role::Result)?))
+    let in_container = |ResolvedUse { used, resolved }: &ResolvedUse| {
+        judge((
+            used,
+            &in_containers_tmp(scope, resolved).filter(|_| used.purpose == Purpose::Result)?,
+        ))
     };
-    let on_host = scope.launch.spots(&[Role::Log, Role::Result]).filter_map(judge);
+    let on_host = scope.launch.host_paths(&[Purpose::Log, Purpose::Result]).filter_map(judge);
     on_host.chain(scope.launch.uses.iter().filter_map(in_container)).collect()
 }
 
-/// Whether a container has a `/tmp` of its own or its node's, no other node sees it.
-fn in_containers_tmp(scope: &Scope, landing: &Landing) -> Option<Spot> {
-    let Landing::Unmounted(path, _) = landing else { return None };
-    scope.site.config.tmp.sweep.iter().any(|dir| path.starts_with(&**dir)).then(|| Spot {
+/// A container's `/tmp` is its own or its node's, so no other node sees it.
+fn in_containers_tmp(scope: &Scope, resolved: &ResolvedPath) -> Option<HostPath> {
+    let ResolvedPath::Unmounted(path, _) = resolved else { return None };
+    scope.site.config.tmp.sweep.iter().any(|dir| path.starts_with(&**dir)).then(|| HostPath {
         path: path.clone(),
         storage: scope.site.storage(path),
-        is_mounted_in: true,
+        is_in_container: true,
         read_only_bind: None,
         is_sure: false,
     })
 }
 
-pub fn image(scope: &Scope) -> Vec<Found> {
+pub fn image(scope: &Scope) -> Vec<Violation> {
     let Some(image) = scope.launch.image_file() else { return Vec::new() };
     let path = scope.site.links.real_path(image.as_ref());
     let storage = scope.site.storage(&path);
@@ -82,7 +88,7 @@ pub fn image(scope: &Scope) -> Vec<Found> {
             || in_scratch(scope, &path).is_some()
             || may_be_made(scope, &path)
     };
-    if storage.class != Class::NodeLocal
+    if storage.class != StorageClass::NodeLocal
         || storage.is_configured
         || !is_literal(&path)
         || is_jobs_own()
@@ -94,7 +100,7 @@ pub fn image(scope: &Scope) -> Vec<Found> {
         shown(&storage.root)
     );
     let shared = scope.site.writable_dir().join(last_name(&image));
-    vec![Found::new(
+    vec![Violation::new(
         cause,
         format!("move it to a shared volume, as in --container-image={}", shown(&shared)),
     )]
@@ -114,9 +120,9 @@ fn is_staged_out(scope: &Scope, place: &Path) -> bool {
 }
 
 /// Whether a later command copies it, or takes it as its input.
-fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
+fn is_used_later(scope: &Scope, used: &PathUse, host: &HostPath) -> bool {
     // In a container it has another name than on the host.
-    let names = [&*spot.path, used.path.as_ref()];
+    let names = [&*host.path, used.path.as_ref()];
     let takes = |launch: &Launch| {
         let [program, arguments @ ..] = unwrapped(&launch.command) else { return false };
         let (program, mut words) = (last_name(program), arguments.iter());
@@ -130,7 +136,7 @@ fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
             names.iter().any(|name| path.starts_with(name))
         };
         let writes_it_too = || launch.uses.iter().any(|later| later.used == *used);
-        used.role == Role::Result
+        used.purpose == Purpose::Result
             && words.any(is_inside)
             && !among(program, NOT_READERS)
             && !writes_it_too()
@@ -141,9 +147,12 @@ fn is_used_later(scope: &Scope, used: &Use, spot: &Spot) -> bool {
 }
 
 /// srun writes a log that all tasks share on the machine where it runs, which here is the user's.
-fn is_written_here(scope: &Scope, used: &Use) -> bool {
+fn is_written_here(scope: &Scope, used: &PathUse) -> bool {
     let is_login =
         scope.launch.line.is_none() && scope.job.submission.variable("SLURMD_NODENAME").is_none();
     let is_per_task = Pattern::new(&used.path).uses(b"tnN");
-    used.role == Role::Log && scope.launch.client == Some(Client::Srun) && is_login && !is_per_task
+    used.purpose == Purpose::Log
+        && scope.launch.client == Some(Client::Srun)
+        && is_login
+        && !is_per_task
 }

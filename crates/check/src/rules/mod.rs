@@ -1,4 +1,5 @@
-//! The table of rules. A new one is an entry here, its function, its test and a line in the docs.
+//! The table of rules. A new rule needs an entry here, its name in the config's `RULE_NAMES`, a
+//! test and a row in docs/checks.md.
 
 mod found;
 mod local;
@@ -9,21 +10,21 @@ mod spelling;
 mod wording;
 mod writes;
 
-use super::job::Job;
-use found::Found;
+use super::job::SubmittedJob;
+use found::Violation;
 use scope::Scope;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
-use sstage_site::submission::{Finding, Word};
+use sstage_site::submission::{CheckFinding, Word};
 
 pub struct Rule {
     pub name: &'static str,
     /// Its level unless the config gives another.
     pub level: Level,
-    find: fn(&Scope) -> Vec<Found>,
+    find: fn(&Scope) -> Vec<Violation>,
 }
 
-const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Found>) -> Rule {
+const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Violation>) -> Rule {
     Rule { name, level, find }
 }
 
@@ -51,13 +52,13 @@ pub const RULES: &[Rule] = &[
 ];
 
 /// What the rules find in one launch, each with its file and line if it has one.
-pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
+pub(super) fn apply(job: &SubmittedJob, index: usize) -> Vec<(CheckFinding, Option<String>)> {
     let (earlier, [launch, later @ ..]) = job.launches.split_at(index) else { return Vec::new() };
     let scope = Scope { job, site: job.site, launch, earlier, later };
     let mut findings = Vec::new();
     for rule in RULES.iter().filter(|_| !launch.is_conditional) {
         let level = job.site.config.checks.get(rule.name).copied().unwrap_or(rule.level);
-        for Found { problem, may_refuse, line } in
+        for Violation { problem, may_refuse, line } in
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
         {
             let level = if may_refuse && launch.line.is_none() { level } else { Warn };
@@ -66,7 +67,7 @@ pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
                 .map(|text| Word::from(text).to_string());
             let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
-            findings.push((Finding { level, problem }, place));
+            findings.push((CheckFinding { level, problem }, place));
         }
     }
     findings

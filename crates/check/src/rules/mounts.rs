@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use super::found::Found;
+use super::found::Violation;
 use super::scope::{Scope, in_scratch};
 use super::wording::write_elsewhere;
-use crate::launch::Landed;
+use crate::launch::ResolvedUse;
 use crate::mount_list::Bind;
-use crate::resolve::Landing;
-use crate::site::Class;
+use crate::resolve::ResolvedPath;
+use crate::site::StorageClass;
 use crate::text::{among, is_literal};
-use crate::uses::Role;
+use crate::uses::Purpose;
 use sstage_base::message::nearest;
 use sstage_base::message::shown;
 use sstage_site::container::mounts::{FLAGS, is_flag};
@@ -20,7 +20,7 @@ use sstage_site::submission::{Client, Word};
 /// Where images keep their own files, whatever the host has under the same name.
 const IMAGE_DIRS: &str = "app bin etc lib opt root sbin usr var workspace";
 
-pub fn bad_list(scope: &Scope) -> Vec<Found> {
+pub fn bad_list(scope: &Scope) -> Vec<Violation> {
     let launch = scope.launch;
     let is_offered = scope.site.config.containers.offer_mounts;
     let for_apptainer = launch.mounts.binds.iter().filter(|_| is_offered);
@@ -30,27 +30,27 @@ pub fn bad_list(scope: &Scope) -> Vec<Found> {
     // pyxis only complains of a bad list in its variable, and mounts the entries before the fault.
     let is_option = scope.job.submission.options.has("container-mounts");
     let is_fatal = is_option && (is_offered || launch.has_container());
-    faults.map(|fault| Found::from(fault).refusing_if(is_fatal)).collect()
+    faults.map(|fault| Violation::from(fault).refusing_if(is_fatal)).collect()
 }
 
-pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
+pub fn path_not_mounted(scope: &Scope) -> Vec<Violation> {
     let site = scope.site;
-    let judge = |Landed { used, landing }: &Landed| {
-        let Landing::Unmounted(path, container) = landing else { return None };
+    let judge = |ResolvedUse { used, resolved }: &ResolvedUse| {
+        let ResolvedPath::Unmounted(path, container) = resolved else { return None };
         let real = scope.site.links.real_path(path);
         let storage = site.storage(&real);
         let top = path.iter().nth(1)?.to_str()?;
-        let is_jobs = in_scratch(scope, path).is_some() && storage.class == Class::NodeLocal;
+        let is_jobs = in_scratch(scope, path).is_some() && storage.class == StorageClass::NodeLocal;
         let matters = storage.is_shared() || path.starts_with(&*site.config.scratch.root);
         let is_named_by_site = storage.is_configured && storage.root.iter().count() > 2;
         let may_be_images =
-            among(top, IMAGE_DIRS) && storage.class != Class::Dataset && !is_named_by_site;
-        if !matters || may_be_images || used.role == Role::Cache {
+            among(top, IMAGE_DIRS) && storage.class != StorageClass::Dataset && !is_named_by_site;
+        if !matters || may_be_images || used.purpose == Purpose::Cache {
             return None;
         }
         let is_home = container.may_have_home && site.is_in_home(path);
-        let is_standing = site.standing_mounts().iter().any(|target| path.starts_with(target));
-        if is_home || is_standing || is_jobs && scratch_may_be_shown(scope) {
+        let is_site_mount = site.site_mounts().iter().any(|target| path.starts_with(target));
+        if is_home || is_site_mount || is_jobs && scratch_may_be_shown(scope) {
             return None;
         }
         let remap = |bind: &Bind| {
@@ -64,7 +64,7 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
         };
         let is_read_only = storage.is_closed_dataset() || storage.is_read_only;
         let hint = match container.binds.iter().rev().find_map(remap) {
-            _ if is_read_only && used.role == Role::Result => format!(
+            _ if is_read_only && used.purpose == Purpose::Result => format!(
                 "{} is read-only as well, so {}",
                 shown(&storage.root),
                 write_elsewhere(scope, used, true)
@@ -83,7 +83,7 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Found> {
                 )
             }
         };
-        Some(Found::new(format!("{used} is not in the container: no mount passes it in"), hint))
+        Some(Violation::new(format!("{used} is not in the container: no mount passes it in"), hint))
     };
     scope.launch.uses.iter().filter_map(judge).collect()
 }
@@ -101,7 +101,7 @@ fn to_mount(path: &Path) -> &Path {
     dirs.clone().find(|dir| dir.is_dir()).or(dirs.find(|dir| is_literal(dir))).unwrap_or(path)
 }
 
-pub fn unknown_flag(scope: &Scope) -> Vec<Found> {
+pub fn unknown_flag(scope: &Scope) -> Vec<Violation> {
     let judge = |Bind { entry, .. }: &Bind| {
         // A tmpfs has options of its own.
         let flag = entry.flags.iter().find(|flag| entry.path().is_some() && !is_flag(flag))?;
@@ -119,12 +119,12 @@ pub fn unknown_flag(scope: &Scope) -> Vec<Found> {
             |meant| format!("write {before}{meant}{after}"),
         );
         let effect = if entry.is_read_only() { "" } else { ", and the mount is writable" };
-        Some(Found::new(format!("the flag `{flag}` in {written} is ignored{effect}"), hint))
+        Some(Violation::new(format!("the flag `{flag}` in {written} is ignored{effect}"), hint))
     };
     scope.launch.mounts.binds.iter().filter_map(judge).collect()
 }
 
-pub fn covered(scope: &Scope) -> Vec<Found> {
+pub fn covered(scope: &Scope) -> Vec<Violation> {
     let binds = &scope.launch.mounts.binds;
     let judge = |(index, Bind { entry, .. }): (usize, &Bind)| {
         let shows_the_same = |later: &Bind| {
@@ -147,16 +147,16 @@ pub fn covered(scope: &Scope) -> Vec<Found> {
         } else {
             format!("put the outer one first: {second},{first}")
         };
-        Some(Found::new(format!("the mount {second} comes later, and covers {first}"), hint))
+        Some(Violation::new(format!("the mount {second} comes later, and covers {first}"), hint))
     };
     binds.iter().enumerate().filter_map(judge).collect()
 }
 
-pub fn on_root(scope: &Scope) -> Vec<Found> {
+pub fn on_root(scope: &Scope) -> Vec<Violation> {
     let judge = |Bind { entry, .. }: &Bind| {
         let source = shown(entry.path().filter(|_| entry.target.parent().is_none())?).to_string();
         let cause = format!("the mount `{}` lands on the container's root", shown(&entry.written));
-        Some(Found::new(
+        Some(Violation::new(
             cause,
             format!("give it a target, as in --container-mounts={source}:/workspace"),
         ))
@@ -164,7 +164,7 @@ pub fn on_root(scope: &Scope) -> Vec<Found> {
     scope.launch.mounts.binds.iter().filter_map(judge).collect()
 }
 
-pub fn without_image(scope: &Scope) -> Vec<Found> {
+pub fn without_image(scope: &Scope) -> Vec<Violation> {
     let launch = scope.launch;
     // A step inherits the job's list, and a variable may be set for other steps.
     let is_own = launch.typed.has("container-mounts")
@@ -178,13 +178,13 @@ pub fn without_image(scope: &Scope) -> Vec<Found> {
     {
         return Vec::new();
     }
-    vec![Found::new(
+    vec![Violation::new(
         "--container-mounts does nothing without a container".into(),
         "add --container-image=IMAGE or --container-name=NAME".into(),
     )]
 }
 
-pub fn writable_dataset(scope: &Scope) -> Vec<Found> {
+pub fn writable_dataset(scope: &Scope) -> Vec<Violation> {
     let judge = |Bind { entry, source }: &Bind| {
         let storage = scope.site.storage(source.as_ref().filter(|_| entry.access() == Some("rw"))?);
         let cause = format!(
@@ -197,7 +197,7 @@ pub fn writable_dataset(scope: &Scope) -> Vec<Found> {
             shown(entry.path()?),
             shown(&entry.target)
         );
-        (storage.is_closed_dataset() || storage.is_read_only).then(|| Found::new(cause, hint))
+        (storage.is_closed_dataset() || storage.is_read_only).then(|| Violation::new(cause, hint))
     };
     scope.launch.mounts.binds.iter().filter_map(judge).collect()
 }

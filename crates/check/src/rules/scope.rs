@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::job::Job;
+use crate::job::SubmittedJob;
 use crate::launch::Launch;
 use crate::site::Site;
 use crate::text::{absolute, among, last_name, may_overlap};
@@ -15,7 +15,7 @@ pub const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls
 
 /// What a rule looks at: one launch, with those before and after it.
 pub struct Scope<'a> {
-    pub job: &'a Job<'a>,
+    pub job: &'a SubmittedJob<'a>,
     pub site: &'a Site<'a>,
     pub launch: &'a Launch,
     pub earlier: &'a [Launch],
@@ -43,7 +43,7 @@ pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
             .filter(|word| !word.starts_with('-'));
         let saved = launch.options.get("container-save");
         let written =
-            launch.uses.iter().map(|landed| &landed.used.path).filter(|_| launch.client.is_none());
+            launch.uses.iter().map(|named| &named.used.path).filter(|_| launch.client.is_none());
         let overlaps = |word: &Word| {
             let named = absolute(&launch.dir, word);
             may_overlap(&named, path)

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::AccessFlags as May;
 
-use super::found::Found;
+use super::found::Violation;
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
 use crate::files::{denies, matches_nothing, nearest_path};
 use crate::mount_list::Bind;
-use crate::site::{Class, Presence};
+use crate::site::{Presence, StorageClass};
 use crate::text::{is_literal, last_name};
 use sstage_base::message::shown;
 use sstage_base::wildcards::has_wildcards;
@@ -19,7 +19,7 @@ use sstage_site::submission::Client;
 /// Commands that make no file but those that they name.
 const MAKE_WHAT_THEY_NAME: &str = "cat chmod cp ln mkdir mv rm rsync tee touch";
 
-pub fn missing_mount(scope: &Scope) -> Vec<Found> {
+pub fn missing_mount(scope: &Scope) -> Vec<Violation> {
     let launch = scope.launch;
     let attaches = launch.options.get("container-name").is_some_and(|name| name.ends_with(":exec"));
     let is_offered = scope.site.config.containers.offer_mounts;
@@ -41,7 +41,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
         {
             return None;
         }
-        let mend = |near: &Path| {
+        let corrected = |near: &Path| {
             let written = entry.written.to_string_lossy();
             let rest = written.find(':').map_or("", |at| &written[at..]);
             format!("the mount {}{rest}", shown(near))
@@ -52,7 +52,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
         let is_certain = launch.starts_fresh_container()
             || is_offered && launch.client == Some(Client::Srun) && launch.starts_apptainer();
         Some(
-            absent(scope, "the mount source", source, is_closed, mend)?
+            absent(scope, "the mount source", source, is_closed, corrected)?
                 .refusing_if(is_certain && !may_fail && launch.mounts.faults.is_empty()),
         )
     };
@@ -60,7 +60,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Found> {
     launch.mounts.binds.iter().filter(|_| is_used).filter_map(judge).collect()
 }
 
-pub fn missing_image(scope: &Scope) -> Vec<Found> {
+pub fn missing_image(scope: &Scope) -> Vec<Violation> {
     let launch = scope.launch;
     let Some(image) = launch.image_file() else {
         let name = launch.options.get("container-image").filter(|name| {
@@ -68,7 +68,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
         });
         let found = name.map(|name| {
             let cause = format!("pyxis looks for --container-image={name} in a registry, as it does not start with / or .");
-            Found::new(cause, format!("write --container-image=./{name}")).refusing_if(false)
+            Violation::new(cause, format!("write --container-image=./{name}")).refusing_if(false)
         });
         return Vec::from_iter(found);
     };
@@ -76,12 +76,12 @@ pub fn missing_image(scope: &Scope) -> Vec<Found> {
     if !is_checkable(scope, &path) {
         return Vec::new();
     }
-    let mend = |near: &Path| format!("--container-image={}", shown(near));
-    let found = absent(scope, "the image", &path, denies(&path, May::R_OK, May::R_OK), mend);
+    let corrected = |near: &Path| format!("--container-image={}", shown(near));
+    let found = absent(scope, "the image", &path, denies(&path, May::R_OK, May::R_OK), corrected);
     Vec::from_iter(found.map(|found| found.refusing_if(launch.starts_fresh_container())))
 }
 
-pub fn missing_stage(scope: &Scope) -> Vec<Found> {
+pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
     let judge = |stage: &Stage| {
         let source = stage.source.fixed().filter(|path| path.is_absolute())?;
         let is_plain = |name: &&OsStr| !stage.glob || !has_wildcards(name);
@@ -89,48 +89,49 @@ pub fn missing_stage(scope: &Scope) -> Vec<Found> {
         let (path, pattern) =
             (scope.site.links.real_path(&start), source.strip_prefix(&start).ok()?);
         let storage = scope.site.storage(&path);
-        if storage.class == Class::NodeLocal {
+        if storage.class == StorageClass::NodeLocal {
             return None;
         }
-        let mend = |near: &Path| {
+        let corrected = |near: &Path| {
             format!(
                 "--stage-to-scratch={}",
                 shown(&near.iter().chain(pattern).collect::<PathBuf>())
             )
         };
         let on_dir = if stage.glob { May::X_OK } else { May::R_OK | May::X_OK };
-        let found =
-            absent(scope, "the source to stage", &path, denies(&path, on_dir, May::R_OK), mend)
-                .or_else(|| {
-                    let is_there = scope.site.has_content(&path);
-                    (stage.glob
-                        && is_there
-                        && matches_nothing(&path, pattern)
-                        && !may_be_made(scope, &path))
-                    .then(|| {
-                        let cause =
-                            format!("nothing matches --stage-to-scratch={}", shown(&source));
-                        waiting(
-                            scope,
-                            Found::new(
-                                cause,
-                                format!("see what is there with: ls {}", shown(&path)),
-                            ),
-                        )
-                    })
-                })?;
+        let found = absent(
+            scope,
+            "the source to stage",
+            &path,
+            denies(&path, on_dir, May::R_OK),
+            corrected,
+        )
+        .or_else(|| {
+            let is_there = scope.site.has_content(&path);
+            (stage.glob
+                && is_there
+                && matches_nothing(&path, pattern)
+                && !may_be_made(scope, &path))
+            .then(|| {
+                let cause = format!("nothing matches --stage-to-scratch={}", shown(&source));
+                only_warn_if_waiting(
+                    scope,
+                    Violation::new(cause, format!("see what is there with: ls {}", shown(&path))),
+                )
+            })
+        })?;
         Some(found.refusing_if(storage.is_shared()))
     };
     scope.launch.request.stage.iter().filter_map(judge).collect()
 }
 
 /// A DEST that ends in a slash may be shared by files, but not by directories.
-pub fn stage_collision(scope: &Scope) -> Vec<Found> {
+pub fn stage_collision(scope: &Scope) -> Vec<Violation> {
     let is_dir = |source: &Path| {
         let path = scope.site.links.real_path(source);
         is_checkable(scope, &path).then(|| Some(path.metadata().ok()?.is_dir()))?
     };
-    Vec::from_iter(scope.launch.request.refuse_collisions_given(is_dir).err().map(Found::from))
+    Vec::from_iter(scope.launch.request.refuse_collisions_given(is_dir).err().map(Violation::from))
 }
 
 /// Whether the nodes will see at `path` what we see now.
@@ -139,14 +140,14 @@ fn is_checkable(scope: &Scope, path: &Path) -> bool {
     scope.site.storage(path).is_shared() && is_literal(path) && !may_be_staged
 }
 
-/// A finding if `path` is missing, or `is_closed` to us. `mend` gives the flag with another path.
+/// A finding if `path` is missing, or `is_closed` to us. `corrected` gives the flag with another path.
 fn absent(
     scope: &Scope,
     what: &str,
     path: &Path,
     is_closed: bool,
-    mend: impl Fn(&Path) -> String,
-) -> Option<Found> {
+    corrected: impl Fn(&Path) -> String,
+) -> Option<Violation> {
     let name = shown(path);
     let found = match scope.site.presence(path) {
         Presence::Unknown => return None,
@@ -158,27 +159,27 @@ fn absent(
             let is_simple = |launch| {
                 runs_one_of(launch, MAKE_NOTHING) || runs_one_of(launch, MAKE_WHAT_THEY_NAME)
             };
-            // Any program may have made it, so after one only a likely slip is worth a word.
+            // An unknown program may have made it, so after one only a likely typo is reported.
             if near.is_none() && !scope.earlier.iter().all(is_simple) {
                 return None;
             }
             let hint = match near {
-                Some(near) => format!("did you mean {}?", mend(&near)),
+                Some(near) => format!("did you mean {}?", corrected(&near)),
                 None => format!("see what is there with: ls {}", shown(first.parent()?)),
             };
             let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
-            Found::new(format!("{what} {name} does not exist{place}"), hint)
+            Violation::new(format!("{what} {name} does not exist{place}"), hint)
         }
-        Presence::There | Presence::Forbidden => Found::new(
+        Presence::There | Presence::Forbidden => Violation::new(
             format!("you may not read {what} {name}"),
             format!("ask its owner for access; `namei -l {name}` shows where it stops"),
         ),
     };
-    Some(waiting(scope, found))
+    Some(only_warn_if_waiting(scope, found))
 }
 
-/// A job that waits for something may be waiting for just this.
-fn waiting(scope: &Scope, mut found: Found) -> Found {
+/// A job that waits may be waiting for the missing file, so it only gets a warning.
+fn only_warn_if_waiting(scope: &Scope, mut found: Violation) -> Violation {
     let options = &scope.launch.options;
     let Some(name) =
         ["dependency", "begin", "hold", "prolog"].into_iter().find(|name| options.has(name))

@@ -1,6 +1,6 @@
 //! Options that do not mean what they seem to.
 
-use super::found::Found;
+use super::found::Violation;
 use super::scope::Scope;
 use crate::text::{among, name_and_rest};
 use sstage_site::submission::Word;
@@ -11,7 +11,7 @@ const PATH_OPTIONS: &str =
 /// sstage's own options, which expand `~` but no variable.
 const OWN_PATH_OPTIONS: &str = "prune-checkpoints stage-out stage-to-scratch";
 
-pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
+pub fn repeated_mounts(scope: &Scope) -> Vec<Violation> {
     let judge = |lists: Vec<&Word>| {
         let last: Vec<&str> = lists.last()?.split(',').collect();
         let mut lost: Vec<&str> = lists
@@ -22,7 +22,7 @@ pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
         lost.dedup();
         let lost = Some(lost.join(",")).filter(|lost| !lost.is_empty())?;
         let cause = format!("only the last --container-mounts counts, so {lost} is not mounted");
-        Some(Found::new(
+        Some(Violation::new(
             cause,
             format!("give one list: --container-mounts={lost},{}", last.join(",")),
         ))
@@ -45,7 +45,7 @@ pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
     )
 }
 
-pub fn unexpanded(scope: &Scope) -> Vec<Found> {
+pub fn unexpanded(scope: &Scope) -> Vec<Violation> {
     let submission = scope.job.submission;
     let mut found = Vec::new();
     for directive in &scope.launch.directives {
@@ -73,7 +73,7 @@ pub fn unexpanded(scope: &Scope) -> Vec<Found> {
             };
             let cause =
                 format!("no shell expands a directive, so --{name}={value} is taken as it stands");
-            found.push(Found::new(cause, hint).at(directive.line));
+            found.push(Violation::new(cause, hint).at(directive.line));
         }
     }
     found
@@ -98,7 +98,7 @@ fn expanded<'a>(paths: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> Stri
     })
 }
 
-pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {
+pub fn cut_at_hash(scope: &Scope) -> Vec<Violation> {
     let directives =
         scope.launch.directives.iter().filter(|_| !scope.launch.typed.has("container-image"));
     let found = directives.filter_map(|directive| {
@@ -107,7 +107,7 @@ pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {
         let rest = directive.cut_off.as_ref().filter(|rest| !rest.is_empty())?;
         let cause = format!("sbatch takes the # for a comment, so the image is just `{image}`");
         Some(
-            Found::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
+            Violation::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
                 .at(directive.line),
         )
     });

@@ -3,27 +3,27 @@
 use std::path::Path;
 
 use super::scope::Scope;
-use crate::resolve::Spot;
+use crate::resolve::HostPath;
 use crate::text::last_name;
-use crate::uses::{Origin, Use};
+use crate::uses::{Origin, PathUse};
 use sstage_base::message::shown;
 
 /// Completes "writes to ...".
-pub fn why_read_only(spot: &Spot) -> Option<String> {
-    let storage = &spot.storage;
+pub fn why_read_only(host: &HostPath) -> Option<String> {
+    let storage = &host.storage;
     if storage.is_closed_dataset() {
         Some(format!("the read-only dataset volume {}", shown(&storage.root)))
     } else if storage.is_read_only {
         Some(format!("the read-only mount {}", shown(&storage.mount_point)))
     } else {
-        let entry = spot.read_only_bind.as_ref()?;
+        let entry = host.read_only_bind.as_ref()?;
         Some(format!("the container's read-only mount {}", shown(&entry.written)))
     }
 }
 
 /// The flag as the user gave it, and the real path if that is another.
-pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
-    let real = Some(&spot.path).filter(|real| *real != Path::new(&used.path));
+pub fn described(scope: &Scope, used: &PathUse, host: &HostPath) -> String {
+    let real = Some(&host.path).filter(|real| *real != Path::new(&used.path));
     let real = real.map(|real| format!(" (really {})", shown(real))).unwrap_or_default();
     if used.origin == Origin::Output && !scope.launch.options.has("output") {
         return format!("with no --output, the log {}{real}", used.path);
@@ -31,7 +31,7 @@ pub fn described(scope: &Scope, used: &Use, spot: &Spot) -> String {
     format!("{used}{real}")
 }
 
-pub fn write_elsewhere(scope: &Scope, used: &Use, is_in_container: bool) -> String {
+pub fn write_elsewhere(scope: &Scope, used: &PathUse, is_in_container: bool) -> String {
     let dir = scope.site.writable_dir();
     // A guessed path must never be offered for deleting.
     if used.origin.removes_files() {

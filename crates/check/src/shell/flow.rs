@@ -7,7 +7,7 @@ use brush_parser::ast::{
     self, AndOr, CompoundCommand, CompoundList, ExtendedTestExpr, Pipeline, SourceLocation,
 };
 
-use super::variables::{Variable, Variables};
+use super::variables::{ShellVariables, Variable};
 use sstage_base::wildcards::has_shell_wildcards;
 use sstage_site::submission::Word;
 
@@ -27,51 +27,51 @@ pub struct Command<'a> {
     pub redirects: &'a [Word],
     /// It lies in a branch that may not be taken.
     pub is_conditional: bool,
-    pub variables: &'a Variables,
+    pub variables: &'a ShellVariables,
 }
 
 /// How a command ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
+pub(super) enum ExitStatus {
     Known(bool),
-    /// A program that is run for its work, and not as a question.
+    /// It is not a test such as `grep`, so it is taken to succeed.
     ShouldSucceed,
     Unknown,
 }
 
 pub(super) struct Shell<'a> {
-    pub variables: Rc<Variables>,
+    pub variables: Rc<ShellVariables>,
     visit: &'a mut dyn FnMut(Command),
     pub functions: HashMap<String, Rc<CompoundCommand>>,
     /// What `local` hides, until the function returns.
     pub hidden: Vec<(String, Variable)>,
     pub line: usize,
     /// Set by `exit`, `return`, `break` and `continue`.
-    pub has_left: bool,
+    pub has_exited: bool,
     /// Inside `eval`, whose text has line numbers of its own.
-    pub is_in_text: bool,
+    pub is_in_eval: bool,
     pub steps: usize,
     is_conditional: bool,
     depth: usize,
 }
 
 impl<'a> Shell<'a> {
-    pub fn new(variables: Variables, visit: &'a mut dyn FnMut(Command)) -> Self {
+    pub fn new(variables: ShellVariables, visit: &'a mut dyn FnMut(Command)) -> Self {
         Self {
             variables: Rc::new(variables),
             visit,
             functions: HashMap::new(),
             hidden: Vec::new(),
             line: 0,
-            has_left: false,
-            is_in_text: false,
+            has_exited: false,
+            is_in_eval: false,
             steps: 0,
             is_conditional: false,
             depth: 0,
         }
     }
 
-    pub fn edit(&mut self) -> &mut Variables {
+    pub fn edit(&mut self) -> &mut ShellVariables {
         Rc::make_mut(&mut self.variables)
     }
 
@@ -80,7 +80,7 @@ impl<'a> Shell<'a> {
         self.edit().set(name, words, Some(line));
     }
 
-    pub fn record(&mut self, words: &[Word], redirects: &[Word], variables: &Variables) {
+    pub fn record(&mut self, words: &[Word], redirects: &[Word], variables: &ShellVariables) {
         let (line, is_conditional) = (self.line, self.is_conditional);
         (self.visit)(Command { line, words, redirects, is_conditional, variables });
     }
@@ -101,8 +101,8 @@ impl<'a> Shell<'a> {
         self.depth -= 1;
     }
 
-    fn list(&mut self, list: &CompoundList) -> Status {
-        let mut status = Status::Unknown;
+    fn list(&mut self, list: &CompoundList) -> ExitStatus {
+        let mut status = ExitStatus::Unknown;
         for ast::CompoundListItem(chain, separator) in &list.0 {
             status = match separator {
                 ast::SeparatorOperator::Async => self.subshell(|shell| shell.chain(chain)),
@@ -112,21 +112,20 @@ impl<'a> Shell<'a> {
         status
     }
 
-    fn chain(&mut self, chain: &ast::AndOrList) -> Status {
+    fn chain(&mut self, chain: &ast::AndOrList) -> ExitStatus {
         let mut status = self.pipeline(&chain.first);
         for link in &chain.additional {
             status = match (link, status) {
-                (AndOr::And(_), Status::Known(false)) | (AndOr::Or(_), Status::Known(true)) => {
-                    status
-                }
-                (AndOr::And(next), Status::Known(true))
-                | (AndOr::Or(next), Status::Known(false)) => self.pipeline(next),
-                (AndOr::And(next), Status::ShouldSucceed) => match self.pipeline(next) {
-                    Status::Known(true) => status,
+                (AndOr::And(_), ExitStatus::Known(false))
+                | (AndOr::Or(_), ExitStatus::Known(true)) => status,
+                (AndOr::And(next), ExitStatus::Known(true))
+                | (AndOr::Or(next), ExitStatus::Known(false)) => self.pipeline(next),
+                (AndOr::And(next), ExitStatus::ShouldSucceed) => match self.pipeline(next) {
+                    ExitStatus::Known(true) => status,
                     other => other,
                 },
                 (AndOr::And(next) | AndOr::Or(next), _) => {
-                    self.perhaps(|shell| _ = shell.pipeline(next));
+                    self.maybe(|shell| _ = shell.pipeline(next));
                     status
                 }
             };
@@ -134,30 +133,30 @@ impl<'a> Shell<'a> {
         status
     }
 
-    fn pipeline(&mut self, pipeline: &Pipeline) -> Status {
+    fn pipeline(&mut self, pipeline: &Pipeline) -> ExitStatus {
         let status = match &pipeline.seq[..] {
             [only] => self.command(only),
             several => several
                 .iter()
-                .fold(Status::Unknown, |_, part| self.subshell(|shell| shell.command(part))),
+                .fold(ExitStatus::Unknown, |_, part| self.subshell(|shell| shell.command(part))),
         };
         match status {
-            Status::Known(succeeded) => Status::Known(succeeded != pipeline.bang),
-            _ if pipeline.bang => Status::Unknown,
+            ExitStatus::Known(succeeded) => ExitStatus::Known(succeeded != pipeline.bang),
+            _ if pipeline.bang => ExitStatus::Unknown,
             _ => status,
         }
     }
 
-    fn command(&mut self, command: &ast::Command) -> Status {
+    fn command(&mut self, command: &ast::Command) -> ExitStatus {
         self.steps += 1;
-        if self.has_left || self.steps > MAX_COMMANDS {
-            return Status::Unknown;
+        if self.has_exited || self.steps > MAX_COMMANDS {
+            return ExitStatus::Unknown;
         }
         match command {
             ast::Command::Simple(simple) => self.simple(simple),
             ast::Command::Compound(compound, redirects) => {
                 let redirects = redirects.iter().flat_map(|list| &list.0);
-                if let (Some(span), false) = (compound.location(), self.is_in_text) {
+                if let (Some(span), false) = (compound.location(), self.is_in_eval) {
                     self.line = span.start.line;
                 }
                 let written: Vec<Word> =
@@ -170,7 +169,7 @@ impl<'a> Shell<'a> {
             ast::Command::Function(function) => {
                 self.functions
                     .insert(function.fname.value.clone(), Rc::new(function.body.0.clone()));
-                Status::Known(true)
+                ExitStatus::Known(true)
             }
             ast::Command::ExtendedTest(test, _) => {
                 let words = match &test.expr {
@@ -191,7 +190,7 @@ impl<'a> Shell<'a> {
         }
     }
 
-    pub fn compound(&mut self, compound: &CompoundCommand) -> Status {
+    pub fn compound(&mut self, compound: &CompoundCommand) -> ExitStatus {
         match compound {
             CompoundCommand::BraceGroup(group) => return self.list(&group.list),
             CompoundCommand::Subshell(group) => {
@@ -214,25 +213,25 @@ impl<'a> Shell<'a> {
                 self.repeatedly(&clause.body.list);
             }
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
-                let enters = Status::Known(matches!(compound, CompoundCommand::WhileClause(_)));
+                let enters = ExitStatus::Known(matches!(compound, CompoundCommand::WhileClause(_)));
                 if self.list(&clause.0) == enters {
                     self.repeatedly(&clause.1.list);
                 } else {
-                    self.perhaps(|shell| shell.repeatedly(&clause.1.list));
+                    self.maybe(|shell| shell.repeatedly(&clause.1.list));
                 }
             }
             CompoundCommand::Arithmetic(command) => self.forget_names_in(&command.expr.value),
             CompoundCommand::Coprocess(_) => {}
         }
-        Status::Unknown
+        ExitStatus::Unknown
     }
 
     /// The arms of an `if`.
     fn first_true(&mut self, arms: &[(Option<&CompoundList>, &CompoundList)]) {
         let [(condition, body), others @ ..] = arms else { return };
-        match condition.map_or(Status::Known(true), |condition| self.list(condition)) {
-            Status::Known(true) => _ = self.list(body),
-            Status::Known(false) => self.first_true(others),
+        match condition.map_or(ExitStatus::Known(true), |condition| self.list(condition)) {
+            ExitStatus::Known(true) => _ = self.list(body),
+            ExitStatus::Known(false) => self.first_true(others),
             _ => {
                 let before = self.variables.clone();
                 let taken = self.branch(|shell| _ = shell.list(body));
@@ -252,7 +251,7 @@ impl<'a> Shell<'a> {
             is_decided &= patterns.iter().all(|pattern| pattern == "*" || is_plain(pattern));
             let follow = |shell: &mut Self| item.cmd.iter().for_each(|body| _ = shell.list(body));
             if !is_decided {
-                self.perhaps(follow);
+                self.maybe(follow);
             } else if patterns.iter().any(|pattern| pattern == "*" || *pattern == value) {
                 return follow(self);
             }
@@ -271,7 +270,7 @@ impl<'a> Shell<'a> {
         for value in values {
             self.assign(&clause.variable_name, vec![value]);
             self.list(&clause.body.list);
-            self.has_left = false;
+            self.has_exited = false;
         }
     }
 
@@ -279,11 +278,11 @@ impl<'a> Shell<'a> {
     fn repeatedly(&mut self, body: &CompoundList) {
         let before = self.variables.clone();
         self.list(body);
-        self.has_left = false;
+        self.has_exited = false;
         self.edit().merge(&before);
     }
 
-    fn perhaps(&mut self, follow: impl FnOnce(&mut Self)) {
+    fn maybe(&mut self, follow: impl FnOnce(&mut Self)) {
         let before = self.variables.clone();
         if !Rc::ptr_eq(&self.branch(follow), &before) {
             self.edit().merge(&before);
@@ -291,18 +290,18 @@ impl<'a> Shell<'a> {
     }
 
     /// Follows code that may not run, and returns the variables that it leaves.
-    fn branch(&mut self, follow: impl FnOnce(&mut Self)) -> Rc<Variables> {
-        let before = (self.is_conditional, self.has_left);
+    fn branch(&mut self, follow: impl FnOnce(&mut Self)) -> Rc<ShellVariables> {
+        let before = (self.is_conditional, self.has_exited);
         self.is_conditional = true;
         follow(self);
-        (self.is_conditional, self.has_left) = before;
+        (self.is_conditional, self.has_exited) = before;
         self.variables.clone()
     }
 
-    pub fn subshell(&mut self, follow: impl FnOnce(&mut Self) -> Status) -> Status {
-        let before = (self.variables.clone(), self.has_left);
+    pub fn subshell(&mut self, follow: impl FnOnce(&mut Self) -> ExitStatus) -> ExitStatus {
+        let before = (self.variables.clone(), self.has_exited);
         let status = follow(self);
-        (self.variables, self.has_left) = before;
+        (self.variables, self.has_exited) = before;
         status
     }
 

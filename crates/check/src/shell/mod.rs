@@ -12,13 +12,17 @@ pub use flow::Command;
 use flow::MAX_COMMANDS;
 use parse::{parse, without_placeholders};
 use sstage_base::message::{Problem, Result, bytes};
-pub use variables::{ARGUMENTS, Variables};
+pub use variables::{ARGUMENTS, ShellVariables};
 
 pub const MAX_BYTES: usize = 1 << 20;
 const SHELLS: &str = "sh bash dash ksh zsh";
 
 /// Visits the commands of `script`. There are none if it is not valid shell, and an error past a limit.
-pub fn follow(script: &[u8], variables: Variables, visit: &mut dyn FnMut(Command)) -> Result<()> {
+pub fn follow(
+    script: &[u8],
+    variables: ShellVariables,
+    visit: &mut dyn FnMut(Command),
+) -> Result<()> {
     if script.len() > MAX_BYTES {
         return Err(Problem::new(format!("it is larger than {}", bytes(MAX_BYTES as u64))));
     }

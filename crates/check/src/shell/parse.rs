@@ -7,7 +7,7 @@ use sstage_site::submission::Word;
 
 /// The parser recurses into brackets, and its time can double with each.
 const MAX_NESTING: usize = 12;
-/// It recurses into `if`, `elif`, `case` and loops too, but only the stack pays for those.
+/// It recurses into `if`, `elif`, `case` and loops too, but those only use stack.
 const MAX_BLOCKS: usize = 300;
 
 pub fn parse(text: &str) -> Option<Program> {

@@ -7,21 +7,21 @@ use brush_parser::ast::{
     IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand,
 };
 
-use super::flow::{Shell, Status, is_plain};
+use super::flow::{ExitStatus, Shell, is_plain};
 use super::parse::parse;
-use super::variables::{ARGUMENTS, Variable, Variables};
+use super::variables::{ARGUMENTS, ShellVariables, Variable};
 use crate::text::{absolute, among, last_name};
 use sstage_site::submission::Word;
 
 const DECLARING: &str = "export readonly declare typeset local";
-/// Commands that are run to ask something.
-const QUESTIONS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat type which";
+/// Commands that are run for their exit status.
+const TESTS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat type which";
 /// Files that scripts source for tools, and not for the job's own settings.
 const TOOL_SETUP: &str = "activate conda.sh mamba.sh .bashrc .bash_profile .profile profile \
     modules.sh lmod.sh setup-env.sh setvars.sh";
 
 impl Shell<'_> {
-    pub(super) fn simple(&mut self, command: &SimpleCommand) -> Status {
+    pub(super) fn simple(&mut self, command: &SimpleCommand) -> ExitStatus {
         let prefix = command.prefix.as_ref().map_or(&[][..], |items| &items.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |items| &items.0);
         let mut words = command.word_or_name.as_ref().map_or(Vec::new(), |name| {
@@ -30,7 +30,7 @@ impl Shell<'_> {
         });
         if words.first().is_some_and(|name| among(name, DECLARING)) {
             self.declare(&words[0], suffix);
-            return Status::ShouldSucceed;
+            return ExitStatus::ShouldSucceed;
         }
         let (mut redirects, mut input) = (Vec::new(), None);
         let prefix_redirects = prefix.iter().filter(|item| matches!(item, Item::IoRedirect(_)));
@@ -49,7 +49,7 @@ impl Shell<'_> {
         {
             let text = self.here_document(document);
             self.assign(name, vec![text.trim().into()]);
-            return Status::Unknown;
+            return ExitStatus::Unknown;
         }
         // Assignments before a command last only for that command.
         let before = (!words.is_empty()).then(|| self.variables.clone());
@@ -73,14 +73,14 @@ impl Shell<'_> {
         &mut self,
         words: &[Word],
         redirects: &[Word],
-        during: Rc<Variables>,
-    ) -> Status {
+        during: Rc<ShellVariables>,
+    ) -> ExitStatus {
         let function = words.first().and_then(|name| self.functions.get(name.as_str())).cloned();
         if function.is_some() || words.is_empty() {
             if !redirects.is_empty() {
                 self.record(&[], redirects, &during);
             }
-            let Some(body) = function else { return Status::ShouldSucceed };
+            let Some(body) = function else { return ExitStatus::ShouldSucceed };
             let outer_locals = self.hidden.len();
             self.variables = during;
             self.hide(ARGUMENTS);
@@ -89,8 +89,8 @@ impl Shell<'_> {
             for (name, variable) in self.hidden.split_off(outer_locals).into_iter().rev() {
                 self.edit().put(&name, variable);
             }
-            self.has_left = false;
-            return Status::Unknown;
+            self.has_exited = false;
+            return ExitStatus::Unknown;
         }
         self.record(words, redirects, &during);
         // While it is shared, a builtin's change would copy it.
@@ -98,12 +98,12 @@ impl Shell<'_> {
         self.builtin(words)
     }
 
-    fn builtin(&mut self, words: &[Word]) -> Status {
+    fn builtin(&mut self, words: &[Word]) -> ExitStatus {
         match &words.iter().map(Word::as_str).collect::<Vec<_>>()[..] {
-            ["true" | ":", ..] => return Status::Known(true),
-            ["false", ..] => return Status::Known(false),
+            ["true" | ":", ..] => return ExitStatus::Known(true),
+            ["false", ..] => return ExitStatus::Known(false),
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
-            ["exit" | "return" | "break" | "continue", ..] => self.has_left = true,
+            ["exit" | "return" | "break" | "continue", ..] => self.has_exited = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
                 let dir = absolute(self.variables.value("PWD"), &words[1]);
                 self.assign("PWD", vec![dir]);
@@ -116,7 +116,7 @@ impl Shell<'_> {
             ["set", rest @ ..] if rest.contains(&"--") => self.edit().forget(ARGUMENTS),
             ["read" | "mapfile" | "readarray" | "getopts" | "let", names @ ..] => {
                 self.forget_names_in(&names.join(" "));
-                return Status::Unknown;
+                return ExitStatus::Unknown;
             }
             ["printf", "-v", name, ..] => self.edit().forget(name),
             ["source" | ".", file, ..] if !among(last_name(file), TOOL_SETUP) => {
@@ -124,19 +124,19 @@ impl Shell<'_> {
             }
             ["source" | "." | "module" | "ml", ..] => self.edit().has_loaded_tools = true,
             ["eval", text @ ..] => self.eval(&text.join(" ").into()),
-            [name, ..] if among(name, QUESTIONS) || !words[0].is_known() => return Status::Unknown,
+            [name, ..] if among(name, TESTS) || !words[0].is_known() => return ExitStatus::Unknown,
             _ => {}
         }
-        Status::ShouldSucceed
+        ExitStatus::ShouldSucceed
     }
 
     fn eval(&mut self, text: &Word) {
         let Some(program) = parse(text).filter(|_| !text.starts_unknown()) else {
             return self.edit().forget_all();
         };
-        let was_in_text = std::mem::replace(&mut self.is_in_text, true);
+        let was_in_eval = std::mem::replace(&mut self.is_in_eval, true);
         self.nested(|shell| shell.program(&program));
-        self.is_in_text = was_in_text;
+        self.is_in_eval = was_in_eval;
     }
 
     fn declare(&mut self, builtin: &str, items: &[Item]) {
@@ -205,7 +205,7 @@ impl Shell<'_> {
     }
 
     fn move_to(&mut self, word: &ast::Word) {
-        if let (Some(span), false) = (&word.loc, self.is_in_text) {
+        if let (Some(span), false) = (&word.loc, self.is_in_eval) {
             self.line = span.start.line;
         }
     }
@@ -218,15 +218,15 @@ fn name_of(assignment: &Assignment) -> &str {
 }
 
 /// Only comparisons of known text have an answer: the node's files may differ from ours.
-fn test(question: &[&str]) -> Status {
+fn test(question: &[&str]) -> ExitStatus {
     match question {
         _ if !question.iter().all(|word| is_plain(&Word::from(*word)) && !word.contains('%')) => {
-            Status::Unknown
+            ExitStatus::Unknown
         }
-        ["-z", text] => Status::Known(text.is_empty()),
-        ["-n", text] => Status::Known(!text.is_empty()),
-        [left, "=" | "==", right] => Status::Known(left == right),
-        [left, "!=", right] => Status::Known(left != right),
-        _ => Status::Unknown,
+        ["-z", text] => ExitStatus::Known(text.is_empty()),
+        ["-n", text] => ExitStatus::Known(!text.is_empty()),
+        [left, "=" | "==", right] => ExitStatus::Known(left == right),
+        [left, "!=", right] => ExitStatus::Known(left != right),
+        _ => ExitStatus::Unknown,
     }
 }

@@ -4,7 +4,7 @@ use sstage_site::submission::Word;
 /// Each `run` that is sure to be reached, with `|` between its words and `?` for the unknown.
 fn runs(script: &str) -> Vec<String> {
     let environment = [("HOME", "/home/a"), ("PWD", "/w"), ("GIVEN", "g")];
-    let mut variables = Variables::inherit(environment.into_iter(), true);
+    let mut variables = ShellVariables::inherit(environment.into_iter(), true);
     variables.set(ARGUMENTS, vec!["first".into()], None);
     let mut runs = Vec::new();
     let mut visit = |command: Command| match command.words {
@@ -104,7 +104,7 @@ fn a_script_that_explodes_ends_quickly() {
     assert_eq!(runs(&format!("run {}x{}", "$(".repeat(5000), ")".repeat(5000))), [""; 0]);
     assert_eq!(runs(&format!("{}run{}", "if :; then ".repeat(5000), "; fi".repeat(5000))), [""; 0]);
     let refusal =
-        |script: &[u8]| follow(script, Variables::default(), &mut |_| {}).unwrap_err().cause;
+        |script: &[u8]| follow(script, ShellVariables::default(), &mut |_| {}).unwrap_err().cause;
     assert!(refusal(b"f() { f; f; f; f; f; }; f").contains("20000 commands"));
     assert!(refusal(&vec![b'#'; MAX_BYTES + 1]).contains("1.0 MiB"));
 }

@@ -23,7 +23,7 @@ pub struct Variable {
 
 /// Each branch of a script copies this, so a copy shares the environment and every name and value.
 #[derive(Clone, Debug, Default)]
-pub struct Variables {
+pub struct ShellVariables {
     environment: Rc<HashMap<String, Variable>>,
     own: BTreeMap<Rc<str>, Variable>,
     /// Whether a name that is not here is unset, rather than unknown.
@@ -44,7 +44,7 @@ impl Variable {
     }
 }
 
-impl Variables {
+impl ShellVariables {
     pub fn inherit<'a>(
         environment: impl Iterator<Item = (&'a str, &'a str)>,
         complete: bool,
@@ -87,7 +87,7 @@ impl Variables {
         self.find(name).filter(|variable| variable.exported)?.first()
     }
 
-    /// As [`Variables::exported`], if the script set it.
+    /// As [`ShellVariables::exported`], if the script set it.
     pub fn exported_by_script(&self, name: &str) -> Option<&Word> {
         self.own.get(name).filter(|variable| variable.exported && variable.line.is_some())?.first()
     }

@@ -113,7 +113,7 @@ impl Lab {
         for submission in read_options(submission).unwrap() {
             let mounts = MountTable::parse(self.real(&self.mounts).as_bytes());
             check(&submission, &config, mounts, &mut |said| {
-                messages.extend(said.finding().as_ref().map(Finding::message))
+                messages.extend(said.finding().as_ref().map(CheckFinding::message))
             });
         }
         messages.join("\n").replace(&self.real("@"), "@")

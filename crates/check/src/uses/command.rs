@@ -2,7 +2,7 @@
 
 use super::file_tools::of_file_tool;
 use super::flags::of_flags;
-use super::path_use::{Origin, Role, Use};
+use super::path_use::{Origin, PathUse, Purpose};
 use crate::shell::is_shell;
 use crate::text::{among, last_name};
 use sstage_site::submission::Word;
@@ -38,7 +38,7 @@ pub fn shell_text(words: &[Word]) -> Option<(&str, &[Word])> {
 }
 
 /// The paths of a command whose wrappers are gone.
-pub fn of_command(words: &[Word]) -> Vec<Use> {
+pub fn of_command(words: &[Word]) -> Vec<PathUse> {
     let [program, arguments @ ..] = words else { return Vec::new() };
     let name = last_name(program);
     if !Word::from(name).is_known() || among(name, TEXT_ONLY) {
@@ -59,7 +59,7 @@ pub fn of_command(words: &[Word]) -> Vec<Use> {
         .filter(|part| part.starts_with('/'));
     let reads: Vec<_> = paths
         .filter(|path| !uses.iter().any(|found| found.path == **path))
-        .map(|path| Use::likely(Role::Read, Origin::Argument, path.into()))
+        .map(|path| PathUse::likely(Purpose::Read, Origin::Argument, path.into()))
         .collect();
     [uses, reads].concat()
 }

@@ -1,11 +1,11 @@
 //! What cp, tar and the other file tools write.
 
-use super::path_use::{Origin, Role, Use};
+use super::path_use::{Origin, PathUse, Purpose};
 use crate::text::among;
 use sstage_site::submission::Word;
 
 /// `None` for a program that is not one of them.
-pub fn of_file_tool(name: &str, arguments: &[Word]) -> Option<Vec<Use>> {
+pub fn of_file_tool(name: &str, arguments: &[Word]) -> Option<Vec<PathUse>> {
     const OF_CP: &str = "-t --target-directory -S --suffix";
     const OF_RSYNC: &str =
         "-e -f --exclude --exclude-from --files-from --filter --include --link-dest";
@@ -49,11 +49,16 @@ pub fn of_file_tool(name: &str, arguments: &[Word]) -> Option<Vec<Use>> {
         Origin::Mv => plain.into_iter().chain(target).collect(),
         _ => plain,
     };
-    let role = if tool == Origin::Mkdir { Role::MakeDir } else { Role::Write };
-    Some(written.into_iter().map(|path| Use::likely(role, tool.clone(), path.into())).collect())
+    let purpose = if tool == Origin::Mkdir { Purpose::MakeDir } else { Purpose::Write };
+    Some(
+        written
+            .into_iter()
+            .map(|path| PathUse::likely(purpose, tool.clone(), path.into()))
+            .collect(),
+    )
 }
 
-fn of_tar(arguments: &[Word]) -> Vec<Use> {
+fn of_tar(arguments: &[Word]) -> Vec<PathUse> {
     let letters = |index: usize| {
         let word = arguments[index].as_str();
         let is_letters =
@@ -77,5 +82,5 @@ fn of_tar(arguments: &[Word]) -> Vec<Use> {
         (None, Some(_)) => (Origin::TarCreate, value('f', "--file").filter(|file| *file != "-")),
         _ => return Vec::new(),
     };
-    Vec::from_iter(written.map(|path| Use::likely(Role::Write, tool, path.into())))
+    Vec::from_iter(written.map(|path| PathUse::likely(Purpose::Write, tool, path.into())))
 }

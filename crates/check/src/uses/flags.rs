@@ -1,6 +1,6 @@
 //! The flags with which training programs are told where to write.
 
-use super::path_use::{Origin, Role, Use};
+use super::path_use::{Origin, PathUse, Purpose};
 use crate::text::among;
 use sstage_site::submission::Word;
 
@@ -17,8 +17,8 @@ const WRITE_KEYS: &str = "default_local_dir default_root_dir dirpath dump_folder
 const LIKELY_WRITES: &str = "--work_dir project";
 const CACHE_FLAGS: &str = "data_cache_path";
 
-pub fn of_flags(arguments: &[Word]) -> Vec<Use> {
-    let mut uses: Vec<(String, Use)> = Vec::new();
+pub fn of_flags(arguments: &[Word]) -> Vec<PathUse> {
+    let mut uses: Vec<(String, PathUse)> = Vec::new();
     for (index, word) in arguments.iter().enumerate() {
         let (key, value, separator) = match (word.split_once('='), arguments.get(index + 1)) {
             (Some((key, value)), _) => (key, value, '='),
@@ -30,20 +30,23 @@ pub fn of_flags(arguments: &[Word]) -> Vec<Use> {
         let name = name.replace('-', "_");
         // Of a repeated flag, programs take the last.
         uses.retain(|(earlier, _)| *earlier != name);
-        let Some((role, is_certain)) = meaning(dashes, &name) else { continue };
+        let Some((purpose, is_certain)) = meaning(dashes, &name) else { continue };
         let Some(path) = as_path(value) else { continue };
         // A program may start a relative path wherever it likes.
         let is_absolute = path.starts_with('/');
         if is_absolute || !among(&format!("{dashes}{name}"), LIKELY_WRITES) {
             let origin = Origin::Flag(key.into(), separator);
-            uses.push((name, Use { role, origin, path, is_sure: is_certain && is_absolute }));
+            uses.push((
+                name,
+                PathUse { purpose, origin, path, is_sure: is_certain && is_absolute },
+            ));
         }
     }
     uses.into_iter().map(|(_, used)| used).collect()
 }
 
 /// What programs do with this flag's value, and whether all of them do.
-fn meaning(dashes: &str, name: &str) -> Option<(Role, bool)> {
+fn meaning(dashes: &str, name: &str) -> Option<(Purpose, bool)> {
     let (group, last) = name.rsplit_once('.').unwrap_or(("", name));
     let writes = if dashes.is_empty() { WRITE_KEYS } else { WRITE_FLAGS };
     if among(name, writes) || among(last, writes) {
@@ -52,11 +55,11 @@ fn meaning(dashes: &str, name: &str) -> Option<(Role, bool)> {
             group.contains("data") || group.split('.').any(|part| part.ends_with("_ds"));
         let is_of_saves =
             ["checkpoint", "ckpt", "callback"].iter().any(|word| group.contains(word));
-        Some((Role::Result, !is_of_data && (last != "dirpath" || is_of_saves)))
+        Some((Purpose::Result, !is_of_data && (last != "dirpath" || is_of_saves)))
     } else if LIKELY_WRITES.split(' ').any(|flag| flag.strip_prefix(dashes) == Some(name)) {
-        Some((Role::Result, false))
+        Some((Purpose::Result, false))
     } else {
-        among(last, CACHE_FLAGS).then_some((Role::Cache, false))
+        among(last, CACHE_FLAGS).then_some((Purpose::Cache, false))
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use sstage_site::submission::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum Purpose {
     /// Slurm's `--output` or `--error`.
     Log,
     /// Something that the user expects to find afterwards.
@@ -85,34 +85,34 @@ impl fmt::Display for Origin {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Use {
-    pub role: Role,
+pub struct PathUse {
+    pub purpose: Purpose,
     pub origin: Origin,
     pub path: Word,
-    /// Whether it has this role in every program that we know of.
+    /// Whether it has this purpose in every program that we know of.
     pub is_sure: bool,
 }
 
-impl Use {
-    pub fn sure(role: Role, origin: Origin, path: Word) -> Self {
-        Self { role, origin, path, is_sure: true }
+impl PathUse {
+    pub fn sure(purpose: Purpose, origin: Origin, path: Word) -> Self {
+        Self { purpose, origin, path, is_sure: true }
     }
 
-    pub fn likely(role: Role, origin: Origin, path: Word) -> Self {
-        Self { role, origin, path, is_sure: false }
+    pub fn likely(purpose: Purpose, origin: Origin, path: Word) -> Self {
+        Self { purpose, origin, path, is_sure: false }
     }
 
     pub fn redirect(path: &Word) -> Self {
         let is_log = [".log", ".out", ".err"].iter().any(|end| path.ends_with(end));
         Self::likely(
-            if is_log { Role::Result } else { Role::Write },
+            if is_log { Purpose::Result } else { Purpose::Write },
             Origin::Redirect,
             path.clone(),
         )
     }
 }
 
-impl fmt::Display for Use {
+impl fmt::Display for PathUse {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}{}", self.origin, self.path)
     }

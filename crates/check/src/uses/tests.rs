@@ -3,7 +3,8 @@ use sstage_site::submission::Word;
 
 fn written(line: &str) -> String {
     let words: Vec<_> = line.split(' ').map(Word::from).collect();
-    let uses = of_command(unwrapped(&words)).into_iter().filter(|found| found.role != Role::Read);
+    let uses =
+        of_command(unwrapped(&words)).into_iter().filter(|found| found.purpose != Purpose::Read);
     uses.map(|found| found.path).collect::<Vec<_>>().join(" ")
 }
 

@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::mounts::Entry;
+use super::mounts::MountEntry;
 use super::{Calls, Environment, site_binds, writable};
 use crate::config::Containers;
 use sstage_base::message::{Problem, Result, shown};
@@ -19,7 +19,7 @@ const MOUNT: [&str; 2] = ["APPTAINER_MOUNT", "SINGULARITY_MOUNT"];
 const ADDED: &str = "SSTAGE_BINDS";
 
 /// An entry of `--container-mounts` as a bind. A relative source starts at `dir`.
-pub fn bind(entry: &Entry, dir: &Path) -> Result<OsString> {
+pub fn bind(entry: &MountEntry, dir: &Path) -> Result<OsString> {
     let source =
         entry.path().map(|source| dir.join(source).components().collect::<std::path::PathBuf>());
     let Some(source) =
@@ -33,7 +33,7 @@ pub fn bind(entry: &Entry, dir: &Path) -> Result<OsString> {
     Ok(fields.join(OsStr::new(":")))
 }
 
-/// Sets a step's variables. They bind `scratch` unless the site does, or the bind would fail `calls`.
+/// Sets a step's variables to bind `scratch`, unless the site binds it or a bind would break a call.
 pub fn prepare(
     environment: &mut impl Environment,
     scratch: Option<&Path>,

@@ -19,7 +19,7 @@ pub fn has_hook(settings: &Containers) -> Option<bool> {
 
 /// The paths that every container has: the config's `site_mounts`, and the targets in `mounts.d`.
 /// A target with a variable in it counts up to there.
-pub fn standing_mounts(settings: &Containers, user_config: Option<&Path>) -> Vec<PathBuf> {
+pub fn site_mounts(settings: &Containers, user_config: Option<&Path>) -> Vec<PathBuf> {
     let dirs = settings.enroot_config.iter().map(|dir| &**dir).chain(user_config);
     let tables = dirs.flat_map(|dir| parts(&dir.join("mounts.d"), "fstab"));
     let mut targets: Vec<PathBuf> =

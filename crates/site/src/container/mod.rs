@@ -31,7 +31,7 @@ pub fn pyxis_shows(scratch: &Path, mount_list: &[u8], settings: &Containers) -> 
     let mut entries = mounts::parse(mount_list).into_iter().flatten();
     entries.any(|entry| entry.path() == Some(&entry.target) && scratch.starts_with(&entry.target))
         || enroot::has_hook(settings) == Some(true)
-        || enroot::standing_mounts(settings, None).iter().any(|path| scratch.starts_with(path))
+        || enroot::site_mounts(settings, None).iter().any(|path| scratch.starts_with(path))
 }
 
 /// Unsets the variables of ours that point into `scratch`, for a task that cannot see it.

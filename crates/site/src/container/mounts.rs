@@ -14,7 +14,7 @@ pub const FLAGS: &str = "ro rw async atime auto bind defaults dev diratime dirsy
     unbindable user users x-create=auto x-create=dir x-create=file x-detach x-move";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum MountSource {
     Path(PathBuf),
     Tmpfs,
     Umount,
@@ -22,20 +22,20 @@ pub enum Source {
 
 /// One `SRC[:DST[:FLAGS]]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct MountEntry {
     pub written: OsString,
-    pub source: Source,
+    pub source: MountSource,
     /// Absolute and without dots: a relative DST starts at the container's root.
     pub target: PathBuf,
     pub flags: Vec<String>,
 }
 
 /// Every entry of a list, or what is wrong with it.
-pub fn parse(list: &[u8]) -> Vec<Result<Entry>> {
-    list.split(|&byte| byte == b',').map(Entry::parse).collect()
+pub fn parse(list: &[u8]) -> Vec<Result<MountEntry>> {
+    list.split(|&byte| byte == b',').map(MountEntry::parse).collect()
 }
 
-impl Entry {
+impl MountEntry {
     pub fn parse(text: &[u8]) -> Result<Self> {
         let written = OsStr::from_bytes(text);
         let refuse = |fault: &str, fix: String| {
@@ -57,9 +57,9 @@ impl Entry {
                     format!("write SRC:{to}; is a variable unset?"),
                 ));
             }
-            [b'/' | b'.', ..] => Source::Path(src.into()),
-            b"tmpfs" => Source::Tmpfs,
-            b"umount" => Source::Umount,
+            [b'/' | b'.', ..] => MountSource::Path(src.into()),
+            b"tmpfs" => MountSource::Tmpfs,
+            b"umount" => MountSource::Umount,
             _ if is_flag(src) => {
                 let fix = format!("join flags with +, as in SRC:DST:ro+{from}");
                 return Err(refuse("is a flag, cut off by its comma", fix));
@@ -101,8 +101,8 @@ impl Entry {
 
     pub fn path(&self) -> Option<&Path> {
         match &self.source {
-            Source::Path(path) => Some(path),
-            Source::Tmpfs | Source::Umount => None,
+            MountSource::Path(path) => Some(path),
+            MountSource::Tmpfs | MountSource::Umount => None,
         }
     }
 }
@@ -127,7 +127,7 @@ fn inside_root(path: &Path) -> Option<PathBuf> {
 mod tests {
     use super::*;
 
-    fn read(list: &str) -> Result<Vec<Entry>> {
+    fn read(list: &str) -> Result<Vec<MountEntry>> {
         parse(list.as_bytes()).into_iter().collect()
     }
 

@@ -11,23 +11,23 @@ use sstage_base::message::Problem;
 pub const DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
+pub struct CheckFinding {
     pub level: Level,
     #[serde(flatten)]
     pub problem: Problem,
 }
 
-/// What the checks say as they go. `sstage check-submission` prints each as a line of JSON.
+/// `sstage check-submission` prints each of these as a line of JSON, as soon as it is known.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Report {
-    Finding(Finding),
+pub enum CheckMessage {
+    Finding(CheckFinding),
     /// What remains is the script, which can only add warnings.
     NoMoreRefusals,
 }
 
-impl Report {
-    pub fn finding(self) -> Option<Finding> {
+impl CheckMessage {
+    pub fn finding(self) -> Option<CheckFinding> {
         match self {
             Self::Finding(finding) => Some(finding),
             Self::NoMoreRefusals => None,
@@ -35,7 +35,7 @@ impl Report {
     }
 }
 
-impl Finding {
+impl CheckFinding {
     pub fn warning(problem: Problem) -> Self {
         Self { level: Level::Warn, problem }
     }

@@ -11,8 +11,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::request::Request;
-pub use finding::{DEADLINE, Finding, Report};
-pub use options::{Options, PYXIS_OPTIONS, SLURM_OPTIONS};
+pub use finding::{CheckFinding, CheckMessage, DEADLINE};
+pub use options::{ClientOptions, PYXIS_OPTIONS, SLURM_OPTIONS};
 use sstage_base::stored::Format;
 pub use word::Word;
 
@@ -45,8 +45,8 @@ pub struct Submission {
     pub command_at: Option<usize>,
     /// Which part of a heterogeneous job this is.
     pub component: usize,
-    /// The values that count, whether from the command line, a directive or a variable.
-    pub options: Options,
+    /// The options in effect, whether from the command line, a directive or a variable.
+    pub options: ClientOptions,
     /// The file on standard input, from which sbatch may have read the script.
     pub input: Option<String>,
     pub dir: Word,
@@ -64,7 +64,7 @@ impl Format for Submission {
 }
 
 impl Submission {
-    /// One made by this process, before its options are known.
+    /// A submission from this process, whose options are yet to be filled in.
     pub fn here(client: Client, arguments: Vec<Word>) -> Self {
         let text = |text: &std::ffi::OsStr| text.to_string_lossy().into_owned();
         Self {
@@ -72,7 +72,7 @@ impl Submission {
             arguments,
             command_at: None,
             component: 0,
-            options: Options::default(),
+            options: ClientOptions::default(),
             input: std::fs::read_link("/proc/self/fd/0").ok().map(|file| text(file.as_ref())),
             dir: std::env::current_dir().map_or(Word::unknown(), Word::lossy),
             environment: std::env::vars_os()

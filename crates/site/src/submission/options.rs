@@ -35,10 +35,10 @@ pub const PYXIS_OPTIONS: [&str; 6] = [
 
 /// Options by their long names, in the order given. A switch has an empty value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options(pub Vec<(String, Word)>);
+pub struct ClientOptions(pub Vec<(String, Word)>);
 
-impl Options {
-    /// The value that counts: the last.
+impl ClientOptions {
+    /// The last value, which is the one that Slurm uses.
     pub fn get(&self, name: &str) -> Option<&Word> {
         self.all(name).last()
     }

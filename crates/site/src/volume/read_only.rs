@@ -13,7 +13,7 @@ use crate::config::{Config, Kind, Volume};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_sys::Owner;
 
-const VOLUME_PATIENCE: Duration = Duration::from_secs(2);
+const VOLUME_TIMEOUT: Duration = Duration::from_secs(2);
 const NONE: Option<&Path> = None;
 
 pub fn bind(source: &Path, target: &Path, with_submounts: bool) -> nix::Result<()> {
@@ -31,7 +31,7 @@ pub fn make_read_only(point: &Path, without_privileges: bool) -> nix::Result<()>
     mount(NONE, point, NONE, flags, NONE)
 }
 
-/// Gives this process mounts of its own, which still follow the node's.
+/// Gives this process its own mount namespace, to which the node's mounts still propagate.
 pub fn isolate_mounts() -> Result<()> {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).doing("make a mount namespace")?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
@@ -79,7 +79,7 @@ impl Config {
             }
         }
         roots.sort();
-        problems.extend(close(&roots).unwrap_or_else(|problem| vec![problem]));
+        problems.extend(remount_read_only(&roots).unwrap_or_else(|problem| vec![problem]));
         problems
     }
 }
@@ -93,9 +93,9 @@ fn is_writer(volume: &Volume, uid: u32, gid: u32) -> bool {
         })
 }
 
-/// Each in a thread, so that one hung volume does not leave the others writable.
+/// Resolves each path in its own thread, so that one hung volume does not leave the others writable.
 fn real_paths(paths: Vec<&Path>) -> Vec<(&Path, Result<PathBuf>)> {
-    let deadline = Instant::now() + VOLUME_PATIENCE;
+    let deadline = Instant::now() + VOLUME_TIMEOUT;
     let ask = |path: &Path| {
         let ((answer, answered), path) = (mpsc::channel(), path.to_owned());
         // statvfs also wakes an automounter.
@@ -122,7 +122,7 @@ fn real_paths(paths: Vec<&Path>) -> Vec<(&Path, Result<PathBuf>)> {
 }
 
 /// `roots` are sorted, so the last that holds a path is the innermost.
-fn close(roots: &[(PathBuf, bool)]) -> Result<Vec<Problem>> {
+fn remount_read_only(roots: &[(PathBuf, bool)]) -> Result<Vec<Problem>> {
     let mut problems = Vec::new();
     let before = MountTable::read()?;
     for (root, _) in roots
