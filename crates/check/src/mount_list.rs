@@ -7,7 +7,6 @@ use super::text::absolute;
 use sstage_base::message::Problem;
 use sstage_site::container::mounts::MountEntry;
 use sstage_site::submission::Word;
-use sstage_site::volume::tidy::{below, is_within};
 
 /// An entry of `--container-mounts`.
 #[derive(Clone, Debug)]
@@ -57,11 +56,11 @@ impl MountList {
 
 impl Bind {
     pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
-        let (source, rest) = (self.source.as_ref()?, below(path, &self.entry.target)?);
+        let (source, rest) = (self.source.as_ref()?, path.strip_prefix(&self.entry.target).ok()?);
         Some(if rest.as_os_str().is_empty() { source.clone() } else { source.join(rest) })
     }
 
     pub fn holds(&self, path: &Path) -> bool {
-        is_within(path, &self.entry.target)
+        path.starts_with(&self.entry.target)
     }
 }

@@ -10,7 +10,6 @@ use sstage_site::request::Pattern;
 use sstage_site::submission::Word;
 
 use sstage_site::container::mounts::MountEntry;
-use sstage_site::volume::tidy::is_within;
 
 #[derive(Debug)]
 pub struct Container {
@@ -78,7 +77,7 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<R
     let mut host = on_host(bind.on_host(&path)?, site)?;
     host.is_in_container = true;
     // `ro` does not reach the mounts beneath its source.
-    let is_covered = is_within(bind.source.as_ref()?, &host.storage.mount_point);
+    let is_covered = bind.source.as_ref()?.starts_with(&host.storage.mount_point);
     host.read_only_bind = (bind.entry.is_read_only() && is_covered).then(|| bind.entry.clone());
     let is_deeper = |other: &Bind| other.holds(&path) && !other.holds(&bind.entry.target);
     host.is_sure &= !binds.iter().any(is_deeper);
@@ -86,7 +85,7 @@ fn in_container(container: &Rc<Container>, path: &Path, site: &Site) -> Option<R
 }
 
 fn on_host(path: PathBuf, site: &Site) -> Option<HostPath> {
-    let is_in = |dir: &str| is_within(&path, dir.as_ref());
+    let is_in = |dir: &str| path.starts_with(dir);
     if is_in("/dev") && !is_in("/dev/shm") || is_in("/proc") || is_in("/sys") {
         return None;
     }

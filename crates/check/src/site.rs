@@ -13,7 +13,6 @@ use super::links::LinkCache;
 use super::path_cache::PathCache;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
-use sstage_site::volume::tidy::is_within;
 use sstage_site::volume::{Kind, Mount, MountTable, VolumeRoots};
 
 pub struct Site<'a> {
@@ -103,7 +102,7 @@ impl<'a> Site<'a> {
         let mount = mount.filter(|_| mount_point.parent().is_some());
         let volume = self.volumes.holding(path);
         let mut temporary = self.config.tmp.sweep.iter().chain([&self.config.scratch.root]);
-        let (class, root) = match (volume, temporary.find(|dir| is_within(path, dir))) {
+        let (class, root) = match (volume, temporary.find(|dir| path.starts_with(&***dir))) {
             (Some((root, volume)), _) => match volume.kind {
                 Kind::Dataset => (StorageClass::Dataset, root),
                 Kind::Local => (StorageClass::NodeLocal, root),

@@ -4,7 +4,6 @@ mod links;
 mod mount_table;
 mod read_only;
 mod roots;
-pub mod tidy;
 
 pub use crate::config::{Kind, Volume};
 pub use links::{LinkLookup, follow_links};

@@ -1,11 +1,10 @@
 //! The kernel's list of mounts, which answers without touching any of them.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::links::{LinkLookup, follow_links};
-use super::tidy::is_within;
 use crate::config::Kind;
 use sstage_base::message::{Context, Result};
 
@@ -106,9 +105,13 @@ impl MountTable {
     /// The mount that serves `path`, whose links the caller has resolved.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
         let path: PathBuf = path.components().collect();
+        // Comparing bytes is much faster than comparing components, and rules out most mounts.
+        let is_above = |mount: &Mount| {
+            path.as_os_str().as_bytes().starts_with(mount.point.as_os_str().as_bytes())
+                && path.starts_with(&mount.point)
+        };
         // As in the kernel's look-up, the first mount point on the way wins over any that it covers.
-        let mut above: Vec<&Mount> =
-            self.iter().filter(|mount| is_within(&path, &mount.point)).collect();
+        let mut above: Vec<&Mount> = self.iter().filter(|mount| is_above(mount)).collect();
         above.sort_by_key(|mount| mount.point.as_os_str().len());
         let is_top = |mount: &Mount| {
             !above.iter().any(|other| other.id == mount.parent && other.id != mount.id)
