@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::found::Violation;
 use super::scope::{Scope, in_scratch, may_be_made};
+use super::violation::Violation;
 use super::wording::{described, write_elsewhere};
 use crate::launch::{Launch, ResolvedUse};
 use crate::resolve::{HostPath, ResolvedPath};

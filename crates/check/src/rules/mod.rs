@@ -1,21 +1,21 @@
 //! The table of rules. A new rule needs an entry here, its name in the config's `RULE_NAMES`, a
 //! test and a row in docs/checks.md.
 
-mod found;
 mod local;
 mod mounts;
 mod scope;
 mod sources;
 mod spelling;
+mod violation;
 mod wording;
 mod writes;
 
 use super::job::SubmittedJob;
-use found::Violation;
 use scope::Scope;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
 use sstage_site::submission::{CheckFinding, Word};
+use violation::Violation;
 
 pub struct Rule {
     pub name: &'static str,

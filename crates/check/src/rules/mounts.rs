@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::found::Violation;
 use super::scope::{Scope, in_scratch};
+use super::violation::Violation;
 use super::wording::write_elsewhere;
 use crate::launch::ResolvedUse;
 use crate::mount_list::Bind;

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::AccessFlags as May;
 
-use super::found::Violation;
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
+use super::violation::Violation;
 use crate::files::{denies, matches_nothing, nearest_path};
 use crate::mount_list::Bind;
 use crate::site::{Presence, StorageClass};

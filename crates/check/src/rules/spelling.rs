@@ -1,7 +1,7 @@
 //! Options that do not mean what they seem to.
 
-use super::found::Violation;
 use super::scope::Scope;
+use super::violation::Violation;
 use crate::text::{among, name_and_rest};
 use sstage_site::submission::Word;
 

@@ -1,7 +1,7 @@
 //! Writes that will fail.
 
-use super::found::Violation;
 use super::scope::{Scope, may_be_made};
+use super::violation::Violation;
 use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;
 use crate::resolve::HostPath;
