@@ -11,7 +11,7 @@ use super::shell::{self, ARGUMENTS, Command, ShellVariables};
 use super::site::Site;
 use super::submission::{BatchScript, add_pyxis_variables, batch_script, typed};
 use super::text::{absolute, among, last_name};
-use super::uses::{self, CACHE_VARIABLES, Origin, PathUse, Purpose};
+use super::uses::{self, CACHE_VARIABLES, PathOrigin, PathUse, Purpose};
 use super::{directives, environment};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, Submission, Word};
@@ -230,7 +230,7 @@ impl<'a> SubmittedJob<'a> {
         {
             let (context, used) = (
                 launch.context(),
-                PathUse::likely(Purpose::Read, Origin::ContainerWorkdir, dir.clone()),
+                PathUse::likely(Purpose::Read, PathOrigin::ContainerWorkdir, dir.clone()),
             );
             self.add_use(launch, &context, used);
         }
@@ -247,7 +247,7 @@ impl<'a> SubmittedJob<'a> {
                 self.add_use(
                     launch,
                     context,
-                    PathUse::likely(Purpose::Cache, Origin::Variable(name), path.clone()),
+                    PathUse::likely(Purpose::Cache, PathOrigin::Variable(name), path.clone()),
                 );
             }
         }

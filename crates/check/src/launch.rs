@@ -8,7 +8,7 @@ use super::mount_list::{Bind, MountList};
 use super::resolve::{Container, HostPath, MountView, ResolvedPath};
 use super::site::Site;
 use super::text::{absolute, among, last_name};
-use super::uses::{Origin, PathUse, Purpose, unwrapped};
+use super::uses::{PathOrigin, PathUse, Purpose, unwrapped};
 use sstage_site::request::{Pattern, Request};
 use sstage_site::submission::{Client, ClientOptions, Word};
 
@@ -191,15 +191,15 @@ impl Launch {
         let mut uses = self.logs(start, user);
         let save = self.options.get("container-save").filter(|_| self.has_container());
         uses.extend(save.map(|path| {
-            PathUse::sure(Purpose::Result, Origin::ContainerSave, absolute(start, path))
+            PathUse::sure(Purpose::Result, PathOrigin::ContainerSave, absolute(start, path))
         }));
         let text = |pattern: &Pattern| self.fill(&pattern.as_path().to_string_lossy(), user);
         for out in &self.request.out {
-            let origin = Origin::StageOut(out.source.as_path().into());
+            let origin = PathOrigin::StageOut(out.source.as_path().into());
             uses.push(PathUse::sure(Purpose::Result, origin, text(&out.dest)));
         }
         uses.extend(self.request.prune.iter().map(|prune| {
-            PathUse::sure(Purpose::Write, Origin::PruneCheckpoints, text(&prune.dir))
+            PathUse::sure(Purpose::Write, PathOrigin::PruneCheckpoints, text(&prune.dir))
         }));
         uses
     }
@@ -207,7 +207,7 @@ impl Launch {
     fn logs(&self, start: &Word, user: &str) -> Vec<PathUse> {
         let is_batch = self.client == Some(Client::Sbatch);
         let mut logs = Vec::new();
-        for (name, origin) in [("output", Origin::Output), ("error", Origin::Error)] {
+        for (name, origin) in [("output", PathOrigin::Output), ("error", PathOrigin::Error)] {
             let default = (is_batch && name == "output" && self.options.has("chdir"))
                 .then_some("slurm-%j.out");
             let Some(value) = self.options.get(name).map(Word::as_str).or(default) else {

@@ -9,7 +9,7 @@ use crate::launch::{Launch, ResolvedUse};
 use crate::resolve::{HostPath, ResolvedPath};
 use crate::site::StorageClass;
 use crate::text::{absolute, among, is_literal, last_name, may_overlap};
-use crate::uses::{Origin, PathUse, Purpose, unwrapped};
+use crate::uses::{PathOrigin, PathUse, Purpose, unwrapped};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
 use sstage_site::request::Pattern;
@@ -33,7 +33,7 @@ pub fn output(scope: &Scope) -> Vec<Violation> {
         let what = described(scope, used, host);
         Some(
             match place.filter(|_| {
-                used.purpose == Purpose::Result && !matches!(used.origin, Origin::StageOut(_))
+                used.purpose == Purpose::Result && !matches!(used.origin, PathOrigin::StageOut(_))
             }) {
                 Some(place) => {
                     let source = place.iter().next().unwrap_or(".".as_ref());

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::scope::Scope;
 use crate::resolve::HostPath;
 use crate::text::last_name;
-use crate::uses::{Origin, PathUse};
+use crate::uses::{PathOrigin, PathUse};
 use sstage_base::message::shown;
 
 /// Completes "writes to ...".
@@ -25,7 +25,7 @@ pub fn why_read_only(host: &HostPath) -> Option<String> {
 pub fn described(scope: &Scope, used: &PathUse, host: &HostPath) -> String {
     let real = Some(&host.path).filter(|real| *real != Path::new(&used.path));
     let real = real.map(|real| format!(" (really {})", shown(real))).unwrap_or_default();
-    if used.origin == Origin::Output && !scope.launch.options.has("output") {
+    if used.origin == PathOrigin::Output && !scope.launch.options.has("output") {
         return format!("with no --output, the log {}{real}", used.path);
     }
     format!("{used}{real}")

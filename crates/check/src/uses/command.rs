@@ -2,7 +2,7 @@
 
 use super::file_tools::of_file_tool;
 use super::flags::of_flags;
-use super::path_use::{Origin, PathUse, Purpose};
+use super::path_use::{PathOrigin, PathUse, Purpose};
 use crate::shell::is_shell;
 use crate::text::{among, last_name};
 use sstage_site::submission::Word;
@@ -59,7 +59,7 @@ pub fn of_command(words: &[Word]) -> Vec<PathUse> {
         .filter(|part| part.starts_with('/'));
     let reads: Vec<_> = paths
         .filter(|path| !uses.iter().any(|found| found.path == **path))
-        .map(|path| PathUse::likely(Purpose::Read, Origin::Argument, path.into()))
+        .map(|path| PathUse::likely(Purpose::Read, PathOrigin::Argument, path.into()))
         .collect();
     [uses, reads].concat()
 }

@@ -1,6 +1,6 @@
 //! What cp, tar and the other file tools write.
 
-use super::path_use::{Origin, PathUse, Purpose};
+use super::path_use::{PathOrigin, PathUse, Purpose};
 use crate::text::among;
 use sstage_site::submission::Word;
 
@@ -10,16 +10,16 @@ pub fn of_file_tool(name: &str, arguments: &[Word]) -> Option<Vec<PathUse>> {
     const OF_RSYNC: &str =
         "-e -f --exclude --exclude-from --files-from --filter --include --link-dest";
     let (tool, with_value) = match name {
-        "cp" => (Origin::Cp, OF_CP),
-        "mv" => (Origin::Mv, OF_CP),
-        "ln" => (Origin::Ln, OF_CP),
-        "rsync" => (Origin::Rsync, OF_RSYNC),
-        "mkdir" => (Origin::Mkdir, "-m --mode"),
-        "touch" => (Origin::Touch, "-d --date -r --reference -t"),
-        "rm" => (Origin::Rm, ""),
-        "rmdir" => (Origin::Rmdir, ""),
-        "tee" => (Origin::Tee, ""),
-        "unzip" => (Origin::Unzip, "-d"),
+        "cp" => (PathOrigin::Cp, OF_CP),
+        "mv" => (PathOrigin::Mv, OF_CP),
+        "ln" => (PathOrigin::Ln, OF_CP),
+        "rsync" => (PathOrigin::Rsync, OF_RSYNC),
+        "mkdir" => (PathOrigin::Mkdir, "-m --mode"),
+        "touch" => (PathOrigin::Touch, "-d --date -r --reference -t"),
+        "rm" => (PathOrigin::Rm, ""),
+        "rmdir" => (PathOrigin::Rmdir, ""),
+        "tee" => (PathOrigin::Tee, ""),
+        "unzip" => (PathOrigin::Unzip, "-d"),
         "tar" => return Some(of_tar(arguments)),
         _ => return None,
     };
@@ -44,12 +44,12 @@ pub fn of_file_tool(name: &str, arguments: &[Word]) -> Option<Vec<PathUse>> {
     let last = plain.last().copied().filter(|last| plain.len() > 1 && !last.contains(':'));
     let target = given("-t --target-directory");
     let written = match tool {
-        Origin::Cp | Origin::Ln | Origin::Rsync => Vec::from_iter(target.or(last)),
-        Origin::Unzip => Vec::from_iter(given("-d")),
-        Origin::Mv => plain.into_iter().chain(target).collect(),
+        PathOrigin::Cp | PathOrigin::Ln | PathOrigin::Rsync => Vec::from_iter(target.or(last)),
+        PathOrigin::Unzip => Vec::from_iter(given("-d")),
+        PathOrigin::Mv => plain.into_iter().chain(target).collect(),
         _ => plain,
     };
-    let purpose = if tool == Origin::Mkdir { Purpose::MakeDir } else { Purpose::Write };
+    let purpose = if tool == PathOrigin::Mkdir { Purpose::MakeDir } else { Purpose::Write };
     Some(
         written
             .into_iter()
@@ -78,8 +78,10 @@ fn of_tar(arguments: &[Word]) -> Vec<PathUse> {
         arguments[index].split_once('=').map(|(_, value)| value).or(next.map(Word::as_str))
     };
     let (tool, written) = match (find('x', "--extract"), find('c', "--create")) {
-        (Some(_), None) => (Origin::TarExtract, value('C', "--directory")),
-        (None, Some(_)) => (Origin::TarCreate, value('f', "--file").filter(|file| *file != "-")),
+        (Some(_), None) => (PathOrigin::TarExtract, value('C', "--directory")),
+        (None, Some(_)) => {
+            (PathOrigin::TarCreate, value('f', "--file").filter(|file| *file != "-"))
+        }
         _ => return Vec::new(),
     };
     Vec::from_iter(written.map(|path| PathUse::likely(Purpose::Write, tool, path.into())))

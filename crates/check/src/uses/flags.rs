@@ -1,6 +1,6 @@
 //! The flags with which training programs are told where to write.
 
-use super::path_use::{Origin, PathUse, Purpose};
+use super::path_use::{PathOrigin, PathUse, Purpose};
 use crate::text::among;
 use sstage_site::submission::Word;
 
@@ -35,7 +35,7 @@ pub fn of_flags(arguments: &[Word]) -> Vec<PathUse> {
         // A program may start a relative path wherever it likes.
         let is_absolute = path.starts_with('/');
         if is_absolute || !among(&format!("{dashes}{name}"), LIKELY_WRITES) {
-            let origin = Origin::Flag(key.into(), separator);
+            let origin = PathOrigin::Flag(key.into(), separator);
             uses.push((
                 name,
                 PathUse { purpose, origin, path, is_sure: is_certain && is_absolute },

@@ -20,7 +20,7 @@ pub enum Purpose {
 
 /// The option or command that names a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum PathOrigin {
     Output,
     Error,
     ContainerSave,
@@ -48,14 +48,14 @@ pub enum Origin {
     TarCreate,
 }
 
-impl Origin {
+impl PathOrigin {
     pub fn removes_files(&self) -> bool {
         matches!(self, Self::Rm | Self::Rmdir | Self::Mv | Self::PruneCheckpoints)
     }
 }
 
 /// The text that stands before the path in a message.
-impl fmt::Display for Origin {
+impl fmt::Display for PathOrigin {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(match self {
             Self::StageOut(source) => return write!(out, "--stage-out={}:", source.display()),
@@ -87,18 +87,18 @@ impl fmt::Display for Origin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathUse {
     pub purpose: Purpose,
-    pub origin: Origin,
+    pub origin: PathOrigin,
     pub path: Word,
     /// Whether it has this purpose in every program that we know of.
     pub is_sure: bool,
 }
 
 impl PathUse {
-    pub fn sure(purpose: Purpose, origin: Origin, path: Word) -> Self {
+    pub fn sure(purpose: Purpose, origin: PathOrigin, path: Word) -> Self {
         Self { purpose, origin, path, is_sure: true }
     }
 
-    pub fn likely(purpose: Purpose, origin: Origin, path: Word) -> Self {
+    pub fn likely(purpose: Purpose, origin: PathOrigin, path: Word) -> Self {
         Self { purpose, origin, path, is_sure: false }
     }
 
@@ -106,7 +106,7 @@ impl PathUse {
         let is_log = [".log", ".out", ".err"].iter().any(|end| path.ends_with(end));
         Self::likely(
             if is_log { Purpose::Result } else { Purpose::Write },
-            Origin::Redirect,
+            PathOrigin::Redirect,
             path.clone(),
         )
     }
