@@ -7,11 +7,11 @@ use std::path::{Component, Path};
 
 use sstage_base::message::Problem;
 use sstage_base::stored::Format;
-use sstage_check::{Client, Submission};
 use sstage_prune::name;
 use sstage_site::config::Config;
 use sstage_site::container::{Calls, apptainer, mounts};
 use sstage_site::request::{Fields, JobNames, JobOption, Place, Request};
+use sstage_site::submission::{Client, Submission};
 use sstage_site::volume::MountTable;
 
 /// A line is one option: its first byte says which, and the rest is the value.
@@ -53,7 +53,7 @@ pub fn mount_list(input: &[u8]) {
             Ok((apptainer::bind(&entry, "/pfs".as_ref())?, entry.is_read_only()))
         });
         bind.map_or_else(is_harmless, |(bind, is_read_only)| {
-            let again = mounts::Entry::parse(bind.as_bytes()).expect("a bind is a mount");
+            let again = mounts::MountEntry::parse(bind.as_bytes()).expect("a bind is a mount");
             assert_eq!(again.is_read_only(), is_read_only);
         });
     }
@@ -75,14 +75,14 @@ pub fn script(input: &[u8]) {
     Calls::find(&[], &String::from_utf8_lossy(input));
     let text = [b"#!/bin/bash\n", input].concat();
     let file = sstage_sys::command::memory_file_with(&text).expect("a file in memory");
-    let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()), "argument".into()];
+    let arguments = vec![format!("/proc/self/fd/{}", file.as_raw_fd()).into(), "argument".into()];
     let submission = Submission {
         dir: "/pfs".into(),
         environment: [("HOME".into(), "/pfs".into())].into(),
         ..Submission::here(Client::Sbatch, arguments)
     };
     let config = Config::parse(SITE, "site".as_ref()).expect("a good config");
-    submission.read_options().map_or_else(is_harmless, |components| {
+    sstage_check::read_options(submission).map_or_else(is_harmless, |components| {
         for component in components {
             let mounts = MountTable::parse(MOUNTS);
             sstage_check::check(&component, &config, mounts, &mut |said| {

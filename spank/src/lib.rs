@@ -9,6 +9,7 @@ mod client;
 mod container;
 mod job_script;
 mod leaked_pipes;
+mod mounts_option;
 mod private;
 mod progress;
 mod slurm;

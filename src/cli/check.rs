@@ -8,8 +8,9 @@ use super::Global;
 use crate::doctor::Release;
 use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored::{self, Format};
-use sstage_check::{Client, Finding, Submission};
+use sstage_check::read_options;
 use sstage_site::config::Config;
+use sstage_site::submission::{CheckFinding, Client, DEADLINE, Submission, Word};
 use sstage_sys::command;
 
 /// Run the checks made at submission, without submitting
@@ -35,7 +36,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let gather = move |config: &Config| {
         let slurm_release = slurm_release(config);
         let read = |(client, arguments)| {
-            Submission { slurm_release, ..Submission::here(client, arguments) }.read_options()
+            read_options(Submission { slurm_release, ..Submission::here(client, arguments) })
         };
         Ok(lines.into_iter().map(read).collect::<Result<Vec<_>>>()?.concat())
     };
@@ -44,7 +45,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         findings.extend(said.finding())
     })?;
     if json {
-        let listed = findings.iter().map(|Finding { level, problem }| {
+        let listed = findings.iter().map(|CheckFinding { level, problem }| {
             let (cause, hint) =
                 (problem.to_string(), problem.hint.as_ref().map(|hint| shown(hint).to_string()));
             serde_json::json!({"level": level, "rule": problem.rule, "cause": cause, "hint": hint})
@@ -53,7 +54,11 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     } else {
         findings.iter().for_each(|finding| eprintln!("{}", finding.message()));
     }
-    Ok(if findings.iter().any(Finding::refuses) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if findings.iter().any(CheckFinding::refuses) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 /// Reads a submission from standard input, and prints a line of JSON for each report.
@@ -68,12 +73,11 @@ pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
 }
 
 impl Args {
-    fn command_lines(self) -> Vec<(Client, Vec<String>)> {
-        let text = |word: OsString| word.to_string_lossy().into_owned();
-        let mut words: Vec<String> = self.command.into_iter().map(text).collect();
+    fn command_lines(self) -> Vec<(Client, Vec<Word>)> {
+        let mut words: Vec<Word> = self.command.into_iter().map(Word::lossy).collect();
         let named = words.first().and_then(|name| Client::named(name));
         words.drain(..usize::from(named.is_some()));
-        match (self.script.map(text), named) {
+        match (self.script.map(Word::lossy), named) {
             (None, client) => vec![(client.unwrap_or(Client::Srun), words)],
             (Some(script), None | Some(Client::Sbatch)) => {
                 vec![(Client::Sbatch, [words, vec!["--".into(), script]].concat())]
@@ -86,11 +90,7 @@ impl Args {
 }
 
 fn slurm_release(config: &Config) -> Option<(u32, u32)> {
-    let said = command::run(
-        config.slurm_command("sbatch").arg("--version"),
-        b"",
-        sstage_check::DEADLINE / 2,
-    )
-    .ok()?;
+    let said =
+        command::run(config.slurm_command("sbatch").arg("--version"), b"", DEADLINE / 2).ok()?;
     Release::parse(&String::from_utf8_lossy(&said.stdout)).map(|Release(year, month)| (year, month))
 }

@@ -7,8 +7,14 @@ use globset::{GlobBuilder, GlobMatcher};
 
 use crate::message::{Problem, Result};
 
+/// In sstage's own patterns, `{a,b}` is a wildcard too.
 pub fn has_wildcards(text: &OsStr) -> bool {
-    text.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
+    has_shell_wildcards(text) || text.as_bytes().contains(&b'{')
+}
+
+/// For a word that a shell has expanded, in which a remaining `{` is plain text.
+pub fn has_shell_wildcards(text: &OsStr) -> bool {
+    text.as_bytes().iter().any(|byte| b"*?[".contains(byte))
 }
 
 /// Whether one component of a path, with or without wildcards, can stand for `name`.
@@ -25,6 +31,11 @@ pub fn matcher(component: &OsStr) -> Result<GlobMatcher> {
         return Err(Problem::new("** does not search subdirectories")
             .hint("write one * for each level, or name the directory itself"));
     }
+    compile(text)
+}
+
+/// As [`matcher`], but it takes `**` for `*`.
+pub fn compile(text: &str) -> Result<GlobMatcher> {
     let glob = GlobBuilder::new(text).backslash_escape(true).build().map_err(|error| {
         Problem::new(error.kind().to_string())
             .hint("write [[] for a plain [, and [{] for a plain {")

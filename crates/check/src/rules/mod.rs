@@ -1,27 +1,30 @@
-//! The table of rules. A new one is an entry here, its function, its test and a line in the docs.
+//! The table of rules. A new rule needs an entry here, its name in the config's `RULE_NAMES`, a
+//! test and a row in docs/checks.md.
 
 mod local;
 mod mounts;
+mod scope;
 mod sources;
 mod spelling;
+mod violation;
+mod wording;
 mod writes;
 
-use super::Finding;
-use super::job::Job;
-use super::launch::Launch;
-use super::site::Site;
-use super::text::readable;
+use super::job::SubmittedJob;
+use scope::Scope;
 use sstage_base::message::Problem;
 use sstage_site::config::Level::{self, Deny, Warn};
+use sstage_site::submission::{CheckFinding, Word};
+use violation::Violation;
 
 pub struct Rule {
     pub name: &'static str,
     /// Its level unless the config gives another.
     pub level: Level,
-    find: fn(&Scope) -> Vec<Found>,
+    find: fn(&Scope) -> Vec<Violation>,
 }
 
-const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Found>) -> Rule {
+const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Violation>) -> Rule {
     Rule { name, level, find }
 }
 
@@ -48,59 +51,23 @@ pub const RULES: &[Rule] = &[
     rule("cache-on-dataset", Warn, writes::cache_on_dataset),
 ];
 
-/// What a rule looks at: one launch, with those before and after it.
-struct Scope<'a> {
-    job: &'a Job<'a>,
-    site: &'a Site<'a>,
-    launch: &'a Launch,
-    earlier: &'a [Launch],
-    later: &'a [Launch],
-}
-
-struct Found {
-    problem: Problem,
-    /// Without this it only warns, whatever its rule's level.
-    may_refuse: bool,
-    /// The line of the directive that it is about.
-    line: Option<usize>,
-}
-
-impl Found {
-    fn new(cause: String, hint: String) -> Self {
-        Problem::new(cause).hint(hint).into()
-    }
-
-    fn refusing_if(self, is_certain: bool) -> Self {
-        Self { may_refuse: self.may_refuse && is_certain, ..self }
-    }
-
-    fn at(self, line: usize) -> Self {
-        Self { line: Some(line), ..self }
-    }
-}
-
-impl From<Problem> for Found {
-    fn from(problem: Problem) -> Self {
-        Self { problem, may_refuse: true, line: None }
-    }
-}
-
 /// What the rules find in one launch, each with its file and line if it has one.
-pub(super) fn apply(job: &Job, index: usize) -> Vec<(Finding, Option<String>)> {
+pub(super) fn apply(job: &SubmittedJob, index: usize) -> Vec<(CheckFinding, Option<String>)> {
     let (earlier, [launch, later @ ..]) = job.launches.split_at(index) else { return Vec::new() };
     let scope = Scope { job, site: job.site, launch, earlier, later };
     let mut findings = Vec::new();
     for rule in RULES.iter().filter(|_| !launch.is_conditional) {
         let level = job.site.config.checks.get(rule.name).copied().unwrap_or(rule.level);
-        for Found { problem, may_refuse, line } in
+        for Violation { problem, may_refuse, line } in
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }
         {
             let level = if may_refuse && launch.line.is_none() { level } else { Warn };
-            let [cause, hint] =
-                [problem.cause, problem.hint.unwrap_or_default()].map(|text| readable(&text));
+            // Paths and mount entries still hold the placeholders of their words.
+            let [cause, hint] = [problem.cause, problem.hint.unwrap_or_default()]
+                .map(|text| Word::from(text).to_string());
             let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
-            findings.push((Finding { level, problem }, place));
+            findings.push((CheckFinding { level, problem }, place));
         }
     }
     findings

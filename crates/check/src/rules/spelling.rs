@@ -1,7 +1,9 @@
 //! Options that do not mean what they seem to.
 
-use super::{Found, Scope};
+use super::scope::Scope;
+use super::violation::Violation;
 use crate::text::{among, name_and_rest};
+use sstage_site::submission::Word;
 
 /// Options whose values are paths that nothing expands.
 const PATH_OPTIONS: &str =
@@ -9,8 +11,8 @@ const PATH_OPTIONS: &str =
 /// sstage's own options, which expand `~` but no variable.
 const OWN_PATH_OPTIONS: &str = "prune-checkpoints stage-out stage-to-scratch";
 
-pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
-    let judge = |lists: Vec<&str>| {
+pub fn repeated_mounts(scope: &Scope) -> Vec<Violation> {
+    let judge = |lists: Vec<&Word>| {
         let last: Vec<&str> = lists.last()?.split(',').collect();
         let mut lost: Vec<&str> = lists
             .iter()
@@ -20,7 +22,7 @@ pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
         lost.dedup();
         let lost = Some(lost.join(",")).filter(|lost| !lost.is_empty())?;
         let cause = format!("only the last --container-mounts counts, so {lost} is not mounted");
-        Some(Found::new(
+        Some(Violation::new(
             cause,
             format!("give one list: --container-mounts={lost},{}", last.join(",")),
         ))
@@ -43,7 +45,7 @@ pub fn repeated_mounts(scope: &Scope) -> Vec<Found> {
     )
 }
 
-pub fn unexpanded(scope: &Scope) -> Vec<Found> {
+pub fn unexpanded(scope: &Scope) -> Vec<Violation> {
     let submission = scope.job.submission;
     let mut found = Vec::new();
     for directive in &scope.launch.directives {
@@ -71,7 +73,7 @@ pub fn unexpanded(scope: &Scope) -> Vec<Found> {
             };
             let cause =
                 format!("no shell expands a directive, so --{name}={value} is taken as it stands");
-            found.push(Found::new(cause, hint).at(directive.line));
+            found.push(Violation::new(cause, hint).at(directive.line));
         }
     }
     found
@@ -96,7 +98,7 @@ fn expanded<'a>(paths: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> Stri
     })
 }
 
-pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {
+pub fn cut_at_hash(scope: &Scope) -> Vec<Violation> {
     let directives =
         scope.launch.directives.iter().filter(|_| !scope.launch.typed.has("container-image"));
     let found = directives.filter_map(|directive| {
@@ -105,7 +107,7 @@ pub fn cut_at_hash(scope: &Scope) -> Vec<Found> {
         let rest = directive.cut_off.as_ref().filter(|rest| !rest.is_empty())?;
         let cause = format!("sbatch takes the # for a comment, so the image is just `{image}`");
         Some(
-            Found::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
+            Violation::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
                 .at(directive.line),
         )
     });

@@ -8,6 +8,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;
+use sstage_site::submission::{Client, Word};
 
 const CONFIG: &str = r#"
     scratch.root = "@/scratch"
@@ -95,10 +96,10 @@ impl Lab {
             &format!("#!/bin/bash\n{}", if is_script { &text } else { "" }),
         );
         let line = self.real(if is_script { "sbatch job.sh" } else { &text });
-        let mut words = line.split(' ').map(|word| word.replace('␣', " "));
+        let mut words = line.split(' ').map(|word| Word::from(word.replace('␣', " ")));
         let submission = Submission {
             input: None,
-            dir: self.real("@/pfs/home"),
+            dir: self.real("@/pfs/home").into(),
             environment: self
                 .environment
                 .iter()
@@ -109,10 +110,10 @@ impl Lab {
         };
         let config = Config::parse(&self.real(&self.config), "test".as_ref()).unwrap();
         let mut messages = Vec::new();
-        for submission in submission.read_options().unwrap() {
+        for submission in read_options(submission).unwrap() {
             let mounts = MountTable::parse(self.real(&self.mounts).as_bytes());
             check(&submission, &config, mounts, &mut |said| {
-                messages.extend(said.finding().as_ref().map(Finding::message))
+                messages.extend(said.finding().as_ref().map(CheckFinding::message))
             });
         }
         messages.join("\n").replace(&self.real("@"), "@")

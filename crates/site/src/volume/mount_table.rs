@@ -1,11 +1,11 @@
 //! The kernel's list of mounts, which answers without touching any of them.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
-use super::Kind;
-use super::tidy::is_within;
+use super::links::{LinkLookup, follow_links};
+use crate::config::Kind;
 use sstage_base::message::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,9 +105,13 @@ impl MountTable {
     /// The mount that serves `path`, whose links the caller has resolved.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
         let path: PathBuf = path.components().collect();
+        // Comparing bytes is much faster than comparing components, and rules out most mounts.
+        let is_above = |mount: &Mount| {
+            path.as_os_str().as_bytes().starts_with(mount.point.as_os_str().as_bytes())
+                && path.starts_with(&mount.point)
+        };
         // As in the kernel's look-up, the first mount point on the way wins over any that it covers.
-        let mut above: Vec<&Mount> =
-            self.iter().filter(|mount| is_within(&path, &mount.point)).collect();
+        let mut above: Vec<&Mount> = self.iter().filter(|mount| is_above(mount)).collect();
         above.sort_by_key(|mount| mount.point.as_os_str().len());
         let is_top = |mount: &Mount| {
             !above.iter().any(|other| other.id == mount.parent && other.id != mount.id)
@@ -121,35 +125,11 @@ impl MountTable {
 
     /// Follows the links in `path` that lie on this machine's own disks, as `/home` often does.
     pub fn resolve_local_links(&self, path: &Path) -> PathBuf {
-        const MAX_LINKS: usize = 40;
-        let mut path = path.to_owned();
-        for _ in 0..MAX_LINKS {
-            match self.follow_first_local_link(&path) {
-                Some(followed) => path = followed,
-                None => break,
-            }
-        }
-        path
-    }
-
-    fn follow_first_local_link(&self, path: &Path) -> Option<PathBuf> {
-        let mut walked = PathBuf::new();
-        let mut rest = path.components();
-        while let Some(name) = rest.next() {
-            let target = if name == Component::ParentDir {
-                walked.parent().unwrap_or(&walked).to_owned()
-            } else {
-                let parent = walked.clone();
-                walked.push(name);
-                let can_hang = !self.holding(&walked)?.is_local() && name != Component::RootDir;
-                match (!can_hang).then(|| walked.read_link())? {
-                    Ok(target) => parent.join(target),
-                    Err(_) => continue,
-                }
-            };
-            return Some(target.components().chain(rest).collect());
-        }
-        None
+        follow_links(path, |name| match self.holding(name) {
+            Some(mount) if mount.is_local() => name.read_link().ok().into(),
+            // Any other file system could hang.
+            _ => LinkLookup::Stop,
+        })
     }
 }
 
@@ -186,6 +166,7 @@ cut short";
         std::os::unix::fs::symlink("loop", dir.path().join("loop")).unwrap();
         let resolve = |name| MountTable::parse(TABLE).resolve_local_links(&dir.path().join(name));
         assert_eq!(resolve("users/alice"), Path::new("/pfs/home/alice"));
+        assert_eq!(resolve("users/link/../a"), Path::new("/pfs/home/link/../a"));
         assert_eq!(resolve("loop"), dir.path().join("loop"));
     }
 }

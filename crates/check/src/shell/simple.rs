@@ -3,23 +3,25 @@
 use std::rc::Rc;
 
 use brush_parser::ast::{
-    Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
-    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand, Word,
+    self, Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
+    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand,
 };
 
-use super::variables::{ARGUMENTS, Variable, Variables};
-use super::walk::{Shell, Status, is_plain};
-use crate::text::{UNKNOWN, absolute, among, is_known, last_name};
+use super::flow::{ExitStatus, Shell, is_plain};
+use super::parse::parse;
+use super::variables::{ARGUMENTS, ShellVariables, Variable};
+use crate::text::{absolute, among, last_name};
+use sstage_site::submission::Word;
 
 const DECLARING: &str = "export readonly declare typeset local";
-/// Commands that are run to ask something.
-const QUESTIONS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat type which";
+/// Commands that are run for their exit status.
+const TESTS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat type which";
 /// Files that scripts source for tools, and not for the job's own settings.
 const TOOL_SETUP: &str = "activate conda.sh mamba.sh .bashrc .bash_profile .profile profile \
     modules.sh lmod.sh setup-env.sh setvars.sh";
 
 impl Shell<'_> {
-    pub(super) fn simple(&mut self, command: &SimpleCommand) -> Status {
+    pub(super) fn simple(&mut self, command: &SimpleCommand) -> ExitStatus {
         let prefix = command.prefix.as_ref().map_or(&[][..], |items| &items.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |items| &items.0);
         let mut words = command.word_or_name.as_ref().map_or(Vec::new(), |name| {
@@ -28,7 +30,7 @@ impl Shell<'_> {
         });
         if words.first().is_some_and(|name| among(name, DECLARING)) {
             self.declare(&words[0], suffix);
-            return Status::ShouldSucceed;
+            return ExitStatus::ShouldSucceed;
         }
         let (mut redirects, mut input) = (Vec::new(), None);
         let prefix_redirects = prefix.iter().filter(|item| matches!(item, Item::IoRedirect(_)));
@@ -39,7 +41,7 @@ impl Shell<'_> {
                 }
                 Item::IoRedirect(IoRedirect::HereDocument(_, document)) => input = Some(document),
                 Item::IoRedirect(redirect) => redirects.extend(self.written_by(redirect)),
-                Item::ProcessSubstitution(..) => words.push(UNKNOWN.into()),
+                Item::ProcessSubstitution(..) => words.push(Word::unknown()),
             }
         }
         if let (Some(document), [read, .., delimiter, name]) = (input, &words[..])
@@ -47,7 +49,7 @@ impl Shell<'_> {
         {
             let text = self.here_document(document);
             self.assign(name, vec![text.trim().into()]);
-            return Status::Unknown;
+            return ExitStatus::Unknown;
         }
         // Assignments before a command last only for that command.
         let before = (!words.is_empty()).then(|| self.variables.clone());
@@ -69,16 +71,16 @@ impl Shell<'_> {
 
     pub(super) fn run(
         &mut self,
-        words: &[String],
-        redirects: &[String],
-        during: Rc<Variables>,
-    ) -> Status {
-        let function = words.first().and_then(|name| self.functions.get(name)).cloned();
+        words: &[Word],
+        redirects: &[Word],
+        during: Rc<ShellVariables>,
+    ) -> ExitStatus {
+        let function = words.first().and_then(|name| self.functions.get(name.as_str())).cloned();
         if function.is_some() || words.is_empty() {
             if !redirects.is_empty() {
                 self.record(&[], redirects, &during);
             }
-            let Some(body) = function else { return Status::ShouldSucceed };
+            let Some(body) = function else { return ExitStatus::ShouldSucceed };
             let outer_locals = self.hidden.len();
             self.variables = during;
             self.hide(ARGUMENTS);
@@ -87,23 +89,23 @@ impl Shell<'_> {
             for (name, variable) in self.hidden.split_off(outer_locals).into_iter().rev() {
                 self.edit().put(&name, variable);
             }
-            self.has_left = false;
-            return Status::Unknown;
+            self.has_exited = false;
+            return ExitStatus::Unknown;
         }
         self.record(words, redirects, &during);
         // While it is shared, a builtin's change would copy it.
         drop(during);
-        self.builtin(&words.iter().map(String::as_str).collect::<Vec<_>>())
+        self.builtin(words)
     }
 
-    fn builtin(&mut self, words: &[&str]) -> Status {
-        match words {
-            ["true" | ":", ..] => return Status::Known(true),
-            ["false", ..] => return Status::Known(false),
+    fn builtin(&mut self, words: &[Word]) -> ExitStatus {
+        match &words.iter().map(Word::as_str).collect::<Vec<_>>()[..] {
+            ["true" | ":", ..] => return ExitStatus::Known(true),
+            ["false", ..] => return ExitStatus::Known(false),
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
-            ["exit" | "return" | "break" | "continue", ..] => self.has_left = true,
+            ["exit" | "return" | "break" | "continue", ..] => self.has_exited = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
-                let dir = absolute(self.variables.value("PWD"), dir);
+                let dir = absolute(self.variables.value("PWD"), &words[1]);
                 self.assign("PWD", vec![dir]);
             }
             ["cd" | "pushd" | "popd", ..] => self.edit().forget("PWD"),
@@ -114,27 +116,27 @@ impl Shell<'_> {
             ["set", rest @ ..] if rest.contains(&"--") => self.edit().forget(ARGUMENTS),
             ["read" | "mapfile" | "readarray" | "getopts" | "let", names @ ..] => {
                 self.forget_names_in(&names.join(" "));
-                return Status::Unknown;
+                return ExitStatus::Unknown;
             }
             ["printf", "-v", name, ..] => self.edit().forget(name),
             ["source" | ".", file, ..] if !among(last_name(file), TOOL_SETUP) => {
                 self.edit().forget_all()
             }
             ["source" | "." | "module" | "ml", ..] => self.edit().has_loaded_tools = true,
-            ["eval", text @ ..] => self.eval(&text.join(" ")),
-            [name, ..] if among(name, QUESTIONS) || !is_known(name) => return Status::Unknown,
+            ["eval", text @ ..] => self.eval(&text.join(" ").into()),
+            [name, ..] if among(name, TESTS) || !words[0].is_known() => return ExitStatus::Unknown,
             _ => {}
         }
-        Status::ShouldSucceed
+        ExitStatus::ShouldSucceed
     }
 
-    fn eval(&mut self, text: &str) {
-        let Some(program) = super::parse(text).filter(|_| !text.starts_with(UNKNOWN)) else {
+    fn eval(&mut self, text: &Word) {
+        let Some(program) = parse(text).filter(|_| !text.starts_unknown()) else {
             return self.edit().forget_all();
         };
-        let was_in_text = std::mem::replace(&mut self.is_in_text, true);
+        let was_in_eval = std::mem::replace(&mut self.is_in_eval, true);
         self.nested(|shell| shell.program(&program));
-        self.is_in_text = was_in_text;
+        self.is_in_eval = was_in_eval;
     }
 
     fn declare(&mut self, builtin: &str, items: &[Item]) {
@@ -151,7 +153,7 @@ impl Shell<'_> {
             };
             let (name, value) =
                 name.split_once('=').map_or((&*name, None), |(name, value)| (name, Some(value)));
-            if !is_known(name) {
+            if !Word::from(name).is_known() {
                 return self.edit().forget_all();
             }
             if builtin == "local" {
@@ -180,20 +182,20 @@ impl Shell<'_> {
         match (&assignment.name, &assignment.value) {
             (AssignmentName::VariableName(_), AssignmentValue::Scalar(word)) => {
                 let text = self.text(&word.value);
-                words.resize(words.len().max(1), String::new());
-                words[0].push_str(&text);
+                words.resize(words.len().max(1), Word::default());
+                words[0].push(&text);
             }
             (_, AssignmentValue::Array(items)) if items.iter().all(|(key, _)| key.is_none()) => {
                 words.extend(items.iter().flat_map(|(_, word)| self.fields(&word.value)));
             }
-            _ => words = vec![UNKNOWN.into()],
+            _ => words = vec![Word::unknown()],
         }
         self.assign(name, words);
         name
     }
 
     /// The file that a redirection writes to.
-    pub(super) fn written_by(&mut self, redirect: &IoRedirect) -> Option<String> {
+    pub(super) fn written_by(&mut self, redirect: &IoRedirect) -> Option<Word> {
         use IoFileRedirectKind::{Append, Clobber, Write};
         match redirect {
             IoRedirect::File(_, Write | Append | Clobber, IoFileRedirectTarget::Filename(word))
@@ -202,8 +204,8 @@ impl Shell<'_> {
         }
     }
 
-    fn move_to(&mut self, word: &Word) {
-        if let (Some(span), false) = (&word.loc, self.is_in_text) {
+    fn move_to(&mut self, word: &ast::Word) {
+        if let (Some(span), false) = (&word.loc, self.is_in_eval) {
             self.line = span.start.line;
         }
     }
@@ -216,13 +218,15 @@ fn name_of(assignment: &Assignment) -> &str {
 }
 
 /// Only comparisons of known text have an answer: the node's files may differ from ours.
-fn test(question: &[&str]) -> Status {
+fn test(question: &[&str]) -> ExitStatus {
     match question {
-        _ if !question.iter().all(|word| is_plain(word) && !word.contains('%')) => Status::Unknown,
-        ["-z", text] => Status::Known(text.is_empty()),
-        ["-n", text] => Status::Known(!text.is_empty()),
-        [left, "=" | "==", right] => Status::Known(left == right),
-        [left, "!=", right] => Status::Known(left != right),
-        _ => Status::Unknown,
+        _ if !question.iter().all(|word| is_plain(&Word::from(*word)) && !word.contains('%')) => {
+            ExitStatus::Unknown
+        }
+        ["-z", text] => ExitStatus::Known(text.is_empty()),
+        ["-n", text] => ExitStatus::Known(!text.is_empty()),
+        [left, "=" | "==", right] => ExitStatus::Known(left == right),
+        [left, "!=", right] => ExitStatus::Known(left != right),
+        _ => ExitStatus::Unknown,
     }
 }

@@ -2,40 +2,10 @@
 
 use std::ffi::OsString;
 
-use serde::{Deserialize, Serialize};
-
-use super::text::{UNKNOWN, among, last_name};
+use super::text::among;
 use sstage_base::message::Result;
 use sstage_site::request::{JobOption, Place, Request};
-
-/// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
-pub const SLURM_OPTIONS: [&str; 15] = [
-    "begin",
-    "chdir",
-    "clusters",
-    "container",
-    "dependency",
-    "error",
-    "export",
-    "export-file",
-    "hold",
-    "job-name",
-    "multi-prog",
-    "output",
-    "prolog",
-    "uid",
-    "wrap",
-];
-
-/// pyxis's options that the checks read.
-pub const PYXIS_OPTIONS: [&str; 6] = [
-    "container-image",
-    "container-mounts",
-    "container-name",
-    "container-save",
-    "container-workdir",
-    "no-container-mount-home",
-];
+use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, SLURM_OPTIONS, Word};
 
 /// Options that do not take the next word as their value. Every other is taken to.
 const SWITCHES: &str = "async bcast bell compress consolidate-segments container-entrypoint \
@@ -50,103 +20,61 @@ const SWITCHES: &str = "async bcast bell compress consolidate-segments container
 const LETTERS_WITH_VALUE: &str = "AaBbCcDdeFGiJLMmNnopqrSTtwx";
 const LETTERS_WITH_ATTACHED_VALUE: &str = "IKk";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Client {
-    Sbatch,
-    Salloc,
-    Srun,
-}
-
-impl Client {
-    pub fn named(program: &str) -> Option<Self> {
-        match last_name(program) {
-            "sbatch" => Some(Self::Sbatch),
-            "salloc" => Some(Self::Salloc),
-            "srun" => Some(Self::Srun),
-            _ => None,
-        }
-    }
-
-    /// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
-    pub fn option_variables(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Sbatch => &[
-                ("SBATCH_CLUSTERS", "clusters"),
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SBATCH_CONTAINER", "container"),
-                ("SBATCH_ERROR", "error"),
-                ("SBATCH_EXPORT", "export"),
-                ("SBATCH_JOB_NAME", "job-name"),
-                ("SBATCH_OUTPUT", "output"),
-            ],
-            Self::Salloc => &[
-                ("SALLOC_CLUSTERS", "clusters"),
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SALLOC_CONTAINER", "container"),
-            ],
-            Self::Srun => &[
-                ("SLURM_CLUSTERS", "clusters"),
-                ("SLURM_DEPENDENCY", "dependency"),
-                ("SLURM_EXPORT_ENV", "export"),
-                ("SRUN_EXPORT_ENV", "export"),
-                ("SLURM_JOB_NAME", "job-name"),
-                ("SLURM_PROLOG", "prolog"),
-                ("SLURM_REMOTE_CWD", "chdir"),
-                ("SLURM_WORKING_DIR", "chdir"),
-                ("SLURM_SRUN_MULTI", "multi-prog"),
-                ("SRUN_CONTAINER", "container"),
-                ("SLURM_STDERRMODE", "error"),
-                ("SRUN_ERROR", "error"),
-                ("SLURM_STDOUTMODE", "output"),
-                ("SRUN_OUTPUT", "output"),
-            ],
-        }
+/// The variables that stand for one of [`SLURM_OPTIONS`]. A later one wins.
+pub fn option_variables(client: Client) -> &'static [(&'static str, &'static str)] {
+    match client {
+        Client::Sbatch => &[
+            ("SBATCH_CLUSTERS", "clusters"),
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SBATCH_CONTAINER", "container"),
+            ("SBATCH_ERROR", "error"),
+            ("SBATCH_EXPORT", "export"),
+            ("SBATCH_JOB_NAME", "job-name"),
+            ("SBATCH_OUTPUT", "output"),
+        ],
+        Client::Salloc => &[
+            ("SALLOC_CLUSTERS", "clusters"),
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SALLOC_CONTAINER", "container"),
+        ],
+        Client::Srun => &[
+            ("SLURM_CLUSTERS", "clusters"),
+            ("SLURM_DEPENDENCY", "dependency"),
+            ("SLURM_EXPORT_ENV", "export"),
+            ("SRUN_EXPORT_ENV", "export"),
+            ("SLURM_JOB_NAME", "job-name"),
+            ("SLURM_PROLOG", "prolog"),
+            ("SLURM_REMOTE_CWD", "chdir"),
+            ("SLURM_WORKING_DIR", "chdir"),
+            ("SLURM_SRUN_MULTI", "multi-prog"),
+            ("SRUN_CONTAINER", "container"),
+            ("SLURM_STDERRMODE", "error"),
+            ("SRUN_ERROR", "error"),
+            ("SLURM_STDOUTMODE", "output"),
+            ("SRUN_OUTPUT", "output"),
+        ],
     }
 }
 
-/// Options by their long names, in the order given. A switch has an empty value.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options(pub Vec<(String, String)>);
-
-impl Options {
-    /// The value that counts: the last.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.all(name).last()
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.get(name).is_some()
-    }
-
-    pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn push(&mut self, name: &str, value: &str) {
-        self.0.push((name.into(), value.into()));
-    }
-
-    /// What sstage's own options ask for.
-    pub fn request(&self, dir: &str, home: Option<&str>) -> Result<Request> {
-        let ours = |(name, value): &(String, String)| {
-            let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
-            Some((option, OsString::from(value)))
-        };
-        let given: Vec<_> = self.0.iter().filter_map(ours).collect();
-        Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
-    }
+/// What sstage's own options ask for.
+pub fn request(options: &ClientOptions, dir: &str, home: Option<&str>) -> Result<Request> {
+    let ours = |(name, value): &(String, Word)| {
+        let option = JobOption::ALL.into_iter().find(|option| option.name() == name)?;
+        Some((option, OsString::from(value.as_str())))
+    };
+    let given: Vec<_> = options.0.iter().filter_map(ours).collect();
+    Request::from_options(&given, &Place { work_dir: dir.into(), home: home.map(Into::into) })
 }
 
 /// A command line, or one part of a heterogeneous job's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Component {
-    pub options: Options,
-    pub command: Vec<String>,
+    pub options: ClientOptions,
+    pub command: Vec<Word>,
 }
 
 /// Reads the words after the client's name. There is always at least one component.
-pub fn components(client: Client, words: &[String]) -> Vec<Component> {
+pub fn components(client: Client, words: &[Word]) -> Vec<Component> {
     let mut components = Vec::new();
     let mut rest = words;
     loop {
@@ -166,18 +94,18 @@ pub fn components(client: Client, words: &[String]) -> Vec<Component> {
 }
 
 /// The options up to the first plain word, and the words from there on.
-pub fn leading_options(client: Client, mut words: &[String]) -> (Options, &[String]) {
-    let mut options = Options::default();
+pub fn leading_options(client: Client, mut words: &[Word]) -> (ClientOptions, &[Word]) {
+    let mut options = ClientOptions::default();
     while let [word, rest @ ..] = words {
         let (name, value) = match word.strip_prefix("--") {
             Some("") => return (options, rest),
-            Some(long) if long.starts_with(UNKNOWN) => break,
+            Some(long) if Word::from(long).starts_unknown() => break,
             Some(long) => long_option(client, long),
             None if word.len() > 1 && word.starts_with('-') => short_options(client, &word[1..]),
             None => break,
         };
         words = rest;
-        let value = value.or_else(|| words.split_off_first().map(String::as_str));
+        let value = value.or_else(|| words.split_off_first().map(Word::as_str));
         options.push(name, value.unwrap_or_default());
     }
     (options, words)
@@ -229,7 +157,7 @@ mod tests {
     use super::*;
 
     fn read(client: Client, line: &str) -> Vec<Component> {
-        components(client, &line.split(' ').map(String::from).collect::<Vec<_>>())
+        components(client, &line.split(' ').map(Word::from).collect::<Vec<_>>())
     }
 
     #[test]
@@ -246,7 +174,7 @@ mod tests {
             let Component { options, command } = &read(Client::Srun, line)[0];
             assert_eq!(
                 (options.get("output"), &command[..]),
-                (Some("f"), &["a".into()][..]),
+                (Some(&"f".into()), &["a".into()][..]),
                 "{line}"
             );
         }
@@ -263,13 +191,16 @@ mod tests {
         let options = &read(Client::Srun, "--container /bundle --container-im x true")[0].options;
         assert_eq!(
             (options.get("container"), options.get("container-image")),
-            (Some("/bundle"), Some("x"))
+            (Some(&"/bundle".into()), Some(&"x".into()))
         );
     }
 
     #[test]
     fn a_colon_separates_components_but_not_a_scripts_arguments() {
-        assert_eq!(read(Client::Srun, "-n1 a : -n2 b")[1].command, ["b"]);
-        assert_eq!(read(Client::Sbatch, "-W : -n2 job.sh : x")[1].command, ["job.sh", ":", "x"]);
+        assert_eq!(read(Client::Srun, "-n1 a : -n2 b")[1].command, [Word::from("b")]);
+        assert_eq!(
+            read(Client::Sbatch, "-W : -n2 job.sh : x")[1].command,
+            ["job.sh", ":", "x"].map(Word::from)
+        );
     }
 }
