@@ -9,7 +9,7 @@ use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
 use sstage_slurm::controller;
 use sstage_slurm::deadline::{EPILOG_MARGIN, epilog_limit};
-use sstage_state::{Hook, Node, Record, Relation};
+use sstage_state::{AskedBy, Node, Record, Relation};
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -29,7 +29,7 @@ fn run() -> Result<()> {
     let node = Node::for_hook()?;
     let Some(job) = node.job(info.id)? else { return answer_other_nodes(&node, &info) };
     let mut record = node.record_or_rebuild(&job, Some(&info))?;
-    let end = match record.relation_to(&info, Hook::Epilog)? {
+    let end = match record.relation_to(&info, AskedBy::Epilog)? {
         Relation::EarlierRun => End::Late,
         Relation::ThisRun => End::OnTime,
         Relation::LaterRun => return Ok(()),

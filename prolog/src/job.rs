@@ -9,7 +9,7 @@ use sstage_node::hook;
 use sstage_node::stage;
 use sstage_site::request::{Output, Request};
 use sstage_slurm::JobInfo;
-use sstage_state::{Hook, Node, Relation};
+use sstage_state::{AskedBy, Node, Relation};
 
 /// What a prolog leaves undone, the job's first task does.
 const DEADLINE: Duration = Duration::from_secs(9);
@@ -36,7 +36,7 @@ fn end_earlier_run(node: &Node, info: &JobInfo) -> Result<()> {
     let began = Instant::now();
     while let Some(job) = node.job(info.id)? {
         let record = node.record_or_rebuild(&job, None)?;
-        let is_this_run = record.relation_to(info, Hook::Prolog)? == Relation::ThisRun;
+        let is_this_run = record.relation_to(info, AskedBy::Prolog)? == Relation::ThisRun;
         if is_this_run && !job.is_ending() {
             break;
         }

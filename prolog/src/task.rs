@@ -19,7 +19,7 @@ use sstage_node::{cache, clean};
 use sstage_site::request::Request;
 use sstage_slurm::controller;
 use sstage_state::task::{Event, Task};
-use sstage_state::{Hook, Job, Node, Record, Relation, usable_config};
+use sstage_state::{AskedBy, Job, Node, Record, Relation, usable_config};
 use sstage_sys::channel::Channel;
 use sstage_sys::logging;
 
@@ -153,7 +153,7 @@ fn begin(
     let (job, _) = node.register(&info)?;
     let locked = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
-    if record.relation_to(&task.job, Hook::Task)? != Relation::ThisRun || job.is_ending() {
+    if record.relation_to(&task.job, AskedBy::Task)? != Relation::ThisRun || job.is_ending() {
         return Err(Problem::new("an earlier run of this job still holds its scratch")
             .hint("submit the job again"));
     }

@@ -33,7 +33,7 @@ slurm::hooks! {
     slurm_spank_user_init: Remote => container::hide_scratch_if_unseen;
 
     // Each task, as root and then as the user.
-    slurm_spank_task_init_privileged: Remote => task::call_attendant;
+    slurm_spank_task_init_privileged: Remote => task::start_helper;
     slurm_spank_task_init: Remote => task::wait_for_data;
 
     // Each node, as root, when the job is over.

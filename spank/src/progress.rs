@@ -8,14 +8,14 @@ use sstage_base::message::{ERASE_LINE, progress_bar};
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
-pub struct Progress {
+pub struct ProgressBar {
     speaks: bool,
     shows_bar: bool,
     last_line: Instant,
     silence: Duration,
 }
 
-impl Progress {
+impl ProgressBar {
     /// Only one task of a step `speaks`.
     pub fn new(speaks: bool) -> Self {
         Self { speaks, shows_bar: false, last_line: Instant::now(), silence: FIRST_LINE_AFTER }
@@ -47,7 +47,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressBar {
     fn drop(&mut self) {
         self.erase_bar();
     }

@@ -1,6 +1,5 @@
 //! In a step's slurmstepd: the environment that its tasks start with.
 
-use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -9,13 +8,12 @@ use slurm_spank::SpankHandle;
 use sstage_base::message::Result;
 use sstage_base::stored::Format;
 use sstage_site::request::{JobNames, Request, TMP_DIR};
-use sstage_state::task::Known;
+use sstage_state::task::KnownJob;
 use sstage_sys::Anchor;
 
-use crate::slurm::failed;
+use crate::slurm::{failed, is_batch, variable};
 use crate::{carry, client, container};
 
-const BATCH_STEP: u32 = 0xffff_fffb;
 const EXTERN_STEP: u32 = 0xffff_fffc;
 const SCRATCH_VARIABLES: [&str; 2] = ["SSTAGE_DIR", "SLURM_TMPDIR"];
 
@@ -24,14 +22,6 @@ pub static SCRATCH: OnceLock<PathBuf> = OnceLock::new();
 
 /// Made before the tasks are forked, for the mount namespaces that they make.
 pub static ANCHOR: OnceLock<Anchor> = OnceLock::new();
-
-pub fn is_batch(spank: &SpankHandle) -> bool {
-    spank.job_stepid().is_ok_and(|step| step == BATCH_STEP)
-}
-
-pub fn variable(spank: &SpankHandle, name: &str) -> Option<OsString> {
-    spank.getenv_os(name).ok().flatten()
-}
 
 pub fn begin(_: &SpankHandle) -> Result<()> {
     // SAFETY: slurmstepd has just started, and its own descriptors are the lowest free ones.
@@ -48,7 +38,7 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     let job = spank.job_id().map_err(failed)?;
     let uid = spank.job_uid().map_err(failed)?;
     sstage_sys::logging::about(job, uid);
-    let known = Known::of(job, uid);
+    let known = KnownJob::of(job, uid);
     let request = settle_request(spank, job, known.request())?;
     let has_room_for_tmp = known.has_room_for_tmp();
     let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));

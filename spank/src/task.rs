@@ -17,22 +17,22 @@ use sstage_sys::{command, process};
 
 use crate::barrier::{Barrier, Nodes};
 use crate::carry;
-use crate::progress::Progress;
-use crate::slurm::{self, failed};
-use crate::step::{ANCHOR, SCRATCH, is_batch, variable};
+use crate::progress::ProgressBar;
+use crate::slurm::{self, failed, is_batch, variable};
+use crate::step::{ANCHOR, SCRATCH};
 
 /// How long a task that asks for nothing waits for its datasets to be made read-only.
-const MOUNT_PATIENCE: Duration = Duration::from_secs(5);
+const MOUNT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A task's exit may have Slurm kill the others, and then srun drops the output still on its way.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-struct Attendant {
+struct TaskHelper {
     process: Child,
     channel: Channel,
 }
 
 /// From the hook that is root to the one that is the user.
-static CALLED: Mutex<Option<Result<Attendant>>> = Mutex::new(None);
+static STARTED: Mutex<Option<Result<TaskHelper>>> = Mutex::new(None);
 
 /// A request that cannot be read counts, so that the task fails on it.
 fn needs_scratch(spank: &SpankHandle) -> bool {
@@ -49,17 +49,17 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     Barrier::if_needed(request, spank.job_id().ok()?, Nodes::All(nodes), get)
 }
 
-pub fn call_attendant(spank: &SpankHandle) -> Result<()> {
+pub fn start_helper(spank: &SpankHandle) -> Result<()> {
     let config = sstage_state::usable_config();
     let protects = config.enabled && config.has_writable_dataset();
     if protects || needs_scratch(spank) {
-        let called = start_attendant(spank, protects);
-        *CALLED.lock().map_err(|_| Problem::new("an earlier hook failed"))? = Some(called);
+        let started = spawn_helper(spank, protects);
+        *STARTED.lock().map_err(|_| Problem::new("an earlier hook failed"))? = Some(started);
     }
     Ok(())
 }
 
-fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
+fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
     let (mut channel, far) = Channel::pair()?;
     let path = slurm::installed().helper("prolog");
     // Started first, so that a copy which it begins runs in the node's own mount namespace.
@@ -104,26 +104,26 @@ fn start_attendant(spank: &SpankHandle, protects: bool) -> Result<Attendant> {
         defers: barrier(spank).is_some(),
         is_isolated,
     });
-    let patience = if needs_scratch(spank) { 4 * MOUNT_PATIENCE } else { MOUNT_PATIENCE };
-    if !matches!(channel.receive(patience), Received::Message(Event::Arrived)) {
+    let timeout = if needs_scratch(spank) { 4 * MOUNT_TIMEOUT } else { MOUNT_TIMEOUT };
+    if !matches!(channel.receive(timeout), Received::Message(Event::Arrived)) {
         let _ = process.kill();
         return Err(Problem::new("the prolog helper did not answer").hint("submit the job again"));
     }
-    Ok(Attendant { process, channel })
+    Ok(TaskHelper { process, channel })
 }
 
 pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
-    let called = CALLED.lock().ok().and_then(|mut called| called.take());
+    let started = STARTED.lock().ok().and_then(|mut started| started.take());
     let needs_scratch = needs_scratch(spank);
-    let Some(called) = called.or_else(|| needs_scratch.then(|| Err(internal()))) else {
+    let Some(started) = started.or_else(|| needs_scratch.then(|| Err(internal()))) else {
         return Ok(());
     };
     process::become_cancellable();
     let wait = std::panic::AssertUnwindSafe(|| {
-        let attendant = called?;
+        let helper = started?;
         barrier(spank).map_or(Ok(()), Barrier::pass)?;
         listen(
-            attendant,
+            helper,
             needs_scratch,
             spank.task_global_id().is_ok_and(|id| id == 0) || is_batch(spank),
         )
@@ -134,10 +134,10 @@ pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
     }
 }
 
-fn listen(mut attendant: Attendant, needs_scratch: bool, speaks: bool) -> Result<()> {
-    let mut progress = Progress::new(speaks);
+fn listen(mut helper: TaskHelper, needs_scratch: bool, speaks: bool) -> Result<()> {
+    let mut progress = ProgressBar::new(speaks);
     loop {
-        match attendant.channel.receive(MOUNT_PATIENCE) {
+        match helper.channel.receive(MOUNT_TIMEOUT) {
             Received::Message(Event::Progress { text, part }) => progress.show(&text, part),
             Received::Message(Event::Line(line)) => progress.say(&line),
             Received::Message(Event::Arrived) => {}
@@ -154,7 +154,7 @@ fn listen(mut attendant: Attendant, needs_scratch: bool, speaks: bool) -> Result
         }
     }
     // The user's program should not find a child that it never started.
-    let _ = command::wait_or_kill(&mut attendant.process, Duration::from_secs(1));
+    let _ = command::wait_or_kill(&mut helper.process, Duration::from_secs(1));
     // The working directory may lie under a mount that was only now made.
     let _ = std::env::current_dir().and_then(std::env::set_current_dir);
     Ok(())

@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 
 use super::Global;
-use super::progress::Progress;
+use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::copy::{self, Control, Excludes, Options, Source};
 use sstage_site::config::Config;
@@ -47,8 +47,12 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let mut options = Options::default();
     (options.exclude, options.merge, options.parent_label) = (exclude, merge, parent);
 
-    let progress =
-        Progress { source: &source, options: &options, control: &control, began: Instant::now() };
+    let progress = CopyProgress {
+        source: &source,
+        options: &options,
+        control: &control,
+        began: Instant::now(),
+    };
     let report = std::thread::scope(|scope| {
         let (_copying, ended) = mpsc::channel();
         // Without a thread to spare, the copy matters more than its progress.

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::Global;
-use crate::doctor::{self, Status};
+use crate::doctor::{self, Health};
 use sstage_base::message::{Result, counted, shown};
 use sstage_base::stored;
 
@@ -19,7 +19,7 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let report = doctor::examine(global.config.as_deref(), *args.timeout)?;
-    let faults = report.findings.iter().filter(|finding| finding.status == Status::Fault).count();
+    let faults = report.findings.iter().filter(|finding| finding.status == Health::Fault).count();
     if args.json {
         super::print(&stored::json(&report));
     } else {

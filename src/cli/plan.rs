@@ -13,7 +13,7 @@ use super::copy::limited;
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
-use sstage_site::config::Scratch;
+use sstage_site::config::ScratchConfig;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
 
@@ -122,7 +122,7 @@ impl Need {
 }
 
 impl Room {
-    fn for_need(need: Need, scratch: &Scratch) -> Result<Option<Self>> {
+    fn for_need(need: Need, scratch: &ScratchConfig) -> Result<Option<Self>> {
         let mounts = MountTable::read()?;
         let root = mounts.resolve_local_links(&scratch.root);
         if !mounts.holding(&root).is_some_and(|mount| mount.is_local()) || !root.is_dir() {

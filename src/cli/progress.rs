@@ -13,14 +13,14 @@ use sstage_files::copy::{self, Control, Options, Seen, Source};
 /// A quicker copy is not worth sizing for its bar.
 const SIZE_AFTER: Duration = Duration::from_secs(1);
 
-pub struct Progress<'a> {
+pub struct CopyProgress<'a> {
     pub source: &'a Source,
     pub options: &'a Options,
     pub control: &'a Control,
     pub began: Instant,
 }
 
-impl Progress<'_> {
+impl CopyProgress<'_> {
     /// Returns once `ended` is hung up.
     pub fn show(&self, ended: Receiver<()>) {
         let goes_on_after = |pause| ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);

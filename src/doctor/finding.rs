@@ -6,7 +6,7 @@ use sstage_base::message::Problem;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum Health {
     Ok,
     /// An optional part that the site has not switched on.
     Unused,
@@ -14,7 +14,7 @@ pub enum Status {
     Fault,
 }
 
-impl Status {
+impl Health {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ok => "ok",
@@ -28,26 +28,26 @@ impl Status {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub check: &'static str,
-    pub status: Status,
+    pub status: Health,
     pub message: String,
     pub hint: Option<String>,
 }
 
 impl Finding {
     pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
-        Self { check, status: Status::Ok, message: message.into(), hint: None }
+        Self { check, status: Health::Ok, message: message.into(), hint: None }
     }
 
     pub fn unused(check: &'static str, message: impl Into<String>) -> Self {
-        Self { status: Status::Unused, ..Self::ok(check, message) }
+        Self { status: Health::Unused, ..Self::ok(check, message) }
     }
 
     pub fn warning(check: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { status: Status::Warning, hint: Some(fix.into()), ..Self::ok(check, cause) }
+        Self { status: Health::Warning, hint: Some(fix.into()), ..Self::ok(check, cause) }
     }
 
     pub fn fault(check: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { status: Status::Fault, ..Self::warning(check, cause, fix) }
+        Self { status: Health::Fault, ..Self::warning(check, cause, fix) }
     }
 
     pub fn of_problem(check: &'static str, problem: Problem) -> Self {

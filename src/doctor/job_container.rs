@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::job_container_conf::{self, Settings};
-use super::slurm::{Slurm, expand_nodes};
+use super::slurm::Slurm;
 use super::{Finding, Site};
 use sstage_base::message::{Result, shown};
 use sstage_site::volume::MountTable;
@@ -30,8 +30,7 @@ fn check_tmpfs(site: &Site, slurm: &Slurm) -> Result<Finding> {
     let (lines, mounts) = (job_container_conf::read(&file)?, MountTable::read()?);
     let mut faults = Vec::new();
     for node in &slurm.nodes {
-        let is_listed =
-            |list: &str| Ok(expand_nodes(&site.config, list, site.patience)?.contains(node));
+        let is_listed = |list: &str| Ok(sstage_slurm::host_list::expand(list)?.contains(node));
         let settings = Settings::of_node(&lines, node, &slurm.host, is_listed)?;
         faults.extend(settings.and_then(|settings| fault(root, &settings, &file, &mounts)));
     }

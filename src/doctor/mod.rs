@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use finding::Finding;
-pub use finding::Status;
+pub use finding::Health;
 pub use slurm::Release;
 use slurm::{Role, Slurm};
 use sstage_base::message::{Context, Result, counted, shown};
@@ -27,7 +27,7 @@ pub const PROGRAMS: &[sstage_sys::spawn::Registered] =
     &[sstage_sys::spawn::register::<crate::volume_survey::Probing<storage::Protect>>()];
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Diagnosis {
     pub host: String,
     pub roles: Vec<Role>,
     pub findings: Vec<Finding>,
@@ -39,7 +39,7 @@ struct Site {
     roles: Vec<Role>,
     installed: Installed,
     /// How long a volume or a command may take to answer.
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Site {
@@ -48,7 +48,7 @@ impl Site {
     }
 }
 
-pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report> {
+pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosis> {
     let host = nix::unistd::gethostname().doing("learn the host name")?;
     let host = host.to_string_lossy().into_owned();
     let command = std::env::current_exe().doing("find sstage's own path")?;
@@ -59,13 +59,12 @@ pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report>
     // The defaults would be judged in place of what the admin meant.
     let Ok(config) = loaded else {
         let roles =
-            slurm::roles(&host, Slurm::ask(&Config::default(), &host, patience).ok().as_ref());
-        return Ok(Report { host, roles, findings });
+            slurm::roles(&host, Slurm::ask(&Config::default(), &host, timeout).ok().as_ref());
+        return Ok(Diagnosis { host, roles, findings });
     };
 
-    let slurm = Slurm::ask(&config, &host, patience);
-    let site =
-        Site { roles: slurm::roles(&host, slurm.as_ref().ok()), config, installed, patience };
+    let slurm = Slurm::ask(&config, &host, timeout);
+    let site = Site { roles: slurm::roles(&host, slurm.as_ref().ok()), config, installed, timeout };
     match slurm {
         Ok(slurm) => {
             findings.push(Finding::ok("slurm", format!("release {}", slurm.release)));
@@ -80,7 +79,7 @@ pub fn examine(config_file: Option<&Path>, patience: Duration) -> Result<Report>
         Err(problem) => findings.push(Finding::of_problem("slurm", problem)),
     }
     findings.extend(storage::check(&site)?);
-    Ok(Report { host, roles: site.roles, findings })
+    Ok(Diagnosis { host, roles: site.roles, findings })
 }
 
 fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {

@@ -5,21 +5,21 @@ use std::path::Path;
 use nix::unistd::{User, geteuid};
 
 use super::plugin::is_program;
-use super::plugstack::{self, PluginLine as Entry};
+use super::plugstack::{self, PluginLine};
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, scripts};
 use sstage_base::message::shown;
 use sstage_site::container::{PROGRAMS, site_binds};
 use sstage_sys::command;
 
-pub fn check(site: &Site, slurm: &Slurm, stack: &[Entry]) -> Vec<Finding> {
+pub fn check(site: &Site, slurm: &Slurm, stack: &[PluginLine]) -> Vec<Finding> {
     let hook = site.is(Role::Worker).then(|| enroot_hook(site, stack));
     let bind = site.is(Role::Worker).then(|| apptainer_bind(site)).flatten();
     let pruning = site.is(Role::Controller).then(|| pruning(site, slurm));
     hook.into_iter().chain(bind).chain(pruning).collect()
 }
 
-fn enroot_hook(site: &Site, stack: &[Entry]) -> Finding {
+fn enroot_hook(site: &Site, stack: &[PluginLine]) -> Finding {
     const CHECK: &str = "enroot-hook";
     if !stack.iter().any(|entry| entry.is("pyxis")) {
         return Finding::unused(CHECK, "pyxis is not in use");
@@ -103,7 +103,7 @@ fn pruning(site: &Site, slurm: &Slurm) -> Finding {
         return Finding::warning(CHECK, "only root can check the sudo rule", "run this as root");
     }
     let mut list = command::clean("sudo");
-    let rules = command::run(list.args(["-n", "-ll", "-U", account]), b"", site.patience);
+    let rules = command::run(list.args(["-n", "-ll", "-U", account]), b"", site.timeout);
     let rules =
         rules.map(|ran| String::from_utf8_lossy(&ran.stdout).into_owned()).unwrap_or_default();
     let allows =

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use elf::ElfBytes;
 use elf::endian::NativeEndian;
 
-use super::plugstack::PluginLine as Entry;
+use super::plugstack::PluginLine;
 use super::slurm::{self, Release, Role, Slurm};
 use super::{Finding, Site};
 use sstage_base::message::shown;
@@ -14,8 +14,8 @@ use sstage_sys::installed::Installed;
 
 const CHECK: &str = "plugin";
 
-pub fn check(site: &Site, slurm: &Slurm, stack: &[Entry]) -> Vec<Finding> {
-    let ours: Vec<&Entry> = stack.iter().filter(|entry| entry.is("sstage")).collect();
+pub fn check(site: &Site, slurm: &Slurm, stack: &[PluginLine]) -> Vec<Finding> {
+    let ours: Vec<&PluginLine> = stack.iter().filter(|entry| entry.is("sstage")).collect();
     let Some(&entry) = ours.first() else { return vec![not_registered(site, slurm)] };
     let (plugin, file) = (locate(entry, slurm), shown(&entry.file));
     let mut findings = vec![built_for_this_slurm(&plugin, slurm.release)];
@@ -76,7 +76,7 @@ fn not_registered(site: &Site, slurm: &Slurm) -> Finding {
 }
 
 /// A bare name is looked for in Slurm's own plugin directories.
-fn locate(entry: &Entry, slurm: &Slurm) -> PathBuf {
+fn locate(entry: &PluginLine, slurm: &Slurm) -> PathBuf {
     let folders = slurm.value("PluginDir").unwrap_or_default().split(':');
     let mut places = folders.map(|folder| Path::new(folder).join(&entry.plugin));
     places.find(|place| place.exists()).unwrap_or_else(|| entry.plugin.clone())

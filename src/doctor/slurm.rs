@@ -40,8 +40,8 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    pub fn ask(config: &Config, host: &str, patience: Duration) -> Result<Self> {
-        let scontrol = |args: &[&str]| scontrol(config, args, patience);
+    pub fn ask(config: &Config, host: &str, timeout: Duration) -> Result<Self> {
+        let scontrol = |args: &[&str]| scontrol(config, args, timeout);
         let release = scontrol(&["--version"])
             .and_then(|version| {
                 Release::parse(&version).ok_or(Problem::new("scontrol gave no version"))
@@ -88,13 +88,8 @@ impl Slurm {
 }
 
 /// The names in a list such as `n[1-4]`.
-pub fn expand_nodes(config: &Config, list: &str, patience: Duration) -> Result<Vec<String>> {
-    let names = scontrol(config, &["show", "hostnames", list], patience)?;
-    Ok(names.lines().map(Into::into).collect())
-}
-
-fn scontrol(config: &Config, args: &[&str], patience: Duration) -> Result<String> {
-    let ran = command::run(config.slurm_command("scontrol").args(args), b"", patience)?;
+fn scontrol(config: &Config, args: &[&str], timeout: Duration) -> Result<String> {
+    let ran = command::run(config.slurm_command("scontrol").args(args), b"", timeout)?;
     let [answer, errors] =
         [&ran.stdout, &ran.stderr].map(|text| String::from_utf8_lossy(text).trim().to_owned());
     let why = errors.lines().last().unwrap_or_default();

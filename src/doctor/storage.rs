@@ -8,7 +8,7 @@ use nix::unistd::{Group, User, geteuid};
 use serde::{Deserialize, Serialize};
 
 use super::slurm::Role;
-use super::{Finding, Site, Status};
+use super::{Finding, Health, Site};
 use crate::volume_survey::{self, Probe, Sight};
 use sstage_base::message::{Problem, Result, bytes, shown};
 use sstage_node::Scratch;
@@ -24,7 +24,7 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
     let volumes: Vec<&Volume> = site.config.volumes.iter().filter(is_needed).collect();
     let root = site.is(Role::Worker).then_some(&*site.config.scratch.root);
     let paths = root.into_iter().chain(volumes.iter().map(|volume| volume.path()));
-    let mut sights = volume_survey::look_at(paths, site.patience)?.into_iter();
+    let mut sights = volume_survey::look_at(paths, site.timeout)?.into_iter();
     let mounts = MountTable::read()?;
 
     let mut findings = Vec::new();
@@ -35,10 +35,10 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
     for (volume, sight) in volumes.into_iter().zip(sights) {
         let mut finding = mounted(volume, &sight, &mounts);
         // A controller needs a volume only to prune there.
-        if finding.status == Status::Fault && site.roles == [Role::Controller] {
-            finding.status = Status::Warning;
+        if finding.status == Health::Fault && site.roles == [Role::Controller] {
+            finding.status = Health::Warning;
         }
-        let is_usable_dataset = finding.status == Status::Ok && volume.kind == Kind::Dataset;
+        let is_usable_dataset = finding.status == Health::Ok && volume.kind == Kind::Dataset;
         findings.push(finding);
         if is_usable_dataset && site.is(Role::Worker) {
             findings.push(dataset(site, volume, &mounts));
@@ -151,7 +151,7 @@ fn dataset(site: &Site, volume: &Volume, mounts: &MountTable) -> Finding {
 fn try_read_only(volume: &Volume, site: &Site) -> Result<()> {
     let hung = || Err(Problem::new(format!("mounting {} hangs", shown(volume.path()))));
     let probe = Protect { config: site.config.clone(), volume: volume.path().into() };
-    probe.start(site.patience)?.answer().unwrap_or_else(hung)
+    probe.start(site.timeout)?.answer().unwrap_or_else(hung)
 }
 
 /// Makes one dataset read-only for everyone, in a mount namespace of its own.

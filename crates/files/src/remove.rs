@@ -16,7 +16,6 @@ use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat, fstat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, statx};
 
-pub use crate::walk::Kind;
 use crate::walk::{DirHandle, FileKind, RequestLimiter, Visitor, Walk, WalkDir, Way, lock};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_sys::path_of;

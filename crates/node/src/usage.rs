@@ -11,13 +11,13 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
 use sstage_base::message::{Context, Result};
-use sstage_files::walk::{Dir, Gauge, Kind, Place, Visitor, Walk, Way};
+use sstage_files::walk::{DirHandle, FileKind, RequestLimiter, Visitor, Walk, WalkDir, Way};
 
 /// The bytes that `name` in `parent` takes on the disk. What cannot be read counts as nothing.
 pub fn disk_usage(parent: impl AsFd, name: &str) -> Result<u64> {
     let (usage, top) =
-        (Usage::default(), Place::top(parent.as_fd(), Path::new("")).on("measure", name)?);
-    Walk::run(&usage, &Gauge::default(), &Dir::start(top, ()), name.into())?;
+        (Usage::default(), DirHandle::top(parent.as_fd(), Path::new("")).on("measure", name)?);
+    Walk::run(&usage, &RequestLimiter::default(), &WalkDir::start(top, ()), name.into())?;
     Ok(usage.0.into_inner())
 }
 
@@ -29,22 +29,22 @@ impl Visitor for Usage {
     /// The name to start with.
     type Job = OsString;
 
-    fn job(&self, walk: &Walk<Self>, dir: &Arc<Dir<()>>, name: OsString) -> Result<()> {
+    fn job(&self, walk: &Walk<Self>, dir: &Arc<WalkDir<()>>, name: OsString) -> Result<()> {
         self.entry(walk, dir, name, None)
     }
 
     fn entry(
         &self,
         walk: &Walk<Self>,
-        dir: &Arc<Dir<()>>,
+        dir: &Arc<WalkDir<()>>,
         name: OsString,
-        kind: Option<Kind>,
+        kind: Option<FileKind>,
     ) -> Result<()> {
-        if kind.is_none_or(|kind| kind == Kind::Directory)
+        if kind.is_none_or(|kind| kind == FileKind::Directory)
             && let Ok(place) = dir.place.child(&name, Way::SameMount)
         {
             walk.descend(dir, place, ());
-        } else if kind != Some(Kind::Directory)
+        } else if kind != Some(FileKind::Directory)
             && let Ok(stat) =
                 dir.place.with(|dir| fstatat(dir, &*name, AtFlags::AT_SYMLINK_NOFOLLOW))
         {
@@ -55,11 +55,11 @@ impl Visitor for Usage {
         Ok(())
     }
 
-    fn leave(&self, _: &Dir<()>) -> Result<()> {
+    fn leave(&self, _: &WalkDir<()>) -> Result<()> {
         Ok(())
     }
 
-    fn unlistable(&self, _: &Dir<()>, _: Errno) -> Result<()> {
+    fn unlistable(&self, _: &WalkDir<()>, _: Errno) -> Result<()> {
         Ok(())
     }
 }

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 use super::trash::{open_file, open_private};
 use sstage_base::message::{Context, Result};
 use sstage_files::walk::{Missing, note_step};
-use sstage_site::config::prune::{Policy, Prune};
+use sstage_site::config::prune::{Policy, PruneConfig};
 
 const PREFIX: &str = "sstage-prune-";
 
@@ -29,7 +29,7 @@ pub struct Notes {
     path: PathBuf,
 }
 
-fn usual_directory(config: &Prune, uid: u32) -> PathBuf {
+fn usual_directory(config: &PruneConfig, uid: u32) -> PathBuf {
     config.state_dir.join(format!("{PREFIX}{uid}"))
 }
 
@@ -42,13 +42,13 @@ fn owner_of(path: &Path) -> Option<u32> {
 }
 
 /// Each owner's directories, in order.
-fn directories(config: &Prune) -> Result<BTreeSet<(u32, PathBuf)>> {
+fn directories(config: &PruneConfig) -> Result<BTreeSet<(u32, PathBuf)>> {
     let entries = config.state_dir.read_dir().on("list", &config.state_dir)?.flatten();
     Ok(entries.filter_map(|entry| Some((owner_of(&entry.path())?, entry.path()))).collect())
 }
 
 /// The directory in which `uid` writes, if there is one yet.
-fn directory(config: &Prune, uid: u32) -> Option<PathBuf> {
+fn directory(config: &PruneConfig, uid: u32) -> Option<PathBuf> {
     let usual = usual_directory(config, uid);
     if owner_of(&usual).is_some() {
         return Some(usual);
@@ -62,12 +62,12 @@ fn name(kind: &str, path: &Path) -> String {
 }
 
 /// The users who have notes.
-pub fn owners(config: &Prune) -> BTreeSet<u32> {
+pub fn owners(config: &PruneConfig) -> BTreeSet<u32> {
     directories(config).into_iter().flatten().map(|(owner, _)| owner).collect()
 }
 
 /// Whether the policy should run for `uid`. Any user can check this, so most epilogs need no sudo.
-pub fn is_due(config: &Prune, uid: u32, policy: &Policy) -> bool {
+pub fn is_due(config: &PruneConfig, uid: u32, policy: &Policy) -> bool {
     directory(config, uid).is_none_or(|notes| is_due_in(&notes, uid, policy))
 }
 
@@ -80,7 +80,7 @@ fn is_due_in(notes: &Path, uid: u32, policy: &Policy) -> bool {
 
 impl Notes {
     /// This user's notes, which are made if there are none.
-    pub fn open(config: &Prune) -> Result<Self> {
+    pub fn open(config: &PruneConfig) -> Result<Self> {
         let uid = geteuid().as_raw();
         let usual = usual_directory(config, uid);
         let path = directory(config, uid).unwrap_or_else(|| usual.clone());
@@ -95,7 +95,7 @@ impl Notes {
     }
 
     /// All of this user's notes, as the usual name may have been taken for only a part of the time.
-    pub fn open_all(config: &Prune) -> Result<Vec<Self>> {
+    pub fn open_all(config: &PruneConfig) -> Result<Vec<Self>> {
         let uid = geteuid().as_raw();
         let own = directories(config).into_iter().flatten().filter(|(owner, _)| *owner == uid);
         let paths: BTreeSet<_> = own.map(|(_, path)| path).chain(directory(config, uid)).collect();

@@ -1,4 +1,4 @@
-//! How long the epilog may take, without Slurm losing patience and draining the node.
+//! How long the epilog may take, without Slurm giving up on it and draining the node.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -17,4 +17,4 @@ pub use dir::{Dir, Lock, absent_is_none};
 pub use job::{EndingJob, Job, LockedJob};
 pub use node::{Node, NodeLock, usable_config};
 pub use record::Record;
-pub use run::{Hook, Relation, RunId, boot_id};
+pub use run::{AskedBy, Relation, RunId, boot_id};

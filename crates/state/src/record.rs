@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::run::{Hook, Relation, RunId};
+use crate::run::{AskedBy, Relation, RunId};
 use sstage_base::message::Result;
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Fields, JobNames, Output, Request};
@@ -54,9 +54,9 @@ impl Record {
         Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
     }
 
-    pub fn relation_to(&self, job: &JobInfo, hook: Hook) -> Result<Relation> {
+    pub fn relation_to(&self, job: &JobInfo, asked_by: AskedBy) -> Result<Relation> {
         let recorded = RunId { boot: self.boot.clone(), ..RunId::current(&self.job)? };
-        Ok(recorded.relation_to(&RunId::current(job)?, hook))
+        Ok(recorded.relation_to(&RunId::current(job)?, asked_by))
     }
 
     /// `step_nodes` is the host list of the step that brings `request`, or empty.

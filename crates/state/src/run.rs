@@ -14,7 +14,7 @@ pub struct RunId {
 
 /// Who asks. Slurm tells each of them a restart count that is wrong in a way of its own.
 #[derive(Clone, Copy)]
-pub enum Hook {
+pub enum AskedBy {
     Prolog,
     Task,
     Epilog,
@@ -34,14 +34,14 @@ impl RunId {
         Ok(Self { job: job.id, uid: job.uid, boot: boot_id()?, restarts: job.restarts })
     }
 
-    pub fn relation_to(&self, current: &Self, hook: Hook) -> Relation {
-        let (lowest, highest) = match hook {
+    pub fn relation_to(&self, current: &Self, asked_by: AskedBy) -> Relation {
+        let (lowest, highest) = match asked_by {
             // A prolog that is told no count says zero.
-            Hook::Prolog => (current.restarts, u32::MAX),
+            AskedBy::Prolog => (current.restarts, u32::MAX),
             // A task's count is a variable, which may be missing or inherited from another job.
-            Hook::Task => (0, u32::MAX),
+            AskedBy::Task => (0, u32::MAX),
             // Slurm counts a requeue before it runs the epilog of the run that was requeued.
-            Hook::Epilog => (current.restarts.saturating_sub(1), current.restarts),
+            AskedBy::Epilog => (current.restarts.saturating_sub(1), current.restarts),
         };
         let is_same_job =
             (self.job, self.uid, &self.boot) == (current.job, current.uid, &current.boot);

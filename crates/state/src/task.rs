@@ -14,7 +14,7 @@ use sstage_slurm::JobInfo;
 /// The argument with which the plugin runs the prolog helper for a task.
 pub const FOR_TASK: &str = "task";
 
-/// What the plugin tells the attendant.
+/// What the plugin tells the helper.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub job: JobInfo,
@@ -36,7 +36,7 @@ pub struct Task {
     pub is_isolated: bool,
 }
 
-/// What the attendant tells the plugin.
+/// What the helper tells the plugin.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
     /// It has hold of the task's mount namespace. Until then the task must stay root's, or root
@@ -52,12 +52,12 @@ pub enum Event {
 }
 
 /// What this node knows of the job, for a step's environment.
-pub struct Known {
+pub struct KnownJob {
     record: Option<Record>,
     planned: Option<PathBuf>,
 }
 
-impl Known {
+impl KnownJob {
     pub fn of(job: u32, uid: u32) -> Self {
         let config = usable_config();
         let planned = config.enabled.then(|| config.scratch.of_job(job));
@@ -74,7 +74,7 @@ impl Known {
         !self.record.as_ref().is_some_and(|record| record.no_tmp)
     }
 
-    /// Where the job's scratch is, or if it `is_needed`, where the attendant will make it.
+    /// Where the job's scratch is, or if it `is_needed`, where the helper will make it.
     pub fn scratch(self, is_needed: bool) -> Option<PathBuf> {
         match self.record {
             Some(record) if record.scratch_inode.is_some() || is_needed => {

@@ -21,9 +21,9 @@ fn each_hook_knows_its_own_run_by_the_count_that_slurm_gives_it() {
     let record = node.new_record(info(1, 2)).unwrap();
     let seen_by =
         |hook| [0, 2, 3, 4].map(|count| record.relation_to(&info(1, count), hook).unwrap());
-    assert_eq!(seen_by(Hook::Prolog), [ThisRun, ThisRun, EarlierRun, EarlierRun]);
-    assert_eq!(seen_by(Hook::Task), [ThisRun; 4]);
-    assert_eq!(seen_by(Hook::Epilog), [LaterRun, ThisRun, ThisRun, EarlierRun]);
+    assert_eq!(seen_by(AskedBy::Prolog), [ThisRun, ThisRun, EarlierRun, EarlierRun]);
+    assert_eq!(seen_by(AskedBy::Task), [ThisRun; 4]);
+    assert_eq!(seen_by(AskedBy::Epilog), [LaterRun, ThisRun, ThisRun, EarlierRun]);
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_record_from_before_a_reboot_or_of_another_user_is_of_an_earlier_run() {
     let (_dir, node) = node();
     let rebooted = Record { boot: "before".into(), ..node.new_record(info(1, 0)).unwrap() };
     let anothers = node.new_record(JobInfo { uid: 8, ..info(1, 0) }).unwrap();
-    for hook in [Hook::Prolog, Hook::Task, Hook::Epilog] {
+    for hook in [AskedBy::Prolog, AskedBy::Task, AskedBy::Epilog] {
         for record in [&rebooted, &anothers] {
             assert_eq!(record.relation_to(&info(1, 0), hook), Ok(Relation::EarlierRun));
         }

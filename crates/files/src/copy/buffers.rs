@@ -11,9 +11,9 @@ use sstage_sys::prefer_huge_pages;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Buffers aligned for direct reads, in two sizes that each have a bounded total.
-pub struct Buffers([Shelf; 2]);
+pub struct Buffers([Pool; 2]);
 
-struct Shelf {
+struct Pool {
     size: usize,
     stock: Mutex<Stock>,
     returned: Condvar,
@@ -26,7 +26,7 @@ struct Stock {
     waiting: usize,
 }
 
-impl Shelf {
+impl Pool {
     fn new(size: usize, count: usize) -> Self {
         let mut memory = BytesMut::zeroed(size * count + HUGE_PAGE);
         let mut memory = memory.split_off(memory.as_ptr().align_offset(HUGE_PAGE));
@@ -48,20 +48,20 @@ impl Shelf {
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self([Shelf::new(128 << 10, 256), Shelf::new(CHUNK as usize, 48)])
+        Self([Pool::new(128 << 10, 256), Pool::new(CHUNK as usize, 48)])
     }
 }
 
 impl Buffers {
     /// Lends `length` bytes, at most a chunk.
     pub fn lend<T>(&self, length: usize, borrower: impl FnOnce(&mut [u8]) -> T) -> T {
-        let shelf = &self.0[usize::from(length > self.0[0].size)];
-        let mut loan = Loan(shelf, shelf.take());
+        let pool = &self.0[usize::from(length > self.0[0].size)];
+        let mut loan = Loan(pool, pool.take());
         borrower(&mut loan.1[..length])
     }
 }
 
-struct Loan<'a>(&'a Shelf, BytesMut);
+struct Loan<'a>(&'a Pool, BytesMut);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {

@@ -33,7 +33,7 @@ pub struct Original {
 pub enum CopyJob {
     Copy(Attempt),
     /// Copy the next range of a big file.
-    Range(Arc<Transfer>),
+    Range(Arc<FileCopy>),
     /// Give the first copy of a file this name too.
     Link(Arc<Original>, Box<FileStat>),
 }
@@ -48,7 +48,7 @@ pub struct Attempt {
 }
 
 /// A file that is being copied.
-pub struct Transfer {
+pub struct FileCopy {
     pub input: SourceFile,
     pub output: NewFile,
     pub attempt: Attempt,

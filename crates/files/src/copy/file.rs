@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
-use super::copier::{Attempt, Copier, CopyJob, Original, Transfer};
+use super::copier::{Attempt, Copier, CopyJob, FileCopy, Original};
 use super::hard_links::LinkState;
 use super::read::{CHUNK, SourceFile, attributes, is_remote};
 use super::scan::{self, SourceEntry};
@@ -50,7 +50,7 @@ impl Copier<'_> {
         let allocates =
             size(&stat) > CHUNK && !looks_sparse(&stat) && !is_remote(output.fd.as_fd());
         let allocated = allocates.then(AtomicU64::default);
-        let transfer = Transfer {
+        let transfer = FileCopy {
             input,
             output,
             attempt,
@@ -84,7 +84,7 @@ impl Copier<'_> {
     }
 
     /// Copies the next range. The last thread to end one finishes the file.
-    pub fn copy_range(&self, entry: SourceEntry<Self>, transfer: Arc<Transfer>) -> Result<()> {
+    pub fn copy_range(&self, entry: SourceEntry<Self>, transfer: Arc<FileCopy>) -> Result<()> {
         let (input, size) = (&transfer.input, size(&transfer.input.stat));
         let sparse = looks_sparse(&input.stat);
         let after_last = transfer.next.load(Relaxed);
@@ -124,7 +124,7 @@ impl Copier<'_> {
         }
     }
 
-    fn count(&self, transfer: &Transfer, bytes: u64) {
+    fn count(&self, transfer: &FileCopy, bytes: u64) {
         if bytes > 0 {
             transfer.counted_bytes.fetch_add(bytes, Relaxed);
             self.writer.meter.count_bytes(bytes);
@@ -132,7 +132,7 @@ impl Copier<'_> {
     }
 
     /// Allocates up to `end`, so that ranges which arrive in any order lie in order on disk.
-    fn allocate(&self, transfer: &Transfer, end: u64) {
+    fn allocate(&self, transfer: &FileCopy, end: u64) {
         let Some(allocated) = &transfer.allocated else { return };
         let start = allocated.fetch_max(end, Relaxed);
         if start < end {
@@ -144,7 +144,7 @@ impl Copier<'_> {
     fn copy_chunk(
         &self,
         entry: &SourceEntry<Self>,
-        transfer: &Transfer,
+        transfer: &FileCopy,
         offset: u64,
         length: usize,
     ) -> Result<()> {
@@ -166,7 +166,7 @@ impl Copier<'_> {
         })
     }
 
-    fn write_chunk(&self, transfer: &Transfer, bytes: &[u8], offset: u64) -> Result<()> {
+    fn write_chunk(&self, transfer: &FileCopy, bytes: &[u8], offset: u64) -> Result<()> {
         if !looks_sparse(&transfer.input.stat) {
             let _turn = lock(&transfer.writing);
             self.allocate(transfer, offset + bytes.len() as u64);
@@ -189,8 +189,8 @@ impl Copier<'_> {
         Ok(())
     }
 
-    fn finish(&self, entry: &SourceEntry<Self>, transfer: Transfer) -> Result<()> {
-        let Transfer { input, output, attempt, awaited, counted_bytes, read_failure, .. } =
+    fn finish(&self, entry: &SourceEntry<Self>, transfer: FileCopy) -> Result<()> {
+        let FileCopy { input, output, attempt, awaited, counted_bytes, read_failure, .. } =
             transfer;
         let fault = lock(&read_failure).take().or_else(|| match input.unchanged() {
             Ok(true) => None,

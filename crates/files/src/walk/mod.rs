@@ -22,9 +22,6 @@ pub use limiter::{RequestLimiter, note_step, steps};
 pub use list::FileKind;
 pub use pool::Walk;
 
-// The node crate still imports these types under their former names.
-pub use self::{DirHandle as Place, FileKind as Kind, RequestLimiter as Gauge, WalkDir as Dir};
-
 use sstage_base::message::Result;
 
 /// What a walk does. Any error ends the walk and is its result.

@@ -7,7 +7,7 @@ use super::kept::{self, Kept};
 use super::results::{self, Holding, Unfinished};
 use crate::Scratch;
 use crate::cache::{self, View};
-use crate::stage_out::Run;
+use crate::stage_out::RunInfo;
 use crate::transfer::{CopyDir, State};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_state::{Job, Node, NodeLock, Record};
@@ -70,7 +70,7 @@ fn free_scratch(
     end: End,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
-    let run = Run::of(record, copies);
+    let run = RunInfo::of(record, copies);
     let Some(dir) = scratch.job_dir(record) else {
         if record.scratch_inode.is_some() && end == End::OnTime {
             let gone = Problem::new(format!(
@@ -134,7 +134,7 @@ fn free_scratch(
 
 /// Lets the job's other nodes know that this one has no directory, and so no SRC.
 pub fn report_no_results(node: &Node, record: &Record, holding: Holding) {
-    let run = Run::of(record, &[]);
+    let run = RunInfo::of(record, &[]);
     if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, holding) {
         run.log().tell(&unfinished.reason.as_warning());
     }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::kept::Kept;
 use super::results::judge;
-use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, mend_links, real_path, unswept};
+use crate::stage_out::{
+    Caller, CopyOut, Outcome, Outcomes, RunInfo, mend_links, real_path, unswept,
+};
 use sstage_base::amount::Amount;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
@@ -33,7 +35,7 @@ pub struct Fetch {
     #[serde(with = "config::as_text")]
     config: Config,
     kept: Kept,
-    run: Run,
+    run: RunInfo,
     dest: Option<Bytes>,
 }
 
@@ -73,7 +75,7 @@ impl Kept {
     fn fetch_as_owner(
         &self,
         config: &Config,
-        run: &Run,
+        run: &RunInfo,
         dest: Option<&Path>,
         context: &WorkerContext,
     ) -> Result<Fetched> {
@@ -103,7 +105,7 @@ impl Kept {
             scratch,
             caller: Caller::Fetch,
         };
-        let Report { outcomes, mut warnings } = copy.run(context)?;
+        let Outcomes { outcomes, mut warnings } = copy.run(context)?;
         let copied = outputs.iter().zip(&outcomes).filter_map(|(output, outcome)| match outcome {
             Outcome::Copied(amount) => Some((output.clone(), *amount)),
             _ => None,
@@ -136,7 +138,7 @@ impl Kept {
 
     /// One entry goes to `dest` as it would have to its own. Several keep their paths below it.
     /// If a SRC is missing, nobody knows which files are the results, so all of them go.
-    fn redirected(&self, run: &Run, dest: &Path) -> Result<Vec<Output>> {
+    fn redirected(&self, run: &RunInfo, dest: &Path) -> Result<Vec<Output>> {
         let (outputs, node) = (&self.note.outputs, &run.job.node);
         let has_slash = names_a_directory(dest.as_os_str());
         let dest = dest.components().as_path();

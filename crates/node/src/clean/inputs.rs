@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::Scratch;
 use crate::stage_out::Staged;
 use sstage_base::message::Result;
-use sstage_files::remove::{self, Facts, Kind};
-use sstage_files::walk::{Missing, open_beneath};
+use sstage_files::remove::{self, Facts};
+use sstage_files::walk::{FileKind, Missing, open_beneath};
 use sstage_state::{Dir, Record};
 use sstage_sys::channel::Channel;
 use sstage_sys::spawn::{self, Program};
@@ -53,7 +53,7 @@ fn free(input: &Staged, job_dir: &Dir) -> Result<()> {
     };
     let Ok(parent) = open_beneath(job_dir.as_fd(), parent, Missing::Fail) else { return Ok(()) };
     let may_go = |entry: &Facts| {
-        entry.kind == Kind::Directory
+        entry.kind == FileKind::Directory
             || input.is_unchanged(&input.place, entry.changed, entry.modified)
     };
     remove::tree_where(parent.as_fd(), name, &|_, entry| may_go(entry)).map(drop)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::results::Unfinished;
 use crate::Scratch;
-use crate::stage_out::Run;
+use crate::stage_out::RunInfo;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Output, TMP_DIR};
@@ -32,7 +32,7 @@ pub struct Note {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_source: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub run: Option<Run>,
+    pub run: Option<RunInfo>,
 }
 
 impl Format for Note {
@@ -51,7 +51,12 @@ pub struct Kept {
 }
 
 impl Kept {
-    pub fn keep(node: &Node, scratch: &Scratch, run: &Run, unfinished: Unfinished) -> Result<Self> {
+    pub fn keep(
+        node: &Node,
+        scratch: &Scratch,
+        run: &RunInfo,
+        unfinished: Unfinished,
+    ) -> Result<Self> {
         let (Unfinished { reason, outputs, lacks_source }, job) = (unfinished, &run.job);
         let (id, parent) = (job.id, scratch.kept()?);
         let name = (0..)
@@ -140,7 +145,7 @@ impl Kept {
     }
 
     /// A note that is lost, or that an earlier release wrote, leaves the directory to go by.
-    pub fn run(&self) -> Result<Run> {
+    pub fn run(&self) -> Result<RunInfo> {
         if let Some(run) = &self.note.run {
             return Ok(run.clone());
         }
@@ -148,7 +153,7 @@ impl Kept {
         let (id, node) = (self.job().unwrap_or(0), self.note.node.clone());
         let job = JobInfo { id, uid: self.uid, gid: about.gid(), node, ..JobInfo::default() };
         let began = about.created().unwrap_or(SystemTime::UNIX_EPOCH);
-        Ok(Run { job, began, umask: None, log: None, staged: Vec::new() })
+        Ok(RunInfo { job, began, umask: None, log: None, staged: Vec::new() })
     }
 
     /// What happened, where the results are, and how to fetch them.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::Scratch;
-use crate::stage_out::{Caller, CopyOut, Outcome, Report, Run, conflicts};
+use crate::stage_out::{Caller, CopyOut, Outcome, Outcomes, RunInfo, conflicts};
 use crate::transfer::Transfer;
 use sstage_base::message::{Problem, ProblemKind, shown};
 use sstage_site::request::Output;
@@ -49,7 +49,7 @@ pub enum Holding<'a> {
 
 pub fn copy_out(
     node: &Node,
-    run: &Run,
+    run: &RunInfo,
     outputs: &[Output],
     holding: Holding,
 ) -> Option<Unfinished> {
@@ -88,7 +88,7 @@ pub fn copy_out(
             &mut Unshared,
         ),
     });
-    let Report { outcomes, warnings } = match report {
+    let Outcomes { outcomes, warnings } = match report {
         Ok(report) => report,
         Err(problem) if scratch.is_none() => {
             log::info!("with no results here, DEST was not reached: {problem}");
@@ -114,7 +114,7 @@ pub fn copy_out(
 }
 
 /// The copy's warnings are lost with it, and it may have moved other nodes' files.
-fn cut_short(run: &Run, outputs: &[Output], mut reason: Problem) -> Unfinished {
+fn cut_short(run: &RunInfo, outputs: &[Output], mut reason: Problem) -> Unfinished {
     let merged = outputs.iter().filter(|output| output.is_merged());
     let places = merged.map(|output| conflicts::of_job(output, &output.dest, run.job.id));
     let places: Vec<String> = places.map(|place| shown(&place).to_string()).collect();
@@ -125,7 +125,7 @@ fn cut_short(run: &Run, outputs: &[Output], mut reason: Problem) -> Unfinished {
 }
 
 pub fn judge<'a>(
-    run: &Run,
+    run: &RunInfo,
     outcomes: impl Iterator<Item = (&'a Output, Outcome)>,
 ) -> Option<Unfinished> {
     let (mut reasons, mut outputs, mut lacks_source) = (Vec::new(), Vec::new(), false);

@@ -8,7 +8,7 @@ use super::results::Unfinished;
 use super::*;
 use crate::Scratch;
 use crate::cache::{About, Cache, Contents, Fingerprint, Key};
-use crate::stage_out::Run;
+use crate::stage_out::RunInfo;
 use sstage_base::amount::Space;
 use sstage_base::message::Problem;
 use sstage_site::config::Config;
@@ -59,7 +59,7 @@ impl Fixture {
         self.scratch.root.ensure(&id.to_string(), 0o700).unwrap();
         self.node.forget(&job, &self.node.lock().unwrap()).unwrap();
         let unfinished = Unfinished::all(&[], Problem::new("DEST is full"));
-        Kept::keep(&self.node, &self.scratch, &Run::of(&record, &[]), unfinished).unwrap()
+        Kept::keep(&self.node, &self.scratch, &RunInfo::of(&record, &[]), unfinished).unwrap()
     }
 
     /// Caches a source of 600 bytes for `job`.

@@ -230,7 +230,13 @@ impl Sweeper {
     fn remove(&self, dir: &Dir, name: &OsStr, since: SystemTime) -> Result<remove::Removed> {
         remove::tree_where(dir.as_fd(), name, &|entry, facts| {
             trash_time(entry).is_some()
-                || self.goes(entry, facts.uid, facts.kind == walk::Kind::Socket, facts.born, since)
+                || self.goes(
+                    entry,
+                    facts.uid,
+                    facts.kind == walk::FileKind::Socket,
+                    facts.born,
+                    since,
+                )
         })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use super::claims::{Claims, ClaimsByPath, Precedence};
 use super::paths::{open_parent, real_path};
-use super::placer::{Destination, Placer};
+use super::placer::{Destination, EntryPlacer};
 use super::unswept::Unswept;
 use super::{CopyOut, conflicts};
 use crate::transfer::limits_of;
@@ -133,7 +133,8 @@ impl<'a> Entry<'a> {
         match found {
             Found::Nothing => {}
             Found::File(path) | Found::Directory(path) => {
-                let placer = Placer { to, in_scratch: &|below| self.output.source.join(below) };
+                let placer =
+                    EntryPlacer { to, in_scratch: &|below| self.output.source.join(below) };
                 count(copy::run(
                     &Source::plain(path),
                     parent.as_fd(),
@@ -153,7 +154,7 @@ impl<'a> Entry<'a> {
                             .unwrap_or("".as_ref())
                             .join(below)
                     };
-                    let placer = Placer { to, in_scratch: &in_scratch };
+                    let placer = EntryPlacer { to, in_scratch: &in_scratch };
                     let matches = round.values().map(|path| path.to_path_buf()).collect();
                     count(copy::run_matches(
                         matches,

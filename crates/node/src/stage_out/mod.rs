@@ -45,7 +45,7 @@ pub use staged::Staged;
 
 /// One run of a job on one node: what copying its results out must know, now or days later.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct RunInfo {
     pub job: JobInfo,
     pub began: SystemTime,
     pub umask: Option<u32>,
@@ -53,7 +53,7 @@ pub struct Run {
     pub staged: Vec<Staged>,
 }
 
-impl Run {
+impl RunInfo {
     pub fn of(record: &Record, copies: &[CopyDir]) -> Self {
         let Record { job, began, umask, log, .. } = record.clone();
         Self { job, began, umask, log, staged: Staged::all(copies, record) }
@@ -82,7 +82,7 @@ pub enum Caller {
 pub struct CopyOut {
     #[serde(with = "config::as_text")]
     pub config: Config,
-    pub run: Run,
+    pub run: RunInfo,
     pub outputs: Vec<Output>,
     /// The job's directory, if it has one here.
     pub scratch: Option<Bytes>,
@@ -103,20 +103,20 @@ pub enum Outcome {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
+pub struct Outcomes {
     /// One for each of the outputs.
     pub outcomes: Vec<Outcome>,
     pub warnings: Vec<Problem>,
 }
 
 impl Work for CopyOut {
-    type Output = Report;
+    type Output = Outcomes;
 
     fn doing(&self) -> String {
         "writing to DEST".into()
     }
 
-    fn run(self, context: &WorkerContext) -> Result<Report> {
+    fn run(self, context: &WorkerContext) -> Result<Outcomes> {
         let umask = self.run.umask.unwrap_or(0o022) & 0o077;
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(umask));
         let is_ending = LazyLock::new(|| self.caller != Caller::Fetch && self.is_ending_here());
@@ -130,7 +130,7 @@ impl CopyOut {
     }
 
     /// `is_ending` says whether this run may replace what reached DEST after it began.
-    fn copy_all(&self, context: &WorkerContext, is_ending: &(dyn Fn() -> bool + Sync)) -> Report {
+    fn copy_all(&self, context: &WorkerContext, is_ending: &(dyn Fn() -> bool + Sync)) -> Outcomes {
         let find = |(index, output)| Entry::find(index, output, self.scratch());
         let entries: Vec<Entry> = self.outputs.iter().enumerate().map(find).collect();
         let groups = Group::all(self, &entries);
@@ -158,7 +158,7 @@ impl CopyOut {
         let outcomes = outcomes.map(|(index, copied)| copied.unwrap_or_else(|| ask_peers(index)));
         let outcomes = outcomes.collect();
         groups.into_iter().for_each(Group::leave);
-        Report { outcomes, warnings }
+        Outcomes { outcomes, warnings }
     }
 
     /// False for the epilog of a node that was cut off, and has come back after Slurm gave it up.

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::Run;
+use super::RunInfo;
 use super::paths::{open_parent, real_path};
 use sstage_base::message::{Context, Result};
 use sstage_files::copy::{self, Control, Options, Source};
@@ -16,7 +16,7 @@ use sstage_sys::Unprivileged;
 
 /// Aims the links that lead into `former` at `kept`. One that leads to staged data
 /// which has been freed is aimed at that data's source.
-pub fn mend_links(run: &Run, former: &Path, kept: &Path, _: Unprivileged) -> Result<()> {
+pub fn mend_links(run: &RunInfo, former: &Path, kept: &Path, _: Unprivileged) -> Result<()> {
     let (links, real_kept) = (Mutex::new(Vec::new()), real_path(kept));
     let mut options = Options::default();
     options.confined = true;

@@ -5,19 +5,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use sstage_base::message::{Context, Result};
+use sstage_site::volume::follow_links;
 
 /// Resolves the links in as much of `path` as exists.
 pub fn real_path(path: &Path) -> PathBuf {
-    let mut real = PathBuf::new();
-    for name in path {
-        if name == ".." {
-            real.pop();
-        } else {
-            real.push(name);
-            real = real.canonicalize().unwrap_or(real);
-        }
-    }
-    real
+    follow_links(path, |name| name.read_link().ok().filter(|_| name.exists()).into())
 }
 
 /// With `O_PATH`, as a drop box may be written but not listed.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::claims::{Claim, Claims, ClaimsByPath, Precedence};
 use super::compare::{self, are_equal, file_time, is_newer, look_at};
 use super::unswept::Unswept;
-use super::{Run, Staged, conflicts, peers};
+use super::{RunInfo, Staged, conflicts, peers};
 use sstage_base::message::{Context, Problem, Result, counted, shown};
 use sstage_files::copy::{self, At, Hooks, Origin};
 use sstage_files::walk::lock;
@@ -23,7 +23,7 @@ const MAX_CONFLICTS_SHOWN: usize = 10;
 
 /// Where one entry's files go, and by what rules.
 pub struct Destination<'a> {
-    pub run: &'a Run,
+    pub run: &'a RunInfo,
     /// What the copy is made at.
     pub path: PathBuf,
     pub claims: &'a ClaimsByPath<'a>,
@@ -51,7 +51,7 @@ pub struct Findings {
 }
 
 /// One run of the copy engine.
-pub struct Placer<'a> {
+pub struct EntryPlacer<'a> {
     pub to: &'a Destination<'a>,
     /// From the path below the copy to that below scratch.
     pub in_scratch: &'a (dyn Fn(&Path) -> PathBuf + Sync),
@@ -67,13 +67,13 @@ enum Verdict {
     GiveWay(String),
 }
 
-impl Hooks for Placer<'_> {
+impl Hooks for EntryPlacer<'_> {
     fn placer(&self) -> Option<&dyn copy::Placer> {
         Some(self)
     }
 }
 
-impl Placer<'_> {
+impl EntryPlacer<'_> {
     /// The staged sources that this may be an unchanged file of.
     fn staged_as(
         &self,
@@ -89,7 +89,7 @@ impl Placer<'_> {
     }
 }
 
-impl copy::Placer for Placer<'_> {
+impl copy::Placer for EntryPlacer<'_> {
     /// An unchanged file is not copied back over its own source.
     fn wants(&self, origin: &Origin, source: At, target: At) -> bool {
         let path = self.to.path_of_file(&origin.path);

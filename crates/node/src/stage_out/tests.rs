@@ -15,7 +15,7 @@ const NAMES: [&str; 4] = ["a", "b", "d/a", "d/b"];
 /// What each node writes under each name, if anything. Equal numbers are equal bytes.
 type Writes = Vec<Vec<Option<u8>>>;
 
-fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Report {
+fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Outcomes {
     let (node, scratch) = (format!("n{rank}"), top.join(format!("scratch{rank}")));
     fs::create_dir(&scratch).unwrap();
     for (name, content) in NAMES.iter().zip(&writes[rank]) {
@@ -37,7 +37,7 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Repo
         nodes,
         ..JobInfo::default()
     };
-    let run = Run { job, began, umask: None, log: None, staged: Vec::new() };
+    let run = RunInfo { job, began, umask: None, log: None, staged: Vec::new() };
     let mut config = Config::default();
     config.tmp.sweep.clear();
     let caller = Caller::Epilog(Duration::from_secs(60));
@@ -60,7 +60,7 @@ proptest! {
     ) {
         let dir = tempfile::tempdir().unwrap();
         let (top, began, writes) = (dir.path(), SystemTime::now() - Duration::from_secs(1), &writes);
-        let reports: Vec<Report> = std::thread::scope(|threads| {
+        let reports: Vec<Outcomes> = std::thread::scope(|threads| {
             let start = |rank| threads.spawn(move || copy_out(top, rank, writes, began));
             let nodes: Vec<_> = (0..writes.len()).rev().map(start).collect();
             nodes.into_iter().map(|node| node.join().unwrap()).collect()

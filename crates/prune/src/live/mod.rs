@@ -6,7 +6,7 @@ mod words;
 use std::collections::{HashMap, hash_map};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ use sstage_base::stored::Bytes;
 use sstage_files::walk::note_step;
 use sstage_site::config::Config;
 use sstage_site::request::{Fields, JobNames, Pattern};
+use sstage_site::volume::follow_links;
 use sstage_slurm::controller::{self, LiveJob};
 
 /// How long one look-up is trusted.
@@ -150,8 +151,8 @@ impl LiveJobQuery {
     }
 }
 
-fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::ShellVariables {
-    let mut variables = words::ShellVariables::new();
+fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::JobVariables {
+    let mut variables = words::JobVariables::new();
     let mut set = |names: &[&str], value: &OsStr| {
         variables.extend(names.iter().map(|&name| (name.into(), value.as_bytes().into())));
     };
@@ -171,28 +172,20 @@ fn variables(job: &LiveJob, user: Option<&User>, index_known: bool) -> words::Sh
     variables
 }
 
-/// Where each path that was looked at leads, or `None` if nothing is there.
+/// For each path that was looked at: `None` if nothing is there, or else its target if it is a link.
 #[derive(Default)]
-struct Links(HashMap<PathBuf, Option<PathBuf>>);
+struct Links(HashMap<PathBuf, Option<Option<PathBuf>>>);
 
 impl Links {
     /// Follows links as far as `path` exists.
     fn follow(&mut self, path: &Path) -> PathBuf {
-        let mut real = PathBuf::new();
         let mut exists = path.is_absolute();
-        for part in path.components() {
-            if part == Component::ParentDir {
-                real.pop();
-                continue;
-            }
-            real.push(part);
-            if exists {
-                match self.0.entry(real.clone()).or_insert_with(|| real.canonicalize().ok()) {
-                    Some(target) => real.clone_from(target),
-                    None => exists = false,
-                }
-            }
-        }
-        real
+        follow_links(path, |name| {
+            let look_up = || name.exists().then(|| name.read_link().ok());
+            let found =
+                exists.then(|| self.0.entry(name.into()).or_insert_with(look_up).clone()).flatten();
+            exists = found.is_some();
+            found.flatten().into()
+        })
     }
 }

@@ -17,7 +17,7 @@ pub const MAX_BYTES: usize = 32 << 20;
 const OVERHEAD: usize = 100;
 
 /// Shell variables by name, and Slurm's fields as `%j` and the like.
-pub type ShellVariables = HashMap<Vec<u8>, Vec<u8>>;
+pub type JobVariables = HashMap<Vec<u8>, Vec<u8>>;
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(&format!("(?-u){pattern}")).expect("a fixed pattern")
@@ -28,7 +28,7 @@ fn regex(pattern: &str) -> Regex {
 pub fn paths(
     text: &[u8],
     work_dir: &Path,
-    mut variables: ShellVariables,
+    mut variables: JobVariables,
     budget: &mut usize,
 ) -> Option<BTreeSet<PathBuf>> {
     static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
@@ -88,7 +88,7 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn expand(statement: &[u8], variables: &ShellVariables, budget: &mut usize) -> Vec<u8> {
+fn expand(statement: &[u8], variables: &JobVariables, budget: &mut usize) -> Vec<u8> {
     static EXPANSION: LazyLock<Regex> = LazyLock::new(|| {
         let variable =
             r"\$(?<name>\w+)|\$\{(?<braced>\w+)(?::?[-=](?<default>[^}]*)|(?<edit>[^}]+))?\}";
@@ -190,7 +190,7 @@ mod tests {
     fn a_script_that_expands_without_end_is_given_up() {
         let script = format!("A={}\necho {}", "a".repeat(4000), "$A".repeat(20_000));
         assert_eq!(
-            paths(script.as_bytes(), "/work".as_ref(), ShellVariables::new(), &mut { MAX_BYTES }),
+            paths(script.as_bytes(), "/work".as_ref(), JobVariables::new(), &mut { MAX_BYTES }),
             None
         );
     }

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use nix::fcntl::OFlag;
 
 use super::open_file;
-use sstage_site::config::prune::Prune;
+use sstage_site::config::prune::PruneConfig;
 
 /// Holds a number of seconds.
 const NOTE: &str = "grace";
@@ -22,8 +22,8 @@ pub struct Grace {
 }
 
 impl Grace {
-    pub fn of(config: &Prune) -> Self {
-        let default = Prune::default();
+    pub fn of(config: &PruneConfig) -> Self {
+        let default = PruneConfig::default();
         let is_stated = config.grace != default.grace
             || config.timeout != default.timeout
             || *config.state_dir != *default.state_dir
@@ -38,7 +38,7 @@ impl Grace {
 
     /// Brings the note in `item` up to date. The caller holds the item's lock.
     pub fn note_in(self, item: BorrowedFd) -> io::Result<()> {
-        let default = Prune::default().grace.0.as_secs();
+        let default = PruneConfig::default().grace.0.as_secs();
         if !self.is_stated || noted(item).max(default) == self.seconds.max(default) {
             return Ok(());
         }

@@ -24,7 +24,7 @@ pub use item::{TrashItem, TrashRecord};
 pub use listing::{Trashed, list};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Missing, note_step, open_beneath};
-use sstage_site::config::prune::Prune;
+use sstage_site::config::prune::PruneConfig;
 use sstage_sys::Unprivileged;
 
 const PREFIX: &str = ".sstage.trash-";
@@ -45,7 +45,7 @@ pub fn above(top: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Deletes the saves whose grace has passed, and repairs what a killed sstage left. Returns warnings.
-pub fn sweep(trashes: &[PathBuf], config: &Prune, _: Unprivileged) -> Vec<Problem> {
+pub fn sweep(trashes: &[PathBuf], config: &PruneConfig, _: Unprivileged) -> Vec<Problem> {
     let (grace, mut warnings) = (Grace::of(config), Vec::new());
     for path in trashes {
         let Some((trash, ids)) = open_and_list(path, &mut warnings) else { continue };

@@ -19,7 +19,7 @@ pub fn state_path() -> Result<PathBuf> {
 
 /// What to obey while the site's file is empty or missing. The defaults would sweep what the site
 /// keeps, and leave its datasets writable.
-pub(super) fn stand_in() -> Option<String> {
+pub(super) fn replacement() -> Option<String> {
     let text = read_text(Some(&state_path().ok()?.join(LAST_GOOD_CONFIG))).ok()?;
     let is_meant = empty_for(DEFAULT_PATH.as_ref()).is_some_and(|time| time > REPLACING);
     (!text.trim().is_empty() && !is_meant).then_some(text)

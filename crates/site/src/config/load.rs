@@ -90,7 +90,7 @@ pub fn read_text(path: Option<&Path>) -> Result<String> {
     let text = read_file(path.unwrap_or(DEFAULT_PATH.as_ref()), path.is_some())?;
     if path.is_none()
         && text.trim().is_empty()
-        && let Some(last_good) = super::last_good::stand_in()
+        && let Some(last_good) = super::last_good::replacement()
     {
         log::warn!(
             "{DEFAULT_PATH} is empty or missing, so the last one holds; for the defaults, put a comment in it"

@@ -27,14 +27,14 @@ pub struct Config {
     pub enabled: bool,
     /// The directory that holds `squeue` and `scontrol`.
     pub slurm_bin: AbsolutePath,
-    pub scratch: Scratch,
-    pub cache: Cache,
-    pub tmp: Tmp,
+    pub scratch: ScratchConfig,
+    pub cache: CacheConfig,
+    pub tmp: TmpConfig,
     #[serde(rename = "volume")]
     pub volumes: Vec<Volume>,
     pub checks: BTreeMap<Spanned<String>, Level>,
-    pub containers: Containers,
-    pub prune: prune::Prune,
+    pub containers: ContainerConfig,
+    pub prune: prune::PruneConfig,
     /// What it was read from, for [`as_text`].
     #[serde(skip)]
     pub text: String,
@@ -45,13 +45,13 @@ impl Default for Config {
         Self {
             enabled: true,
             slurm_bin: AbsolutePath::known("/usr/bin"),
-            scratch: Scratch::default(),
-            cache: Cache::default(),
-            tmp: Tmp::default(),
+            scratch: ScratchConfig::default(),
+            cache: CacheConfig::default(),
+            tmp: TmpConfig::default(),
             volumes: Vec::new(),
             checks: BTreeMap::new(),
-            containers: Containers::default(),
-            prune: prune::Prune::default(),
+            containers: ContainerConfig::default(),
+            prune: prune::PruneConfig::default(),
             text: String::new(),
         }
     }
@@ -70,7 +70,7 @@ impl Config {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Scratch {
+pub struct ScratchConfig {
     pub root: AbsolutePath,
     pub reserve: Share,
     pub max_files: u64,
@@ -83,7 +83,7 @@ pub struct Scratch {
     pub max_kept: Share,
 }
 
-impl Default for Scratch {
+impl Default for ScratchConfig {
     fn default() -> Self {
         Self {
             root: AbsolutePath::known("/scratch"),
@@ -97,7 +97,7 @@ impl Default for Scratch {
     }
 }
 
-impl Scratch {
+impl ScratchConfig {
     pub fn of_job(&self, job: impl std::fmt::Display) -> PathBuf {
         self.root.join(job.to_string())
     }
@@ -105,13 +105,13 @@ impl Scratch {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Cache {
+pub struct CacheConfig {
     pub max_size: Share,
     /// The unprivileged account that owns entries shared between users.
     pub account: Option<String>,
 }
 
-impl Default for Cache {
+impl Default for CacheConfig {
     fn default() -> Self {
         Self { max_size: Share::Percent(50.0), account: None }
     }
@@ -119,7 +119,7 @@ impl Default for Cache {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Tmp {
+pub struct TmpConfig {
     pub sweep: Vec<AbsolutePath>,
     #[serde(deserialize_with = "units::globs")]
     pub keep: Vec<globset::Glob>,
@@ -127,7 +127,7 @@ pub struct Tmp {
     pub min_uid: u32,
 }
 
-impl Default for Tmp {
+impl Default for TmpConfig {
     fn default() -> Self {
         Self {
             sweep: ["/tmp", "/dev/shm"].map(AbsolutePath::known).into(),
@@ -139,7 +139,7 @@ impl Default for Tmp {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Containers {
+pub struct ContainerConfig {
     /// For a site with no pyxis: sstage offers `--container-mounts`, and hands it to Apptainer.
     pub offer_mounts: bool,
     /// Where enroot's `hooks.d` and `mounts.d` may be.
@@ -150,7 +150,7 @@ pub struct Containers {
     pub site_mounts: Vec<AbsolutePath>,
 }
 
-impl Default for Containers {
+impl Default for ContainerConfig {
     fn default() -> Self {
         Self {
             offer_mounts: false,

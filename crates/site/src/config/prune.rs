@@ -12,7 +12,7 @@ pub const DEFAULT_KEEP: NonZeroU32 = NonZeroU32::new(3).unwrap();
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Prune {
+pub struct PruneConfig {
     pub grace: Span,
     /// How long the epilog and the timer work for one owner.
     #[serde(deserialize_with = "not_zero")]
@@ -23,7 +23,7 @@ pub struct Prune {
     pub policies: Vec<Policy>,
 }
 
-impl Default for Prune {
+impl Default for PruneConfig {
     fn default() -> Self {
         Self {
             grace: Span::days(1),

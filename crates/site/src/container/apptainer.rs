@@ -10,7 +10,7 @@ use std::path::Path;
 
 use super::mounts::MountEntry;
 use super::{Calls, Environment, site_binds, writable};
-use crate::config::Containers;
+use crate::config::ContainerConfig;
 use sstage_base::message::{Problem, Result, shown};
 
 const BIND: [&str; 2] = ["APPTAINER_BIND", "SINGULARITY_BIND"];
@@ -39,7 +39,7 @@ pub fn prepare(
     scratch: Option<&Path>,
     binds: &OsStr,
     calls: &Calls,
-    settings: &Containers,
+    settings: &ContainerConfig,
 ) {
     let is_on = |option: &&str| {
         let values =

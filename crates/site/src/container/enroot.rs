@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::config::Containers;
+use crate::config::ContainerConfig;
 
 /// Whether enroot runs our hook, under any name. `None` if this machine has no enroot.
-pub fn has_hook(settings: &Containers) -> Option<bool> {
+pub fn has_hook(settings: &ContainerConfig) -> Option<bool> {
     let is_ours = |file: PathBuf| {
         fs::metadata(&file).is_ok_and(|about| about.permissions().mode() & 0o111 != 0)
             && fs::read_to_string(file).is_ok_and(|text| text.contains("SSTAGE_DIR"))
@@ -19,7 +19,7 @@ pub fn has_hook(settings: &Containers) -> Option<bool> {
 
 /// The paths that every container has: the config's `site_mounts`, and the targets in `mounts.d`.
 /// A target with a variable in it counts up to there.
-pub fn site_mounts(settings: &Containers, user_config: Option<&Path>) -> Vec<PathBuf> {
+pub fn site_mounts(settings: &ContainerConfig, user_config: Option<&Path>) -> Vec<PathBuf> {
     let dirs = settings.enroot_config.iter().map(|dir| &**dir).chain(user_config);
     let tables = dirs.flat_map(|dir| parts(&dir.join("mounts.d"), "fstab"));
     let mut targets: Vec<PathBuf> =

@@ -11,7 +11,7 @@ mod writable;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use crate::config::Containers;
+use crate::config::ContainerConfig;
 pub use calls::{Calls, PROGRAMS};
 
 /// A job's variables.
@@ -27,7 +27,7 @@ pub fn pyxis_variable(option: &str) -> String {
 }
 
 /// Whether a pyxis container with this mount list has `scratch` at the same path.
-pub fn pyxis_shows(scratch: &Path, mount_list: &[u8], settings: &Containers) -> bool {
+pub fn pyxis_shows(scratch: &Path, mount_list: &[u8], settings: &ContainerConfig) -> bool {
     let mut entries = mounts::parse(mount_list).into_iter().flatten();
     entries.any(|entry| entry.path() == Some(&entry.target) && scratch.starts_with(&entry.target))
         || enroot::has_hook(settings) == Some(true)

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::config::Containers;
+use crate::config::ContainerConfig;
 use crate::volume::MountTable;
 
 pub struct ConfigFile {
@@ -12,13 +12,13 @@ pub struct ConfigFile {
 }
 
 /// Whether Apptainer and Singularity, whichever are installed, each bind `root` themselves.
-pub fn cover(settings: &Containers, root: &Path) -> bool {
+pub fn cover(settings: &ContainerConfig, root: &Path) -> bool {
     let files = read(settings, root);
     !files.is_empty() && files.iter().all(|file| file.binds_scratch)
 }
 
 /// The files that exist. The plugin calls this, so those on a volume that could hang are left out.
-pub fn read(settings: &Containers, root: &Path) -> Vec<ConfigFile> {
+pub fn read(settings: &ContainerConfig, root: &Path) -> Vec<ConfigFile> {
     let Ok(mounts) = MountTable::read() else { return Vec::new() };
     let files = settings.apptainer_config.iter().filter_map(|path| {
         let real = mounts.resolve_local_links(path);

@@ -88,7 +88,7 @@ fn pyxis_shows_scratch_through_the_hook_a_site_mount_or_the_users_own() {
 
 #[test]
 fn a_later_step_has_nothing_of_a_script_that_builds() {
-    let settings = Containers { apptainer_config: Vec::new(), ..Containers::default() };
+    let settings = ContainerConfig { apptainer_config: Vec::new(), ..ContainerConfig::default() };
     let step = |mut variables: Variables, script: &str| {
         let (scratch, calls) = (Some("/scratch/7".as_ref()), Calls::find(&[], script));
         apptainer::prepare(&mut variables, scratch, "".as_ref(), &calls, &settings);
