@@ -28,6 +28,15 @@ fn a_queued_jobs_request() {
 }
 
 #[test]
+fn a_request_that_needs_later_features() {
+    let sample = include_str!("../tests/fixtures/request-2.json");
+    let request = Request::receive(sample.as_bytes()).unwrap();
+    assert_eq!(request, open(sample));
+    assert_eq!(request.needs.len(), 3);
+    assert!(request.stage[0].inside && request.out[0].inside);
+}
+
+#[test]
 fn a_running_jobs_record() {
     let record: Record = open(include_str!("../tests/fixtures/job-record-1.json"));
     assert_eq!(record.scratch_path().to_str(), Some("/scratch/42"));

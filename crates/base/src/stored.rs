@@ -9,7 +9,18 @@ use crate::message::{Problem, Result};
 /// A format that later releases must still open. A sample of each is in `tests/fixtures`.
 pub trait Format: Serialize + DeserializeOwned {
     const NAME: &str;
+    /// The newest version that this sstage reads.
     const VERSION: u32;
+
+    /// The oldest version that holds this value, which is the one that is written.
+    fn lowest_version(&self) -> u32 {
+        Self::VERSION
+    }
+
+    /// A value may list under `needs` the features that its reader must have. Is this one ours?
+    fn has_feature(_name: &str) -> bool {
+        false
+    }
 
     /// One line of JSON.
     fn encode(&self) -> String {
@@ -19,21 +30,31 @@ pub trait Format: Serialize + DeserializeOwned {
             #[serde(flatten)]
             value: &'a T,
         }
-        json(&Versioned { version: Self::VERSION, value: self })
+        json(&Versioned { version: self.lowest_version(), value: self })
     }
 
     fn decode(text: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,
+            #[serde(default)]
+            needs: Vec<String>,
         }
-        let damaged = |error| Problem::new(format!("the {} is damaged: {error}", Self::NAME));
-        let Header { version } = serde_json::from_slice(text).map_err(damaged)?;
-        if version > Self::VERSION {
-            let (name, known) = (Self::NAME, Self::VERSION);
-            let cause =
-                format!("the {name} has version {version}, and this sstage reads up to {known}");
-            return Err(Problem::new(cause).hint("ask an admin to upgrade sstage on this machine"));
+        let (name, known) = (Self::NAME, Self::VERSION);
+        let damaged = |error| Problem::new(format!("the {name} is damaged: {error}"));
+        let too_new = |why: String| {
+            Problem::new(format!("the {name} {why}"))
+                .hint("ask an admin to upgrade sstage on this machine")
+        };
+        let Header { version, mut needs } = serde_json::from_slice(text).map_err(damaged)?;
+        needs.retain(|feature| !Self::has_feature(feature));
+        if !needs.is_empty() {
+            let lacking = needs.join("` and `");
+            return Err(too_new(format!("needs `{lacking}`, which this sstage lacks")));
+        }
+        if version > known {
+            let why = format!("has version {version}, and this sstage reads up to {known}");
+            return Err(too_new(why));
         }
         serde_json::from_slice(text).map_err(damaged)
     }

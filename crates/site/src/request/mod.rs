@@ -1,16 +1,19 @@
 //! What a job asks of sstage. It is made at submission, and anyone can forge one.
 
+mod feature;
 mod options;
 mod output;
 mod pattern;
 mod scratch_path;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::Level;
+pub use feature::Feature;
 pub use options::{JobOption, Place, names_a_directory};
 pub use output::{Output, StageOut};
 pub use pattern::{Fields, JobNames, Pattern};
@@ -29,6 +32,9 @@ pub const HOOK_VARIABLE: &str = "SPANK_SSTAGE_REQUEST";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
+    /// What a node must be able to do, or else refuse the job.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs: BTreeSet<Feature>,
     pub stage: Vec<Stage>,
     pub out: Vec<StageOut>,
     pub prune: Vec<Prune>,
@@ -46,7 +52,16 @@ pub struct Request {
 
 impl Format for Request {
     const NAME: &str = "job's request";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    /// Readers of version 1 would ignore `needs`.
+    fn lowest_version(&self) -> u32 {
+        if self.needs.is_empty() { 1 } else { 2 }
+    }
+
+    fn has_feature(name: &str) -> bool {
+        Feature::exists(name)
+    }
 }
 
 /// One entry of `--stage-to-scratch`: with patterns in a request, with paths on a node.
@@ -100,6 +115,7 @@ impl Request {
         later.stage.into_iter().for_each(|entry| self.add_stage(entry));
         later.out.into_iter().for_each(|entry| add_once(&mut self.out, entry));
         later.prune.into_iter().for_each(|entry| add_once(&mut self.prune, entry));
+        self.needs.extend(later.needs);
         self.checks = later.checks.or(self.checks);
         self.log = self.log.take().or(later.log);
         self.umask = self.umask.or(later.umask);

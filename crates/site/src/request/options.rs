@@ -4,11 +4,12 @@ use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use super::{Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
+use super::{Feature, Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
 use crate::config::Level;
 use crate::config::prune::DEFAULT_KEEP;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
+use sstage_base::wildcards::has_wildcards;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobOption {
@@ -122,7 +123,12 @@ impl Request {
             (_, [first, ..]) if first.is_empty() => return Err(option.misused("the path is empty")),
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
-                self.add_stage(stage(source, dest, flags, place)?);
+                let entry = stage(source, dest, flags, place)?;
+                // At the top of scratch, a file has always kept its own name.
+                if entry.inside && may_be_a_file(source) && entry.dest != Pattern::new(".") {
+                    self.needs.insert(Feature::StageFileIntoDirectory);
+                }
+                self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
                 let merge = match flag {
@@ -130,8 +136,13 @@ impl Request {
                     [flag] if flag.eq_ignore_ascii_case("merge") => true,
                     _ => return Err(option.misused("the only flag is `merge`")),
                 };
-                let (inside, source, dest) =
-                    (names_a_directory(dest), tidy(source), place.absolute(dest));
+                let inside = names_a_directory(dest);
+                if has_wildcards(source) {
+                    self.needs.insert(Feature::StageOutGlob);
+                } else if inside && may_be_a_file(source) {
+                    self.needs.insert(Feature::StageOutFileIntoDirectory);
+                }
+                let (source, dest) = (tidy(source), place.absolute(dest));
                 add_once(&mut self.out, StageOut { source, dest, merge, inside, of_step: false });
             }
             (JobOption::PruneCheckpoints, [dir, keep @ ..]) if keep.len() <= 1 => {
@@ -203,6 +214,11 @@ impl Place {
 /// Whether the path is written as only a directory's can be.
 pub fn names_a_directory(path: &OsStr) -> bool {
     path.as_bytes().ends_with(b"/") || path.as_bytes().ends_with(b"/.")
+}
+
+/// Going by its text alone, as a look at a volume could hang the client.
+fn may_be_a_file(path: &OsStr) -> bool {
+    !names_a_directory(path) && Path::new(path).file_name().is_some()
 }
 
 /// Drops `//`, `/./` and a trailing `/`, so that repeats compare equal.

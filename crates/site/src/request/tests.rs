@@ -118,8 +118,48 @@ fn a_forged_or_newer_request_is_refused() {
         (r#"{"version":1,"stage":[{"source":"/a","dest":"../x"}]}"#, "holds `..`"),
         (r#"{"version":1,"stage":[{"source":"a","dest":"x"}]}"#, "not an absolute path"),
         (r#"{"version":1,"prune":[{"dir":"/a","keep":0}]}"#, "damaged"),
-        (r#"{"version":2}"#, "version 2"),
+        (r#"{"version":3}"#, "version 3"),
+        (r#"{"version":2,"needs":["stage-out-glob","split"]}"#, "needs `split`, which this"),
+        (r#"{"version":3,"needs":["mount","split"],"stage":7}"#, "needs `mount` and `split`,"),
     ] {
         assert!(Request::receive(text.as_bytes()).unwrap_err().cause.contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn what_the_first_release_does_alike_is_written_as_version_1() {
+    for (option, value) in [
+        (StageToScratch, "/d/set,/d/other/,/d/a.h5:in/a.h5"),
+        (StageToScratch, "/d/set/:in/,.:code/"),
+        (StageToScratch, "/d/a.h5:./"),
+        (StageToScratch, "/d/*.h5:in/,/d/a.tar:in/:extract"),
+        (Out, "out:/o,model.pt:/o:merge"),
+        (Out, "out/:/o/,.:/all/"),
+        (Out, "out:/o[1]"),
+    ] {
+        let request = Request { umask: Some(0o77), ..parse(&[(option, value)]).unwrap() };
+        assert!(request.of_a_step().encode().starts_with(r#"{"version":1,"stage":"#), "{value}");
+    }
+}
+
+#[test]
+fn what_it_would_get_wrong_is_version_2_and_names_the_feature() {
+    for (option, value, feature) in [
+        (StageToScratch, "/d/a.h5:in/", "stage-file-into-directory"),
+        (Out, "model.pt:/o/", "stage-out-file-into-directory"),
+        (Out, "*.pt:/o", "stage-out-glob"),
+        (Out, r"run-{a\,b}/:/o/", "stage-out-glob"),
+    ] {
+        let step = parse(&[(option, value)]).unwrap();
+        let mut job = parse(&[(StageToScratch, "/d/set")]).unwrap();
+        job.merge(step.clone()).unwrap();
+        for request in [step, job] {
+            let text = request.encode();
+            assert!(
+                text.starts_with(&format!(r#"{{"version":2,"needs":["{feature}"],"#)),
+                "{text}"
+            );
+            assert_eq!(Request::receive(text.as_bytes()).unwrap(), request);
+        }
     }
 }

@@ -1,0 +1,26 @@
+//! What a request may need that the first release could not do.
+
+use serde::de::value::{Error, StrDeserializer};
+use serde::{Deserialize, Serialize};
+
+/// A node refuses a request that needs a feature which it does not know, and shows the user its name.
+///
+/// When an older node would get a new option or flag wrong, add a variant here, put it in
+/// `Request::needs` where the option is parsed, and list it under upgrades in
+/// `docs/administration.md`. The version stays 2. What an older node may safely ignore needs none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Feature {
+    /// `--stage-to-scratch=FILE:DIR/`
+    StageFileIntoDirectory,
+    /// `--stage-out=FILE:DIR/`
+    StageOutFileIntoDirectory,
+    /// `--stage-out=GLOB:DIR`
+    StageOutGlob,
+}
+
+impl Feature {
+    pub(super) fn exists(name: &str) -> bool {
+        Self::deserialize(StrDeserializer::<Error>::new(name)).is_ok()
+    }
+}
