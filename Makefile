@@ -112,6 +112,7 @@ PYTHON_FILES = $(shell git ls-files '*.py')
 lint:
 	tools/setup.sh build cluster lint
 	$(CARGO) fmt --all --check
+	tools/check_imports.py
 	$(BUILD) clippy --workspace --all-targets -- -D warnings
 	shellcheck -x $$(git ls-files '*.sh' .ci/run)
 	$(TARGET)/linters/bin/ruff check --no-cache $(PYTHON_FILES)
