@@ -6,6 +6,7 @@
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
+# make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
 # make fuzz       fuzz each parser (ONLY=TARGET) for FUZZ_SECONDS=60
@@ -29,11 +30,13 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-install test-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-install test-upgrade test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
+# What follows goes to the test programs, and not to cargo.
+HARNESS = $(if $(filter --,$(TESTS)),,--)
 
 .PHONY: all fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
 
@@ -65,7 +68,15 @@ demo demo-shell:
 test test-e2e:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS)
+	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS) $(HARNESS) --skip upgrade::
+
+test-upgrade:
+	tools/setup.sh build cluster test
+	$(MAKE) released-build
+	$(TEST) --test e2e upgrade::$(TESTS)
+
+released-build: test-build
+	tools/build-released.sh "$(TARGET)"
 
 # Installs sstage outside the checkout in each way that the docs give, and runs the demo from there.
 test-install:

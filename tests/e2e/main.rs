@@ -24,4 +24,5 @@ mod stage_out;
 mod staging;
 mod staging_failures;
 mod tmp;
+mod upgrade;
 mod volumes;

@@ -11,15 +11,18 @@ use super::{Cluster, quoted};
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The plugin, the helpers and slowfs, which `cargo test` alone would leave stale.
-static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
+static BUILD: LazyLock<PathBuf> = LazyLock::new(|| make("test-build").join("tools"));
+
+/// Makes `goal`, unless make has started these tests. Returns cargo's target directory.
+pub fn make(goal: &str) -> &'static Path {
     if std::env::var_os("SSTAGE_TEST_BUILT").is_none() {
         let mut make = Command::new("make");
-        make.args(["-s", "-C", CHECKOUT, "test-build"]).env_remove("MAKEFLAGS");
+        make.args(["-s", "-C", CHECKOUT, goal]).env_remove("MAKEFLAGS");
         let made = make.output().expect("make is installed");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
     }
-    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("tools")
-});
+    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
+}
 
 #[derive(Default)]
 pub struct Builder {

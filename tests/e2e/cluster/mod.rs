@@ -15,7 +15,7 @@ mod shell;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-pub use builder::Builder;
+pub use builder::{Builder, make};
 pub use job::{Ended, Job};
 pub use shell::{Background, Ran, Shell, quoted};
 
