@@ -6,6 +6,7 @@
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
+# make test-containers   run the tests with Apptainer and pyxis's stand-in (needs micromamba, mamba or conda)
 # make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
@@ -30,7 +31,7 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-install test-upgrade test-build released-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-install test-upgrade test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
@@ -65,15 +66,27 @@ demo demo-shell:
 	$(MAKE) all
 	$(AS_ROOT) env PROFILE=$(PROFILE) examples/demo/run.sh $@ $(if $(DATA),"$(DATA)")
 
-test test-e2e:
+# The container stories need conda and the upgrade needs git's history, so they have their own targets.
+# Those look in every test program, so that they run exactly what is left out here.
+test:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS) $(HARNESS) --skip upgrade::
+	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip upgrade::
+
+test-e2e:
+	tools/setup.sh build cluster test apptainer
+	$(MAKE) test-build
+	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip upgrade::
+
+test-containers:
+	tools/setup.sh build cluster test apptainer
+	$(MAKE) test-build
+	$(TEST) containers::$(TESTS)
 
 test-upgrade:
 	tools/setup.sh build cluster test
 	$(MAKE) released-build
-	$(TEST) --test e2e upgrade::$(TESTS)
+	$(TEST) upgrade::$(TESTS)
 
 released-build: test-build
 	tools/build-released.sh "$(TARGET)"
@@ -96,7 +109,7 @@ $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
 
 test-old-kernel: $(TARGET)/tools/old-kernel
-	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test
+	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test test-containers
 
 $(TARGET)/tools/old-kernel: tools/old-kernel.c
 	mkdir -p $(@D)

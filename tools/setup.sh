@@ -2,7 +2,7 @@
 # Installs what each named job needs on Debian or Ubuntu, if it is missing. No package here brings
 # a service, and a Slurm that the machine has is left as it is.
 #
-#   setup.sh build|cluster|demo|test|bench|lint|deb|rpm ...
+#   setup.sh build|cluster|demo|test|apptainer|bench|lint|deb|rpm ...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -16,6 +16,7 @@ for job in "$@"; do
     cluster) packages+=(e2fsprogs iproute2 procps python3 sudo ${SUITE:+debootstrap debian-archive-keyring}) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap fuse3 git libfuse3-dev man-db strace xz-utils zip zstd) ;;
+    apptainer) ;;
     bench) packages+=(fuse3 libfuse3-dev python3 rclone rsync time unzip zip zstd) ;;
     lint) packages+=(git python3-venv shellcheck) ;;
     deb) packages+=(dpkg-dev lintian) ;;
@@ -50,7 +51,7 @@ fi
 if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
     "${as_root[@]}" tools/slurm-root.sh "$SUITE" "$SLURM_ROOT"
 fi
-if [[ " $* " == *" test "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
+if [[ " $* " == *" apptainer "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
 linters=${CARGO_TARGET_DIR:-target}/linters
 if [[ " $* " == *" lint "* && ! -x $linters/bin/mypy ]]; then
     python3 -m venv "$linters"
