@@ -1,7 +1,7 @@
 # make            build everything against this machine's Slurm headers (or SLURM_INCLUDE=DIR)
 # make install    lay the files down under DESTDIR and PREFIX; make uninstall takes them away
 # make deb, rpm   build a package in target/packages
-# make demo       run a job on a throwaway cluster (DATA=DIR stages your own data)
+# make demo       run a job on a throwaway cluster (DATA=DIR stages your own data; PROFILE=release optimises)
 # make demo-shell get a prompt in that cluster
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
@@ -18,6 +18,7 @@ PROFILE ?= release
 CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BUILT = $(TARGET)/$(PROFILE)
+OPTIMISED = $(if $(filter release,$(PROFILE)),--release)
 TO = $(DESTDIR)$(PREFIX)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 
@@ -39,10 +40,10 @@ TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_RO
 # What follows goes to the test programs, and not to cargo.
 HARNESS = $(if $(filter --,$(TESTS)),,--)
 
-.PHONY: all fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
+.PHONY: all programs demo-setup fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
-	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
+	$(BUILD) build --workspace $(OPTIMISED)
 
 # Builds only if nothing is built, so that `sudo make install` needs no cargo.
 $(BUILT)/libspank_sstage.so:
@@ -61,10 +62,20 @@ deb rpm:
 	$(MAKE) all
 	packaging/build.sh $@ "$(BUILT)" "$(TARGET)/packages"
 
+# An unoptimised build is ready several times sooner, and `make test` then reuses it.
+demo demo-shell: PROFILE = debug
 demo demo-shell:
-	tools/setup.sh build cluster $(if $(DATA),,demo)
-	$(MAKE) all
+	tools/setup.sh build
+	$(MAKE) -j2 demo-setup programs PROFILE=$(PROFILE)
+	$(MAKE) all PROFILE=$(PROFILE)
 	$(AS_ROOT) env PROFILE=$(PROFILE) examples/demo/run.sh $@ $(if $(DATA),"$(DATA)")
+
+demo-setup:
+	tools/setup.sh cluster $(if $(DATA),,demo)
+
+# All but the plugin, so it need not wait for Slurm's headers. Cargo picks its own number of jobs.
+programs:
+	MAKEFLAGS= $(CARGO) build --workspace --bins $(OPTIMISED)
 
 # The container stories need conda and the upgrade needs git's history, so they have their own targets.
 # Those look in every test program, so that they run exactly what is left out here.
