@@ -121,6 +121,22 @@ END
     esac >/etc/slurm/cgroup.conf
 }
 
+nodes_are_idle() {
+    [ "$(timeout 5 sinfo -h -t idle -o %D%t 2>/dev/null)" = 2idle ]
+}
+
+wait_until() {
+    local deadline=$((SECONDS + 120))
+    until "$@"; do
+        if [ $SECONDS -ge $deadline ] || grep -qs '^boot failed' /var/log/slurm/*.boot; then
+            echo "The cluster did not start." >&2
+            tail -n 20 /var/log/slurm/* >&2
+            exit 1
+        fi
+        sleep 0.05
+    done
+}
+
 # Any folder would do to mount on; /run is one that holds neither the checkout nor the root.
 work=/run
 mount -t tmpfs tmpfs $work
@@ -167,20 +183,14 @@ env -i PATH="$PATH" bash -ec "${SETUP:-:}" >&2
 daemon=(setsid env -i --default-signal PATH="$PATH")
 "${daemon[@]}" cluster-host start-services </dev/null &>/var/log/slurm/ctl.boot
 "${daemon[@]}" slurmctld </dev/null &>>/var/log/slurm/ctl.boot
+# Slurm's programs sleep for a second when the controller does not listen yet (on port 0x1AA1).
+wait_until grep -q ':1AA1 0*:0000 0A' /proc/net/tcp
 for node in "${nodes[@]}"; do
     "${daemon[@]}" unshare --mount --uts --pid --fork --propagation slave \
         cluster-host boot "$node" </dev/null &>"/var/log/slurm/$node.boot" &
     echo $! >"/etc/cluster/$node.pid"
 done
-deadline=$((SECONDS + 120))
-until [ "$(timeout 5 sinfo -h -t idle -o %D%t 2>/dev/null)" = 2idle ]; do
-    if [ $SECONDS -ge $deadline ] || grep -qs '^boot failed' /var/log/slurm/*.boot; then
-        echo "The cluster did not start." >&2
-        tail -n 20 /var/log/slurm/* >&2
-        exit 1
-    fi
-    sleep 0.1
-done
+wait_until nodes_are_idle
 umount /disks/*
 
 unset CLUSTER_INSIDE SLURM_ROOT PROFILE LAB TOOLS CONF PLUGSTACK SETUP SCRATCH SCRATCH_N1 SCRATCH_N2 DISKS
