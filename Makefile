@@ -37,6 +37,8 @@ $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/inc
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
+# A cluster test spends most of its time waiting for Slurm, so a core has room for two.
+export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
 # What follows goes to the test programs, and not to cargo.
 HARNESS = $(if $(filter --,$(TESTS)),,--)
 
