@@ -1,11 +1,13 @@
 # make            build everything against this machine's Slurm headers (or SLURM_INCLUDE=DIR)
 # make install    lay the files down under DESTDIR and PREFIX; make uninstall takes them away
 # make deb, rpm   build a package in target/packages
-# make demo       run a job on a throwaway cluster (DATA=DIR stages your own data)
+# make demo       run a job on a throwaway cluster (DATA=DIR stages your own data; PROFILE=release optimises)
 # make demo-shell get a prompt in that cluster
 # make test       run the unit and end-to-end tests (SUITE=trixie uses that release's Slurm)
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
+# make test-containers   run the tests with Apptainer and pyxis's stand-in (needs micromamba, mamba or conda)
+# make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
 # make fuzz       fuzz each parser (ONLY=TARGET) for FUZZ_SECONDS=60
@@ -16,6 +18,7 @@ PROFILE ?= release
 CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BUILT = $(TARGET)/$(PROFILE)
+OPTIMISED = $(if $(filter release,$(PROFILE)),--release)
 TO = $(DESTDIR)$(PREFIX)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 
@@ -29,16 +32,20 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-install test-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-install test-upgrade test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
+# A cluster test spends most of its time waiting for Slurm, so a core has room for two.
+export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
+# What follows goes to the test programs, and not to cargo.
+HARNESS = $(if $(filter --,$(TESTS)),,--)
 
-.PHONY: all fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
+.PHONY: all programs demo-setup fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
-	$(BUILD) build --workspace $(if $(filter release,$(PROFILE)),--release)
+	$(BUILD) build --workspace $(OPTIMISED)
 
 # Builds only if nothing is built, so that `sudo make install` needs no cargo.
 $(BUILT)/libspank_sstage.so:
@@ -57,15 +64,45 @@ deb rpm:
 	$(MAKE) all
 	packaging/build.sh $@ "$(BUILT)" "$(TARGET)/packages"
 
+# An unoptimised build is ready several times sooner, and `make test` then reuses it.
+demo demo-shell: PROFILE = debug
 demo demo-shell:
-	tools/setup.sh build cluster $(if $(DATA),,demo)
-	$(MAKE) all
+	tools/setup.sh build
+	$(MAKE) -j2 demo-setup programs PROFILE=$(PROFILE)
+	$(MAKE) all PROFILE=$(PROFILE)
 	$(AS_ROOT) env PROFILE=$(PROFILE) examples/demo/run.sh $@ $(if $(DATA),"$(DATA)")
 
-test test-e2e:
+demo-setup:
+	tools/setup.sh cluster $(if $(DATA),,demo)
+
+# All but the plugin, so it need not wait for Slurm's headers. Cargo picks its own number of jobs.
+programs:
+	MAKEFLAGS= $(CARGO) build --workspace --bins $(OPTIMISED)
+
+# The container stories need conda and the upgrade needs git's history, so they have their own targets.
+# Those look in every test program, so that they run exactly what is left out here.
+test:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(if $(filter test-e2e,$@),--test e2e) $(TESTS)
+	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip upgrade::
+
+test-e2e:
+	tools/setup.sh build cluster test apptainer
+	$(MAKE) test-build
+	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip upgrade::
+
+test-containers:
+	tools/setup.sh build cluster test apptainer
+	$(MAKE) test-build
+	$(TEST) containers::$(TESTS)
+
+test-upgrade:
+	tools/setup.sh build cluster test
+	$(MAKE) released-build
+	$(TEST) upgrade::$(TESTS)
+
+released-build: test-build
+	tools/build-released.sh "$(TARGET)"
 
 # Installs sstage outside the checkout in each way that the docs give, and runs the demo from there.
 test-install:
@@ -85,7 +122,7 @@ $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
 
 test-old-kernel: $(TARGET)/tools/old-kernel
-	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test
+	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test test-containers
 
 $(TARGET)/tools/old-kernel: tools/old-kernel.c
 	mkdir -p $(@D)
@@ -112,6 +149,7 @@ PYTHON_FILES = $(shell git ls-files '*.py')
 lint:
 	tools/setup.sh build cluster lint
 	$(CARGO) fmt --all --check
+	tools/check_imports.py
 	$(BUILD) clippy --workspace --all-targets -- -D warnings
 	shellcheck -x $$(git ls-files '*.sh' .ci/run)
 	$(TARGET)/linters/bin/ruff check --no-cache $(PYTHON_FILES)
