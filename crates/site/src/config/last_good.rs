@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::{DEFAULT_PATH, read_text};
+use super::file::{DEFAULT_PATH, read_file};
 use sstage_base::message::{Context, Result};
 
 const STATE_ROOT: &str = "/var/lib/sstage";
@@ -20,7 +20,7 @@ pub fn state_path() -> Result<PathBuf> {
 /// What to obey while the site's file is empty or missing. The defaults would sweep what the site
 /// keeps, and leave its datasets writable.
 pub(super) fn replacement() -> Option<String> {
-    let text = read_text(Some(&state_path().ok()?.join(LAST_GOOD_CONFIG))).ok()?;
+    let text = read_file(&state_path().ok()?.join(LAST_GOOD_CONFIG), true).ok()?;
     let is_meant = empty_for(DEFAULT_PATH.as_ref()).is_some_and(|time| time > REPLACING);
     (!text.trim().is_empty() && !is_meant).then_some(text)
 }

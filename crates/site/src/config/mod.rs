@@ -1,6 +1,7 @@
 //! The site's settings. Every key has a default, so the file is optional.
 
 pub mod checks;
+mod file;
 mod last_good;
 mod load;
 pub mod prune;
@@ -15,8 +16,9 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+pub use file::DEFAULT_PATH;
 pub use last_good::{LAST_GOOD_CONFIG, state_path};
-pub use load::{DEFAULT_PATH, as_text, read_text};
+pub use load::{as_text, read_text};
 pub use save_pattern::SavePattern;
 use units::{AbsolutePath, Share, Span};
 pub use volume::{Kind, Volume};
