@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
+use sstage_base::JobId;
 use sstage_base::message::Problem;
 use sstage_base::stored::Format;
 use sstage_prune::name;
@@ -34,9 +35,9 @@ pub fn request(input: &[u8]) {
 fn is_sound(request: Request) {
     assert_eq!(Request::receive(request.encode().as_bytes()).as_ref(), Ok(&request));
     for name in ["train", "..", "/", ""] {
-        let own = JobNames { name: name.into(), array_job: Some(7), array_task: Some(0) };
+        let own = JobNames { name: name.into(), array_job: Some(JobId(7)), array_task: Some(0) };
         let names = request.names.clone().or(Some(own));
-        let fields = Fields { job: 7, user: "alice".into(), node: "n1".into(), names };
+        let fields = Fields { job: JobId(7), user: "alice".into(), node: "n1".into(), names };
         for item in request.items(&fields).unwrap_or_default() {
             assert!(Path::new(&*item.source).is_absolute() && only_descends(&item.dest));
         }

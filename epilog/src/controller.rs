@@ -14,6 +14,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored::{Bytes, Format};
 use sstage_prune::notes::{self, Notes};
@@ -37,7 +38,7 @@ const MAX_MEMORY: u64 = 4 << 30;
 /// What passes through sudo, on standard input.
 #[derive(Debug, Serialize, Deserialize)]
 struct EndedJob {
-    job: u32,
+    job: JobId,
     uid: u32,
     gid: u32,
     names: JobNames,
@@ -97,7 +98,7 @@ fn begin() -> Result<()> {
         let value = std::env::var(name).ok().and_then(|value| value.parse().ok());
         value.ok_or_else(|| Problem::new(format!("{name} is not set to a number")))
     };
-    let (job, uid) = (number("SLURM_JOB_ID")?, number("SLURM_JOB_UID")?);
+    let (job, uid) = (JobId(number("SLURM_JOB_ID")?), number("SLURM_JOB_UID")?);
     logging::about(job, uid);
     let config = Config::load(None)?;
     let request = std::env::var_os(HOOK_VARIABLE).filter(|text| !text.is_empty());

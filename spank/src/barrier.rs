@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Format};
 use sstage_site::request::{JobNames, Request};
@@ -38,7 +39,7 @@ pub enum Nodes {
 
 pub struct Barrier {
     request: Request,
-    job: u32,
+    job: JobId,
     nodes: Nodes,
     /// The variables that tell Slurm's commands where the controller is.
     environment: Vec<(&'static str, OsString)>,
@@ -50,7 +51,7 @@ impl Barrier {
     /// `variable` reads the job's environment. Nothing else is touched until [`Barrier::pass`].
     pub fn if_needed(
         mut request: Request,
-        job: u32,
+        job: JobId,
         nodes: Nodes,
         variable: impl Fn(&str) -> Option<OsString>,
     ) -> Option<Self> {

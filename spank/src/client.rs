@@ -8,6 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use crate::private::{client_option, prologs_run_at_allocation};
 use slurm_spank::{Context, SpankHandle};
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Format;
 use sstage_site::config::Config;
@@ -203,7 +204,7 @@ pub fn wait_for_all_nodes(spank: &SpankHandle) -> Result<()> {
         }
         _ => Nodes::All(count),
     };
-    let barrier = Barrier::if_needed(request.clone(), job, nodes, variable);
+    let barrier = Barrier::if_needed(request.clone(), JobId(job), nodes, variable);
     barrier.map_or(Ok(()), Barrier::pass).unwrap_or_else(|problem| refuse(&problem));
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::request::HOOK_VARIABLE;
 use sstage_slurm::deadline::EPILOG_MARGIN;
@@ -23,7 +24,7 @@ pub fn epilog(spank: &SpankHandle) -> Result<()> {
 /// The helper gets what it would as `Prolog=` or `Epilog=`.
 fn run_helper(spank: &SpankHandle, name: &str, limit: Duration) -> Result<()> {
     let (job, uid) = (spank.job_id().map_err(failed)?, spank.job_uid().map_err(failed)?);
-    sstage_sys::logging::about(job, uid);
+    sstage_sys::logging::about(JobId(job), uid);
     let path = slurm::installed().helper(name);
     let mut helper = command::clean(&path);
     let request = HOOK_VARIABLE;

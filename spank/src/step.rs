@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use slurm_spank::SpankHandle;
+use sstage_base::JobId;
 use sstage_base::message::Result;
 use sstage_base::stored::Format;
 use sstage_site::request::{JobNames, Request, TMP_DIR};
@@ -37,9 +38,9 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     }
     let job = spank.job_id().map_err(failed)?;
     let uid = spank.job_uid().map_err(failed)?;
-    sstage_sys::logging::about(job, uid);
-    let known = KnownJob::of(job, uid);
-    let request = settle_request(spank, job, known.request())?;
+    sstage_sys::logging::about(JobId(job), uid);
+    let known = KnownJob::of(JobId(job), uid);
+    let request = settle_request(spank, JobId(job), known.request())?;
     let has_room_for_tmp = known.has_room_for_tmp();
     let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));
     point_at_scratch(spank, scratch.as_deref(), has_room_for_tmp)?;
@@ -52,7 +53,7 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
 /// One that cannot be read is left as it came, for the task to fail on.
 fn settle_request(
     spank: &SpankHandle,
-    job: u32,
+    job: JobId,
     recorded: Option<Request>,
 ) -> Result<Option<Request>> {
     let get = |name: &str| variable(spank, name);

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use slurm_spank::SpankHandle;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
@@ -46,7 +47,7 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     let request =
         Request::receive(get(carry::REQUEST).filter(|_| is_batch(spank))?.as_bytes()).ok()?;
     let nodes = get("SLURM_JOB_NUM_NODES")?.to_str()?.parse().ok()?;
-    Barrier::if_needed(request, spank.job_id().ok()?, Nodes::All(nodes), get)
+    Barrier::if_needed(request, JobId(spank.job_id().ok()?), Nodes::All(nodes), get)
 }
 
 pub fn start_helper(spank: &SpankHandle) -> Result<()> {

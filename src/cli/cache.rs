@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::Global;
+use sstage_base::JobId;
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_node::Scratch;
 use sstage_node::cache::Cache;
@@ -38,7 +39,7 @@ struct Row {
     files: u64,
     bytes: u64,
     last_used: String,
-    jobs: Vec<u32>,
+    jobs: Vec<JobId>,
 }
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Global, on_nodes};
+use sstage_base::JobId;
 use sstage_base::amount::Amount;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
 use sstage_base::stored;
@@ -27,7 +28,7 @@ const JOBS_AT_ONCE: usize = 32;
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's number, as in the command that its log gives
-    job: u32,
+    job: JobId,
     /// Copy the results here, not to where the job said
     dest: Option<PathBuf>,
     /// The nodes that keep them; a job is submitted to each but this one
@@ -102,7 +103,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
 
 fn fetch_here(
     config: &Config,
-    job: u32,
+    job: JobId,
     dest: Option<&Path>,
     is_named: impl Fn(&Kept) -> bool,
 ) -> Result<Vec<Row>> {
@@ -135,7 +136,7 @@ fn fetch_here(
     Ok(runs.iter().map(fetch).collect())
 }
 
-fn nodes_of(config: &Config, job: u32) -> Result<Vec<String>> {
+fn nodes_of(config: &Config, job: JobId) -> Result<Vec<String>> {
     let known = controller::look_up(config, job, Duration::from_secs(60))?;
     let nodes = host_list::expand(&known.map(|job| job.nodes).unwrap_or_default())?;
     if nodes.is_empty() {
@@ -145,7 +146,12 @@ fn nodes_of(config: &Config, job: u32) -> Result<Vec<String>> {
     Ok(nodes)
 }
 
-fn fetch_on(nodes: &[&String], config: &Config, job: u32, dest: Option<&Path>) -> Result<Vec<Row>> {
+fn fetch_on(
+    nodes: &[&String],
+    config: &Config,
+    job: JobId,
+    dest: Option<&Path>,
+) -> Result<Vec<Row>> {
     let mut arguments: Vec<OsString> = vec!["fetch".into(), job.to_string().into()];
     arguments.extend(dest.map(Into::into));
     let by_hand: Vec<String> = arguments.iter().map(quoted).collect();

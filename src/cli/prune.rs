@@ -9,6 +9,7 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Global;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneReport};
@@ -75,7 +76,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     }
     let job = std::env::var("SLURM_JOB_ID").ok().and_then(|id| id.parse().ok());
     logging::init();
-    logging::about(job.unwrap_or(0), geteuid().as_raw());
+    logging::about(job.unwrap_or_default(), geteuid().as_raw());
     let mut report = match &args.dir {
         None => sstage_prune::policy::apply_all(&config, args.dry_run),
         Some(dir) => {

@@ -9,6 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use nix::unistd::geteuid;
 
 use super::unless_pipe_closed;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, bytes, shown};
 use sstage_base::stored;
 use sstage_prune::restore::{self, Trashed};
@@ -41,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     };
     logging::init();
-    logging::about(0, geteuid().as_raw());
+    logging::about(JobId(0), geteuid().as_raw());
     let mut warnings = Vec::new();
     let mut found = restore::list(&dir, &mut warnings, as_user)?;
     warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));

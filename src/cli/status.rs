@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::Global;
+use sstage_base::JobId;
 use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_node::Scratch;
@@ -28,7 +29,7 @@ struct Listing {
 
 #[derive(Serialize)]
 struct JobRow {
-    job: u32,
+    job: JobId,
     uid: u32,
     user: String,
     scratch: Option<String>,
@@ -50,7 +51,7 @@ struct CopyRow {
 
 #[derive(Serialize)]
 struct KeptRow {
-    job: Option<u32>,
+    job: Option<JobId>,
     uid: u32,
     path: String,
     until: String,

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
 use serde::{Deserialize, Serialize};
 
+use sstage_base::JobId;
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::remove;
@@ -136,7 +137,7 @@ impl Scratch {
     /// A stateless node loses its state at a reboot, but not its scratch.
     pub fn restore_records(&self, node: &Node) -> Result<()> {
         let lock = node.lock()?;
-        for id in self.backups()?.numbers()? {
+        for id in self.backups()?.numbers()?.into_iter().map(JobId) {
             if node.job(id)?.is_none() {
                 match self.backups()?.read::<Record>(&id.to_string()) {
                     Ok(Some(record)) => drop(node.add_job(&record, &lock)?),
@@ -165,7 +166,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    pub fn drop_backup(&self, id: u32) -> Result<()> {
+    pub fn drop_backup(&self, id: JobId) -> Result<()> {
         let removed = self.backups().and_then(|backups| {
             std::fs::remove_file(backups.entry(id.to_string())).doing("remove a record")
         });
@@ -187,7 +188,7 @@ impl Scratch {
         made.make(TMP_DIR, Some(job.uid), job.gid, 0o700).map(|_| made)
     }
 
-    fn name_job_dir(&self, id: u32) -> Result<()> {
+    fn name_job_dir(&self, id: JobId) -> Result<()> {
         let name = id.to_string();
         if self.root.has(&name) {
             move_aside(&self.root, &name)?;

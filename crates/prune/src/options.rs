@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::live::LiveJobQuery;
 use super::plan::KeepRules;
+use sstage_base::JobId;
 use sstage_base::stored::{self, Bytes};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,7 +22,7 @@ pub struct PruneOptions {
     /// Saves written from this second on stay, because removing older ones frees enough space.
     pub cutoff: Option<u64>,
     /// The job on whose behalf this is done.
-    pub job: Option<u32>,
+    pub job: Option<JobId>,
     /// With `None`, no job counts as live.
     pub live: Option<LiveJobQuery>,
 }

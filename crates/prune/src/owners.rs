@@ -84,7 +84,7 @@ impl Work for PruneWork {
     }
 
     fn run(self, context: &WorkerContext) -> Result<PruneReport> {
-        logging::about(self.task.job().unwrap_or(0), nix::unistd::geteuid().as_raw());
+        logging::about(self.task.job().unwrap_or_default(), nix::unistd::geteuid().as_raw());
         Ok(self.task.run(&self.config, context.as_user))
     }
 }

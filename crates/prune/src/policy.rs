@@ -10,6 +10,7 @@ use super::report::PruneReport;
 use super::task::PruneTask;
 use super::verdict::RunPlan;
 use super::{notes, owners};
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::config::Config;
@@ -33,7 +34,7 @@ pub fn apply_all(config: &Config, dry_run: bool) -> PruneReport {
     report
 }
 
-pub fn apply(policy: &Policy, config: &Config, job: Option<u32>, dry_run: bool) -> PruneReport {
+pub fn apply(policy: &Policy, config: &Config, job: Option<JobId>, dry_run: bool) -> PruneReport {
     let roots = config.prune.policies.iter().map(|other| other.root.to_path_buf());
     let except = roots.filter(|root| root.starts_with(&*policy.root) && *root != *policy.root);
     let options =

@@ -6,6 +6,7 @@ use super::notes::Notes;
 use super::options::PruneOptions;
 use super::report::PruneReport;
 use super::{pass, trash};
+use sstage_base::JobId;
 use sstage_site::config::Config;
 use sstage_sys::Unprivileged;
 
@@ -35,7 +36,7 @@ impl PruneTask {
     }
 
     /// The job that the log names.
-    pub fn job(&self) -> Option<u32> {
+    pub fn job(&self) -> Option<JobId> {
         match self {
             Self::Prune(options) => options.job,
             Self::EmptyExpiredTrash => None,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use sstage_base::JobId;
 use sstage_base::message::shown;
 use sstage_base::stored::{self, Bytes};
 
@@ -68,7 +69,7 @@ pub enum Reason {
     NotOwned,
     Unread,
     Unknown,
-    LiveJob(u32),
+    LiveJob(JobId),
     Recent,
     EnoughRoom,
     Changed,

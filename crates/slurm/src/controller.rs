@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use regex::bytes::Regex;
 
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_site::config::Config;
 use sstage_site::request::JobNames;
@@ -41,10 +42,10 @@ pub struct QueuedJob {
 /// A job that has not ended, with the fields in which it may name a path.
 #[derive(Clone, Debug)]
 pub struct LiveJob {
-    pub id: u32,
+    pub id: JobId,
     pub uid: u32,
     /// The array's job id, and this task's index.
-    pub array: Option<(u32, u32)>,
+    pub array: Option<(JobId, u32)>,
     pub has_script: bool,
     pub name: OsString,
     pub work_dir: PathBuf,
@@ -62,7 +63,7 @@ pub enum JobPhase {
 
 /// Returns `None` if the controller has forgotten the job. To spare the controller, nodes call
 /// this only when nothing else can tell them.
-pub fn look_up(config: &Config, id: u32, timeout: Duration) -> Result<Option<QueuedJob>> {
+pub fn look_up(config: &Config, id: JobId, timeout: Duration) -> Result<Option<QueuedJob>> {
     let failed: Explain = |_, why| {
         Problem::new(format!("squeue failed: {why}")).hint("try again when the controller answers")
     };
@@ -76,13 +77,17 @@ pub fn look_up(config: &Config, id: u32, timeout: Duration) -> Result<Option<Que
             state: String::from_utf8_lossy(state).into(),
             nodes: String::from_utf8_lossy(nodes).into(),
             restarts: number(restarts)?,
-            names: JobNames { name, array_job: number(array_job), array_task: number(task) },
+            names: JobNames {
+                name,
+                array_job: number(array_job).map(JobId),
+                array_task: number(task),
+            },
         })
     });
     own.map(Some).ok_or_else(|| failed("squeue", "it did not list the job"))
 }
 
-pub fn phase(config: &Config, id: u32) -> Result<JobPhase> {
+pub fn phase(config: &Config, id: JobId) -> Result<JobPhase> {
     let selection = ["--array", &format!("--jobs={id}")];
     let rows = squeue(config, &selection, ["JobId", "State"], TIMEOUT, last_line)?;
     Ok(match row_of(id, &rows.unwrap_or_default()) {
@@ -116,9 +121,9 @@ fn live_among(rows: Vec<Row<12>>) -> Option<Vec<LiveJob>> {
     let live = rows.into_iter().filter(|[_, state, ..]| !has_ended(state));
     let jobs = live.map(|[id, _, uid, array, task, batch, name, work_dir, texts @ ..]| {
         Some(LiveJob {
-            id: number(&id)?,
+            id: JobId(number(&id)?),
             uid: number(&uid)?,
-            array: number(&array).zip(number(&task)),
+            array: number(&array).map(JobId).zip(number(&task)),
             has_script: number(&batch)? != 0,
             name: OsStr::from_bytes(&name).into(),
             work_dir: OsStr::from_bytes(&work_dir).into(),
@@ -129,7 +134,7 @@ fn live_among(rows: Vec<Row<12>>) -> Option<Vec<LiveJob>> {
 }
 
 /// Slurm shows a script only to its owner.
-pub fn batch_script(config: &Config, job: u32) -> Result<Vec<u8>> {
+pub fn batch_script(config: &Config, job: JobId) -> Result<Vec<u8>> {
     let arguments = ["write", "batch_script", &job.to_string(), "-"];
     match run(config, "scontrol", &arguments, TIMEOUT, last_line)? {
         // Some releases report a failure with status 0.
@@ -141,9 +146,9 @@ pub fn batch_script(config: &Config, job: u32) -> Result<Vec<u8>> {
 }
 
 /// Each job's command line, where Slurm shows it. Newer releases leave arguments out of `Command`.
-pub fn submit_lines(config: &Config) -> Result<HashMap<u32, Vec<u8>>> {
+pub fn submit_lines(config: &Config) -> Result<HashMap<JobId, Vec<u8>>> {
     let answer = run(config, "scontrol", &["--all", "show", "job"], TIMEOUT, last_line)?;
-    let mut lines: HashMap<u32, Vec<u8>> = HashMap::new();
+    let mut lines: HashMap<JobId, Vec<u8>> = HashMap::new();
     let mut job = None;
     for line in answer.unwrap_or_default().split(|&byte| byte == b'\n') {
         if let Some(rest) = line.strip_prefix(b"JobId=") {
@@ -201,8 +206,8 @@ fn rows<const N: usize>(listing: &[u8], separator: &str) -> Option<Vec<Row<N>>> 
 }
 
 /// The id of an array or a heterogeneous job also selects its other parts.
-fn row_of<const N: usize>(id: u32, rows: &[Row<N>]) -> Option<&Row<N>> {
-    rows.iter().find(|row| number(&row[0]) == Some(id))
+fn row_of<const N: usize>(id: JobId, rows: &[Row<N>]) -> Option<&Row<N>> {
+    rows.iter().find(|row| number(&row[0]) == Some(id.0))
 }
 
 fn number(value: &[u8]) -> Option<u32> {
@@ -235,7 +240,7 @@ mod tests {
         let job = |id, state| format!("{id}|{state}|5|9|N/A|1|a\nb|/w|(null)|/o|/e|(null)|\n");
         let answer = [job(1, "COMPLETED"), job(2, "SUSPENDED"), job(3, "NEW_STATE")].concat();
         let jobs = parse(answer.as_bytes()).unwrap();
-        assert_eq!(jobs.iter().map(|job| job.id).collect::<Vec<_>>(), [2, 3]);
+        assert_eq!(jobs.iter().map(|job| job.id.0).collect::<Vec<_>>(), [2, 3]);
         assert_eq!((&*jobs[0].name, jobs[0].array), ("a\nb".as_ref(), None));
     }
 
@@ -249,7 +254,7 @@ mod tests {
     #[test]
     fn a_job_is_found_among_the_other_tasks_of_its_array() {
         let rows = rows::<2>(b"71|RUNNING|\n7|COMPLETING|\n", "|").unwrap();
-        assert_eq!(row_of(7, &rows).unwrap()[1], b"COMPLETING");
-        assert_eq!(row_of(1, &rows), None);
+        assert_eq!(row_of(JobId(7), &rows).unwrap()[1], b"COMPLETING");
+        assert_eq!(row_of(JobId(1), &rows), None);
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::host_list::distinct_nodes;
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Output;
@@ -14,7 +15,7 @@ const MAX_COMPONENTS: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobInfo {
-    pub id: u32,
+    pub id: JobId,
     pub restarts: u32,
     pub uid: u32,
     pub gid: u32,
@@ -26,7 +27,7 @@ pub struct JobInfo {
     pub nodes: String,
     /// The id of a heterogeneous job's first component.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub het_job: Option<u32>,
+    pub het_job: Option<JobId>,
 }
 
 impl JobInfo {
@@ -42,9 +43,9 @@ impl JobInfo {
         let of_group = |group| text(&format!("SLURM_JOB_NODELIST_HET_GROUP_{group}"));
         let groups: Vec<String> = (0..MAX_COMPONENTS).map_while(of_group).collect();
         let own = text("SLURM_JOB_NODELIST").or_else(|| text("SLURM_NODELIST")).unwrap_or_default();
-        let het_job = number("SLURM_HET_JOB_ID");
+        let het_job = number("SLURM_HET_JOB_ID").map(JobId);
         Ok(Self {
-            id: required("SLURM_JOB_ID")?,
+            id: JobId(required("SLURM_JOB_ID")?),
             restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
             uid: required("SLURM_JOB_UID")?,
             gid: required("SLURM_JOB_GID")?,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dir::{Dir, Lock, absent_is_none};
 use crate::record::Record;
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
@@ -20,7 +21,7 @@ const ENDING_LOCK: &str = "end.lock";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
-    pub id: u32,
+    pub id: JobId,
     pub dir: Dir,
 }
 

@@ -9,6 +9,7 @@ use crate::dir::{Dir, Lock, absent_is_none};
 use crate::job::{Job, ROOT_LINK};
 use crate::record::Record;
 use crate::run::boot_id;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::config::{self, Config, LAST_GOOD_CONFIG, state_path};
@@ -47,7 +48,7 @@ impl Node {
         self.state.lock("lock").map(NodeLock)
     }
 
-    pub fn job(&self, id: u32) -> Result<Option<Job>> {
+    pub fn job(&self, id: JobId) -> Result<Option<Job>> {
         let dir =
             absent_is_none(self.state.child("jobs").and_then(|jobs| jobs.child(id.to_string())))?;
         Ok(dir.map(|dir| Job { id, dir }))
@@ -57,7 +58,7 @@ impl Node {
     pub fn jobs(&self) -> Result<Vec<Job>> {
         let Some(jobs) = absent_is_none(self.state.child("jobs"))? else { return Ok(Vec::new()) };
         let mut found = Vec::new();
-        for id in jobs.numbers()? {
+        for id in jobs.numbers()?.into_iter().map(JobId) {
             match self.job(id) {
                 Err(problem) if problem.is(nix::errno::Errno::EACCES) => {}
                 job => found.extend(job?),

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 
 /// The jobs that have a step here, running or suspended.
-pub fn jobs_with_steps() -> Result<HashSet<u32>> {
+pub fn jobs_with_steps() -> Result<HashSet<JobId>> {
     let job_of = |process: PathBuf| {
         let title = fs::read_to_string(process.join("cmdline")).ok()?;
         title.strip_prefix("slurmstepd: [")?.split_once('.')?.0.parse().ok()

@@ -1,12 +1,13 @@
 //! Tells the runs of a job apart. A job keeps its id when it is requeued, and ids return when the
 //! controller starts afresh.
 
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 use sstage_slurm::JobInfo;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunId {
-    pub job: u32,
+    pub job: JobId,
     pub uid: u32,
     pub boot: String,
     pub restarts: u32,

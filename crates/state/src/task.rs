@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::node::{Node, usable_config};
 use crate::record::Record;
+use sstage_base::JobId;
 use sstage_base::message::Problem;
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
@@ -58,7 +59,7 @@ pub struct KnownJob {
 }
 
 impl KnownJob {
-    pub fn of(job: u32, uid: u32) -> Self {
+    pub fn of(job: JobId, uid: u32) -> Self {
         let config = usable_config();
         let planned = config.enabled.then(|| config.scratch.of_job(job));
         let node = Node::existing(config).ok().flatten();

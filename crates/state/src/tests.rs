@@ -11,7 +11,13 @@ fn node() -> (tempfile::TempDir, Node) {
 }
 
 fn info(id: u32, restarts: u32) -> JobInfo {
-    JobInfo { id, restarts, uid: 7, gid: nix::unistd::getegid().as_raw(), ..JobInfo::default() }
+    JobInfo {
+        id: sstage_base::JobId(id),
+        restarts,
+        uid: 7,
+        gid: nix::unistd::getegid().as_raw(),
+        ..JobInfo::default()
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use syslog::{Facility, Formatter3164, LoggerBackend};
 
+use sstage_base::JobId;
 use sstage_base::message::shown;
 
 static SUBJECT: RwLock<String> = RwLock::new(String::new());
@@ -19,7 +20,7 @@ pub fn init() {
 }
 
 /// Names the job that the following lines are about.
-pub fn about(job: u32, uid: u32) {
+pub fn about(job: JobId, uid: u32) {
     set_subject(format!("job={job} uid={uid} "));
 }
 

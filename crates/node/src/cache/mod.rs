@@ -14,6 +14,7 @@ use std::os::fd::AsFd;
 use crate::Scratch;
 pub use fingerprint::{Fingerprint, Inspection, Key};
 pub use reuse::Reuse;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result, bytes, shown};
 use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
 use sstage_sys::Owner;
@@ -99,7 +100,7 @@ impl<'a> Cache<'a> {
     }
 
     /// The jobs that use each version.
-    pub fn uses(&self) -> Result<Vec<(String, u32)>> {
+    pub fn uses(&self) -> Result<Vec<(String, JobId)>> {
         let mut uses = Vec::new();
         for job in self.node.jobs()? {
             let names = absent_is_none(job.dir.names())?.unwrap_or_default();

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::results::Unfinished;
 use crate::Scratch;
 use crate::stage_out::RunInfo;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_site::request::{Output, TMP_DIR};
@@ -105,7 +106,7 @@ impl Kept {
         Ok(parent.names()?.into_iter().filter_map(describe).collect())
     }
 
-    pub fn job(&self) -> Option<u32> {
+    pub fn job(&self) -> Option<JobId> {
         self.name.split_once('.')?.0.parse().ok()
     }
 
@@ -150,7 +151,7 @@ impl Kept {
             return Ok(run.clone());
         }
         let about = self.path.symlink_metadata().on("read", &self.path)?;
-        let (id, node) = (self.job().unwrap_or(0), self.note.node.clone());
+        let (id, node) = (self.job().unwrap_or_default(), self.note.node.clone());
         let job = JobInfo { id, uid: self.uid, gid: about.gid(), node, ..JobInfo::default() };
         let began = about.created().unwrap_or(SystemTime::UNIX_EPOCH);
         Ok(RunInfo { job, began, umask: None, log: None, staged: Vec::new() })
@@ -184,7 +185,7 @@ impl Kept {
 
     /// It names the node, since Slurm soon forgets a job.
     pub(super) fn fetch_command(&self, needs_dest: bool) -> String {
-        let job = self.job().unwrap_or(0);
+        let job = self.job().unwrap_or_default();
         let dest = if needs_dest { format!(" job-{job}") } else { String::new() };
         format!("sstage fetch {job}{dest} --nodes {}", quoted(&*self.note.node))
     }

@@ -8,6 +8,7 @@ use super::end::{End, end_job};
 use super::kept::Kept;
 use crate::Scratch;
 use crate::cache::Cache;
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_site::config::Config;
 use sstage_slurm::controller;
@@ -118,7 +119,7 @@ fn has_ended(
     job: &Job,
     record: &Record,
     asking: Asking,
-    has_step: impl Fn(u32) -> Result<bool>,
+    has_step: impl Fn(JobId) -> Result<bool>,
 ) -> Result<Option<&'static str>> {
     if job.is_ending() {
         return Ok((!job.is_being_ended()).then_some("its epilog did not finish"));
@@ -142,7 +143,7 @@ fn has_ended(
     Ok(controller_says_gone(&node.config, job.id)?.then_some("it ended without an epilog"))
 }
 
-fn controller_says_gone(config: &Config, id: u32) -> Result<bool> {
+fn controller_says_gone(config: &Config, id: JobId) -> Result<bool> {
     let job = controller::look_up(config, id, Duration::from_secs(30))?;
     Ok(job.is_none_or(|job| GONE.contains(&job.state.as_str())))
 }

@@ -39,7 +39,9 @@ impl Fixture {
 
     fn job(&self, id: u32) -> (Job, Record) {
         let Owner { uid, gid, .. } = Self::owner();
-        self.node.register(&JobInfo { id, uid, gid, ..JobInfo::default() }).unwrap()
+        self.node
+            .register(&JobInfo { id: sstage_base::JobId(id), uid, gid, ..JobInfo::default() })
+            .unwrap()
     }
 
     fn squeue(&self, script: &str) {

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use super::compare::are_equal;
 use super::private;
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 use sstage_site::request::Output;
 
 /// The directory for all of one job's nodes. `dest` is that of `output`, with or without its links.
-pub fn of_job(output: &Output, dest: &Path, job: u32) -> PathBuf {
+pub fn of_job(output: &Output, dest: &Path, job: JobId) -> PathBuf {
     let as_written = dest.parent().filter(|_| output.per_node).unwrap_or(dest);
     with_ending(as_written, ".conflicts".as_ref()).join(job.to_string())
 }
@@ -29,7 +30,7 @@ pub fn take(file: &Path, of_job: &Path, node: &OsStr, name: &Path) -> Result<Pat
 }
 
 /// Renames another node's `file`, which must give up its name and has no other place to go.
-pub fn leave_beside(file: &Path, job: u32, node: &OsStr) -> io::Result<OsString> {
+pub fn leave_beside(file: &Path, job: JobId, node: &OsStr) -> io::Result<OsString> {
     let mut ending = OsString::from(format!(".conflict-{job}-"));
     ending.push(node);
     let moved = move_to_free_name(file, &with_ending(file, &ending))?;

@@ -27,11 +27,16 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Outc
     }
     let given = [(JobOption::StageOut, "out:home/run:merge".into())];
     let request = Request::from_options(&given, &Place { work_dir: top.into(), home: None });
-    let fields = Fields { job: 7, user: "u".into(), node: node.clone().into(), names: None };
+    let fields = Fields {
+        job: sstage_base::JobId(7),
+        user: "u".into(),
+        node: node.clone().into(),
+        names: None,
+    };
     let outputs = request.unwrap().outputs(&fields, true).unwrap();
     let nodes = format!("n[0-{}]", writes.len() - 1);
     let job = JobInfo {
-        id: 7,
+        id: sstage_base::JobId(7),
         node: Bytes::from(&node),
         several_nodes: true,
         nodes,

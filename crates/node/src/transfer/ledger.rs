@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::status::CopyDir;
 use crate::cache::Key;
+use sstage_base::JobId;
 use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_base::stored::{Bytes, Format};
@@ -23,7 +24,7 @@ fn now_ms() -> u64 {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LedgerEntry {
     pub began_ms: u64,
-    pub job: u32,
+    pub job: JobId,
     pub copy: u32,
     pub ticked_ms: u64,
     /// The cache entry that it makes a version of.
@@ -99,7 +100,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// Gives a new copy its place in the order.
-    pub fn join(node: &Node, job: u32, copy: u32) -> Result<LedgerEntry> {
+    pub fn join(node: &Node, job: JobId, copy: u32) -> Result<LedgerEntry> {
         let now = now_ms();
         let mut mine = LedgerEntry { job, copy, sizing: true, ..LedgerEntry::default() };
         let ledger = Ledger::open(node, &mine)?;
@@ -138,8 +139,9 @@ mod tests {
             promised: Space { bytes: 1, inodes: 1 },
             ..LedgerEntry::default()
         };
-        let others = [claim(2, true), claim(4, false)];
-        let gives_way = |job| must_give_way_to(&claim(job, false), &others).map(|to| to.job);
+        let others = [claim(JobId(2), true), claim(JobId(4), false)];
+        let gives_way =
+            |job| must_give_way_to(&claim(JobId(job), false), &others).map(|to| to.job.0);
         assert_eq!([1, 3, 5].map(gives_way), [None, None, Some(2)]);
     }
 }

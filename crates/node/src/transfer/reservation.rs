@@ -264,7 +264,7 @@ mod tests {
 
     fn entry(job: u32, promised: u64, written: u64) -> LedgerEntry {
         LedgerEntry {
-            job,
+            job: sstage_base::JobId(job),
             promised: space(promised),
             written: space(written),
             ..LedgerEntry::default()

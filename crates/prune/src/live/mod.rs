@@ -14,6 +14,7 @@ use nix::unistd::{User, geteuid};
 use serde::{Deserialize, Serialize};
 
 pub use named::NamedPaths;
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::note_step;
@@ -32,9 +33,9 @@ const MAX_TASKS: usize = 1000;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LiveJobQuery {
     /// The job that this command runs in, which is not "another job".
-    pub own_job: Option<u32>,
+    pub own_job: Option<JobId>,
     /// An array, and the directories that its request names for each of its tasks.
-    pub siblings: Option<(u32, Vec<Pattern>)>,
+    pub siblings: Option<(JobId, Vec<Pattern>)>,
 }
 
 /// Looks live jobs up when that is first needed, and again once the answer is stale.

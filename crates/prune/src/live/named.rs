@@ -5,21 +5,23 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use sstage_base::JobId;
+
 use crate::layouts::project_of;
 use crate::references::beneath;
 
 /// Maps each path to the id of a job that names it.
 #[derive(Clone, Debug, Default)]
 pub struct NamedPaths {
-    pub paths: BTreeMap<PathBuf, u32>,
+    pub paths: BTreeMap<PathBuf, JobId>,
     /// Paths that hold `*`. One that is not absolute may begin anywhere.
-    pub wildcards: BTreeMap<PathBuf, u32>,
+    pub wildcards: BTreeMap<PathBuf, JobId>,
 }
 
 impl NamedPaths {
     /// A job that names the run at `saves`, anything in it, or a directory above it that is at
     /// least `floor` names deep. Nearly every job names a volume or a home, so those do not count.
-    pub fn job_in(&self, saves: &Path, floor: usize) -> Option<u32> {
+    pub fn job_in(&self, saves: &Path, floor: usize) -> Option<JobId> {
         let run = project_of(saves);
         let depth = |path: &Path| path.iter().count();
         // What lies beside `checkpoints` is the run's only if it was given to be pruned.
@@ -61,8 +63,8 @@ mod tests {
     fn protects(path: &str, saves: &str) -> bool {
         let mut named = NamedPaths::default();
         let map = if path.contains('*') { &mut named.wildcards } else { &mut named.paths };
-        map.insert(path.into(), 7);
-        named.job_in(saves.as_ref(), 4) == Some(7)
+        map.insert(path.into(), JobId(7));
+        named.job_in(saves.as_ref(), 4) == Some(JobId(7))
     }
 
     #[test]

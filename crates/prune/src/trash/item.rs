@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Grace, Trash, open_file};
 use crate::{log_removal, seconds};
+use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Bytes, Format};
 use sstage_files::remove;
@@ -45,7 +46,7 @@ pub struct TrashRecord {
     pub bytes: u64,
     /// In seconds since 1970.
     pub trashed: u64,
-    pub job: Option<u32>,
+    pub job: Option<JobId>,
     pub reason: String,
 }
 
@@ -205,7 +206,7 @@ impl<'a> TrashItem<'a> {
             Some(record) if record.trashed > expired_since => self.note(grace),
             Some(record) => {
                 let path = self.trash.parent_path.join(&record.from).join(&record.name);
-                let job = record.job.unwrap_or(0);
+                let job = record.job.unwrap_or_default();
                 let reason = format!("its grace has passed since job {job}: {}", record.reason);
                 log_removal("deleted", &path, record.bytes, &reason);
                 self.delete()?;

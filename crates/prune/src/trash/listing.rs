@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::{TrashRecord, open_and_list};
+use sstage_base::JobId;
 use sstage_base::message::Problem;
 use sstage_base::stored;
 
@@ -19,7 +20,7 @@ pub struct Trashed {
     pub bytes: u64,
     /// In seconds since 1970.
     pub trashed: u64,
-    pub job: Option<u32>,
+    pub job: Option<JobId>,
     pub reason: String,
     /// The path of its trash, and its id there.
     #[serde(skip)]

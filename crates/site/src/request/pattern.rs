@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
 
@@ -19,7 +20,7 @@ pub struct Pattern(Bytes);
 /// The values of `%j`, `%u` and `%N`, and of the rest where they are known.
 #[derive(Clone, Debug)]
 pub struct Fields {
-    pub job: u32,
+    pub job: JobId,
     pub user: OsString,
     pub node: OsString,
     pub names: Option<JobNames>,
@@ -29,7 +30,7 @@ pub struct Fields {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobNames {
     pub name: Bytes,
-    pub array_job: Option<u32>,
+    pub array_job: Option<JobId>,
     pub array_task: Option<u32>,
 }
 
@@ -39,7 +40,7 @@ impl JobNames {
         let number = |name| get(name)?.to_str()?.parse().ok();
         Self {
             name: Bytes(get("SLURM_JOB_NAME").unwrap_or_default()),
-            array_job: number("SLURM_ARRAY_JOB_ID"),
+            array_job: number("SLURM_ARRAY_JOB_ID").map(JobId),
             array_task: number("SLURM_ARRAY_TASK_ID"),
         }
     }
@@ -53,8 +54,9 @@ impl Fields {
 
     /// Placeholders for checking a request before its job exists. No two are alike.
     pub(super) fn placeholders() -> Self {
-        let names = JobNames { name: "%x".into(), array_job: Some(u32::MAX - 2), array_task: None };
-        Self { job: u32::MAX, user: "%u".into(), node: "%N".into(), names: Some(names) }
+        let names =
+            JobNames { name: "%x".into(), array_job: Some(JobId(u32::MAX - 2)), array_task: None };
+        Self { job: JobId(u32::MAX), user: "%u".into(), node: "%N".into(), names: Some(names) }
     }
 }
 
@@ -122,8 +124,8 @@ impl Pattern {
                 b'u' => fields.user.clone(),
                 b'N' => fields.node.clone(),
                 b'x' => names.map_or(OsString::new(), |names| names.name.0.clone()),
-                b'j' => padded(fields.job),
-                b'A' => padded(names.and_then(|names| names.array_job).unwrap_or(fields.job)),
+                b'j' => padded(fields.job.0),
+                b'A' => padded(names.and_then(|names| names.array_job).unwrap_or(fields.job).0),
                 b'a' => padded(names.and_then(|names| names.array_task).unwrap_or(NO_ARRAY_TASK)),
                 _ => return None,
             })

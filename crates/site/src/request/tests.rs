@@ -15,9 +15,12 @@ fn place() -> Place {
 }
 
 fn fields(name: Option<&str>) -> Fields {
-    let names =
-        name.map(|name| JobNames { name: name.into(), array_job: Some(40), array_task: Some(2) });
-    Fields { job: 42, user: "alice".into(), node: "n1".into(), names }
+    let names = name.map(|name| JobNames {
+        name: name.into(),
+        array_job: Some(sstage_base::JobId(40)),
+        array_task: Some(2),
+    });
+    Fields { job: sstage_base::JobId(42), user: "alice".into(), node: "n1".into(), names }
 }
 
 fn staged(value: &str) -> Vec<String> {
