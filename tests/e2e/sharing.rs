@@ -79,3 +79,19 @@ fn max_bandwidth_is_split_between_jobs() {
     second.wait_for("sstage: staging: 0 files").cancel();
     cluster.assert_clean();
 }
+
+#[test]
+fn results_share_a_volumes_bandwidth_with_staging_and_show_their_progress() {
+    let cluster = Cluster::builder()
+        .config("[[volume]]\npath = '/common'\nkind = 'sfs'\nmax_bandwidth = '64K'")
+        .start();
+    cluster.root().run("chmod 1777 /common; head -c 64M /dev/urandom >/common/big").ok();
+    let alice = cluster.alice();
+    alice.sbatch("-w n1 --stage-to-scratch=/common/big", "true");
+    wait_for_copies(&cluster, "n1", "copying", 1);
+    alice.sbatch("-w n1 --stage-out=out:/common/out", "head -c 64M /dev/urandom >$SSTAGE_DIR/out");
+    let shares =
+        r#"grep -o '"bandwidth":[0-9]*' /var/lib/sstage/n1/ledger.json | cut -d: -f2 | xargs"#;
+    cluster.node("n1").eventually(&format!("test \"$({shares})\" = '32768 32768'"));
+    alice.on("n1").eventually("sstage status | grep 'copying results out: 0 files, [1-9]'");
+}

@@ -250,3 +250,13 @@ fn root_follows_no_link_among_kept_results() {
         .sbatch("--storage-checks=off --stage-out=run/out:saved", "ln -s /slow $SSTAGE_DIR/run");
     job.wait().says("longer than stage_out_timeout").says("kept/1.0");
 }
+
+#[test]
+fn results_are_kept_as_soon_as_a_copy_out_stalls() {
+    let cluster = Cluster::builder().config("scratch.stall_timeout = '2s'").start();
+    let slow = Slow::mount(&cluster, "true", "");
+    slow.fault("hang=all");
+    let job = cluster.alice().sbatch("--storage-checks=off --stage-out=out:/slow/x", WRITE);
+    job.wait().says("no progress for 2s while writing to DEST").says("kept/1.0");
+    cluster.assert_no_drain();
+}

@@ -20,12 +20,6 @@ pub struct Owner {
 pub struct Unprivileged(());
 
 impl Unprivileged {
-    /// For tests, which act on their own files whoever runs them.
-    #[doc(hidden)]
-    pub fn as_self() -> Self {
-        Self(())
-    }
-
     /// For a command that a user runs. `None` if this process is root's.
     pub fn already() -> Option<Self> {
         (!unistd::getuid().is_root() && !unistd::geteuid().is_root()).then_some(Self(()))

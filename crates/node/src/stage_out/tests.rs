@@ -9,6 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use sstage_site::request::{Fields, JobOption, Place, Request};
+use sstage_sys::{Owner, Unprivileged};
 
 const NAMES: [&str; 4] = ["a", "b", "d/a", "d/b"];
 
@@ -46,7 +47,8 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Outc
     let mut config = Config::default();
     config.tmp.sweep.clear();
     let caller = Caller::Epilog(Duration::from_secs(60));
-    let context = WorkerContext::unsupervised(sstage_sys::Unprivileged::as_self());
+    let as_self = Unprivileged::already().unwrap_or_else(|| Owner::alone(0, 0).assume().unwrap());
+    let context = WorkerContext::unsupervised(as_self);
     CopyOut { config, run, outputs, scratch: Some((&scratch).into()), caller }
         .copy_all(&context, &|| true)
 }
