@@ -58,7 +58,7 @@ fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = match &arguments[..] {
         [] => {
-            process::succeed_after(Duration::from_secs(1));
+            process::succeed_after(Duration::from_secs(5));
             spawn::detach(&Begin).map(drop)
         }
         [only] if only == AS_OWNER => from_sudo(),

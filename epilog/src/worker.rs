@@ -37,11 +37,7 @@ fn run() -> Result<()> {
     if end == End::OnTime {
         // A prolog that a step started had that step's request. This is the job's.
         let request = named_request(&node, &record);
-        let noted = match job.try_lock() {
-            Ok(Some(job)) => job.note(&mut record, &info, &request, ""),
-            // The results must not wait for a task's helper that is frozen with the lock.
-            _ => record.add(&info, &request, ""),
-        };
+        let noted = job.seize().note(&mut record, &info, &request, "");
         noted.unwrap_or_else(|problem| log::warn!("{problem}"));
     }
     if !record.outputs.is_empty() {

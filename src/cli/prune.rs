@@ -9,7 +9,6 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Global;
-use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneReport};

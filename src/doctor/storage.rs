@@ -166,7 +166,7 @@ impl Probe for Protect {
     type Answer = ();
 
     fn look(mut self) -> Result<()> {
-        self.config.volumes.retain(|volume| volume.path() == &*self.volume);
+        self.config.volumes.retain(|volume| *volume.path() == *self.volume);
         self.config.volumes.iter_mut().for_each(|volume| volume.writers.clear());
         isolate_mounts()?;
         self.config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)

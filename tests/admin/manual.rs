@@ -87,7 +87,7 @@ fn every_test_that_the_security_page_names_exists() {
     let page = read("docs/security.md");
     let is_test = |word: &&str| word.matches('_').count() > 3 && !word.contains([' ', '/']);
     let named: Vec<&str> = page.split('`').skip(1).step_by(2).filter(is_test).collect();
-    let functions = shell("grep -rhoE 'fn [a-z_0-9]+' src tests", &in_checkout(""));
+    let functions = shell("grep -rhoE 'fn [a-z_0-9]+' src crates tests", &in_checkout(""));
     assert!(named.len() > 20);
     for name in named {
         assert!(functions.contains(&format!("fn {name}\n")), "there is no test {name}");

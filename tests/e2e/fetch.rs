@@ -208,3 +208,17 @@ fn every_run_of_a_job_that_is_requeued_again_and_again_brings_its_results_home()
     let found = cluster.alice().run("ls -A r; ls r/all | xargs").ok();
     found.stdout_is("all\nn1.0 n1.1 n1.2 n2.0 n2.1 n2.2");
 }
+
+#[test]
+fn a_fetch_by_root_hands_the_user_none_of_roots_descriptors() {
+    let cluster = Cluster::start();
+    lock_dest(&cluster);
+    let options = "-w n1 --storage-checks=off --stage-out=out:r";
+    cluster.alice().sbatch(options, WRITE).wait().says("kept/1.0");
+    let slow = crate::slow::Slow::mount(&cluster, "true", "");
+    slow.fault("hang=all");
+    let _fetch = cluster.node("n1").spawn("sstage fetch 1 /slow/x 7>/root/secret");
+    let worker = cluster.node("n1").eventually("pgrep -u alice -x sstage").stdout;
+    let open = cluster.node("n1").run(&format!("ls -l /proc/{}/fd", worker.trim()));
+    open.ok().says("socket").never_says("secret");
+}

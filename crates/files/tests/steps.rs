@@ -19,4 +19,8 @@ fn copying_and_removing_count_a_step_for_each_file() {
     let copied = walk::steps();
     remove::tree(dir.as_fd(), "b".as_ref()).unwrap();
     assert!(copied >= 20 && walk::steps() >= copied + 20);
+
+    let at_rest = walk::steps();
+    assert_eq!(walk::steps(), at_rest);
+    assert!(walk::while_flushing(walk::steps) > at_rest);
 }

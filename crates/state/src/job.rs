@@ -28,7 +28,7 @@ pub struct Job {
 /// The right to change the job's record and its list of copies.
 pub struct LockedJob<'a> {
     job: &'a Job,
-    _lock: Lock,
+    _lock: Option<Lock>,
 }
 
 /// The right to end the job, which only one process has at a time.
@@ -47,11 +47,17 @@ impl Job {
     }
 
     pub fn lock(&self) -> Result<LockedJob<'_>> {
-        Ok(LockedJob { job: self, _lock: self.dir.lock(LOCK)? })
+        Ok(LockedJob { job: self, _lock: Some(self.dir.lock(LOCK)?) })
     }
 
     pub fn try_lock(&self) -> Result<Option<LockedJob<'_>>> {
-        Ok(self.dir.try_lock(LOCK)?.map(|_lock| LockedJob { job: self, _lock }))
+        Ok(self.dir.try_lock(LOCK)?.map(|lock| LockedJob { job: self, _lock: Some(lock) }))
+    }
+
+    /// For the epilog. The job's tasks are over, so a helper that still has the lock is frozen, and
+    /// the results must not wait for it.
+    pub fn seize(&self) -> LockedJob<'_> {
+        self.try_lock().ok().flatten().unwrap_or(LockedJob { job: self, _lock: None })
     }
 
     /// Tells the job's copies to stop. `None` if another process is ending the job, or has.

@@ -48,6 +48,10 @@ impl Node {
         self.state.lock("lock").map(NodeLock)
     }
 
+    pub fn try_lock(&self) -> Result<Option<NodeLock>> {
+        Ok(self.state.try_lock("lock")?.map(NodeLock))
+    }
+
     pub fn job(&self, id: JobId) -> Result<Option<Job>> {
         let dir =
             absent_is_none(self.state.child("jobs").and_then(|jobs| jobs.child(id.to_string())))?;

@@ -15,8 +15,8 @@ use nix::unistd;
 pub fn start_clean() {
     let _ = SigSet::empty().thread_set_mask();
     // Executing anew closes them with no risk of closing one that a value here owns.
-    let open = open_descriptors().unwrap_or_default().into_iter();
-    if open.filter(|&fd| fd > libc::STDERR_FILENO && close_on_exec(fd)).count() > 0 {
+    // That is done only once, as a preloaded library may open another at every start.
+    if close_all_on_exec() && !prctl::get_name().is_ok_and(|name| *name == *c"exe") {
         let _ = this_program().args(std::env::args_os().skip(1)).exec();
     }
     restore_name();
@@ -24,7 +24,12 @@ pub fn start_clean() {
     set_handler(Signal::SIGCHLD, SigHandler::SigDfl);
 }
 
-/// Says whether the flag was newly set.
+/// Keeps what this process inherited from its children. Says whether there was anything.
+pub(crate) fn close_all_on_exec() -> bool {
+    let open = open_descriptors().unwrap_or_default().into_iter();
+    open.filter(|&fd| fd > libc::STDERR_FILENO && close_on_exec(fd)).count() > 0
+}
+
 fn close_on_exec(fd: RawFd) -> bool {
     // SAFETY: the flag changes nothing for whatever owns `fd`, and a closed one only fails.
     unsafe {

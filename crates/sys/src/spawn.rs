@@ -103,6 +103,7 @@ pub fn detach<P: Program>(program: &P) -> Result<Channel> {
 }
 
 fn command_for<P>(channel: OwnedFd) -> Command {
+    process::close_all_on_exec();
     let mut command = process::this_program();
     command::silenced(command.args([ARGUMENT, type_name::<P>()]).stdin(channel).current_dir("/"));
     command

@@ -3,16 +3,29 @@
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 static STEPS: AtomicU64 = AtomicU64::new(0);
+static FLUSHES: AtomicU64 = AtomicU64::new(0);
 
 /// A count that rises whenever any walk, removal or copy in this process moves. If it stands still
 /// for long, the process is stuck on a file system.
 pub fn steps() -> u64 {
+    if FLUSHES.load(Relaxed) > 0 {
+        note_step();
+    }
     STEPS.load(Relaxed)
 }
 
 /// Raises [`steps`], for work on files that is done outside a walk.
 pub fn note_step() {
     STEPS.fetch_add(1, Relaxed);
+}
+
+/// Counts all the time that `flush` takes as movement. A volume may send a whole file in that one
+/// call, and nothing shows how far it has got.
+pub fn while_flushing<T>(flush: impl FnOnce() -> T) -> T {
+    FLUSHES.fetch_add(1, Relaxed);
+    let result = flush();
+    FLUSHES.fetch_sub(1, Relaxed);
+    result
 }
 
 /// Walks that share one of these share its limit. Another thread may watch it and change the limit.

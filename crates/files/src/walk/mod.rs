@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use nix::errno::Errno;
 
 pub use dir_handle::{DirHandle, Missing, Way, open_beneath, retry};
-pub use limiter::{RequestLimiter, note_step, steps};
+pub use limiter::{RequestLimiter, note_step, steps, while_flushing};
 pub use list::FileKind;
 pub use pool::Walk;
 

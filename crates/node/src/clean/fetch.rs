@@ -67,7 +67,13 @@ impl Kept {
             Some(as_user) => work.run(&WorkerContext::unsupervised(as_user)),
             None => {
                 let timeouts = Timeouts::stall(config.scratch.stall_timeout.0);
-                sstage_worker::run(&Owner::look_up(self.uid, gid)?, work, timeouts, &mut Unshared)
+                let owner = Owner::look_up(self.uid, gid)?;
+                sstage_worker::run(&owner, work, timeouts, &mut Unshared).map_err(|problem| {
+                    match problem.kind {
+                        Some(_) => self.with_hint(problem, self.needs_dest()),
+                        None => problem,
+                    }
+                })
             }
         }
     }

@@ -79,7 +79,10 @@ pub struct Ledger<'a> {
 
 impl<'a> Ledger<'a> {
     pub fn open(node: &'a Node, mine: &LedgerEntry) -> Result<Self> {
-        let lock = node.lock()?;
+        Ok(Self::read(node, mine, node.lock()?))
+    }
+
+    pub fn read(node: &'a Node, mine: &LedgerEntry, lock: NodeLock) -> Self {
         // Every copy posts its entry again and again, so a damaged ledger mends itself.
         let LedgerFile { claims: mut others } =
             node.state.read(LEDGER).ok().flatten().unwrap_or_default();
@@ -92,7 +95,7 @@ impl<'a> Ledger<'a> {
             (entry.job, entry.copy) != (mine.job, mine.copy)
                 && copy.is_some_and(|copy| copy.is_alive())
         });
-        Ok(Self { node, others, lock })
+        Self { node, others, lock }
     }
 
     pub fn lock(&self) -> &NodeLock {

@@ -34,7 +34,8 @@ const PAUSE: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
     In,
-    /// It goes on when the node's state cannot be written, since results matter more than limits.
+    /// It never waits for the node's lock or for a share, and goes on when the node's state cannot
+    /// be written, since it has a deadline and results matter more than limits.
     Out,
 }
 
@@ -65,12 +66,23 @@ impl<'a> Transfer<'a> {
         limits: JobLimits,
     ) -> Result<Self> {
         let entry = Ledger::join(node, job.id, copy.number)?;
-        Ok(Self {
+        Ok(Self::new(node, job, scratch, StatusWriter::new(copy, status), limits, entry))
+    }
+
+    fn new(
+        node: &'a Node,
+        job: &'a Job,
+        scratch: &'a Scratch,
+        status: StatusWriter<'a>,
+        limits: JobLimits,
+        entry: LedgerEntry,
+    ) -> Self {
+        Self {
             node,
             job,
             scratch,
             reservation: Reservation::new(node, scratch, limits, entry),
-            status: StatusWriter::new(copy, status),
+            status,
             direction: Direction::In,
             timeouts: Timeouts::stall(node.config.scratch.stall_timeout.0),
             share: None,
@@ -79,7 +91,7 @@ impl<'a> Transfer<'a> {
             used_by_earlier_workers: Space::default(),
             others: Vec::new(),
             next_tick: Instant::now() + TICK,
-        })
+        }
     }
 
     /// Runs the one worker that copies a job's results out.
@@ -91,30 +103,21 @@ impl<'a> Transfer<'a> {
         work: W,
         timeouts: Timeouts,
     ) -> Result<W::Output> {
-        let copy = CopyDir::add_stage_out(job).and_then(|copy| Ok((copy.lock()?, copy)));
-        let joined = copy.as_ref().map_err(Problem::clone).and_then(|(_, copy)| {
-            let state = State::Copying { done: Amount::default(), total: Amount::default() };
-            let limits = JobLimits { max_files: 0, memory: None, held: Space::default() };
-            Transfer::stage_in(
-                node,
-                job,
-                scratch,
-                copy,
-                Status { state, ..Status::new(Vec::new()) },
-                limits,
-            )
-        });
-        match joined {
-            Ok(joined) => {
-                let mut transfer = Transfer { direction: Direction::Out, timeouts, ..joined };
-                transfer.reservation.end_sizing();
-                transfer.run(owner, work)
-            }
-            Err(problem) => {
-                log::warn!("results are copied without regard to other copies: {problem}");
-                sstage_worker::run(owner, work, timeouts, &mut sstage_worker::Unshared)
-            }
-        }
+        let (_alive, copy) =
+            match CopyDir::add_stage_out(job).and_then(|copy| Ok((copy.lock()?, copy))) {
+                Ok(added) => added,
+                Err(problem) => {
+                    log::warn!("results are copied without regard to other copies: {problem}");
+                    return sstage_worker::run(owner, work, timeouts, &mut sstage_worker::Unshared);
+                }
+            };
+        let state = State::Copying { done: Amount::default(), total: Amount::default() };
+        let status = StatusWriter::new(&copy, Status { state, ..Status::new(Vec::new()) });
+        // It takes no space on scratch, so it needs no place in the order.
+        let limits = JobLimits { max_files: 0, memory: None, held: Space::default() };
+        let entry = LedgerEntry { job: job.id, copy: copy.number, ..LedgerEntry::default() };
+        let transfer = Transfer::new(node, job, scratch, status, limits, entry);
+        Transfer { direction: Direction::Out, timeouts, ..transfer }.run(owner, work)
     }
 
     pub fn run<W: Work>(&mut self, owner: &Owner, work: W) -> Result<W::Output> {
@@ -187,16 +190,23 @@ impl<'a> Transfer<'a> {
     }
 
     fn tick(&mut self) -> Result<()> {
-        let ledger = match self.open_ledger() {
-            Ok(ledger) => ledger,
-            Err(_) if self.direction == Direction::Out => {
-                self.share.iter_mut().for_each(|share| share.update(&[]));
-                return Ok(());
-            }
-            // The holder is frozen with its job. What was promised still stands.
-            Err(problem) if problem.has_kind(ProblemKind::Locked) => return Ok(()),
-            Err(problem) => return Err(problem),
+        let may_wait = self.direction == Direction::In;
+        let lock = match self.direction {
+            Direction::In => match self.node.lock() {
+                // The holder is frozen with its job. What was promised still stands.
+                Err(problem) if problem.has_kind(ProblemKind::Locked) => None,
+                lock => Some(lock?),
+            },
+            Direction::Out => self.node.try_lock().ok().flatten(),
         };
+        let Some(lock) = lock else {
+            self.next_tick = Instant::now() + TICK;
+            if !may_wait {
+                self.share.iter_mut().for_each(|share| share.update(&self.others, may_wait));
+            }
+            return Ok(());
+        };
+        let ledger = Ledger::read(self.node, self.reservation.entry(), lock);
         self.others.clone_from(&ledger.others);
         // Each tick looks at every copy, so many copies tick less often.
         self.next_tick = Instant::now() + TICK * (1 + self.others.len() as u32 / 16);
@@ -208,7 +218,7 @@ impl<'a> Transfer<'a> {
             ))
             .hint("submit the job again; `--exclusive` gives it the node's whole disk"));
         }
-        self.share.iter_mut().for_each(|share| share.update(&self.others));
+        self.share.iter_mut().for_each(|share| share.update(&self.others, may_wait));
         self.post(ledger)
     }
 }

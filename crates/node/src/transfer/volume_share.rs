@@ -39,12 +39,15 @@ impl VolumeShare {
         self.workers_requests = in_flight;
     }
 
-    pub fn update(&mut self, others: &[LedgerEntry]) {
+    /// Unless it `may_wait`, it takes its part before the others have let go of it.
+    pub fn update(&mut self, others: &[LedgerEntry], may_wait: bool) {
         let is_sharer = |other: &&LedgerEntry| {
             other.volume.as_ref() == Some(&self.whole.path) && !other.is_frozen()
         };
         let share = |limit: Option<u64>, had: Option<u64>, held: fn(&LedgerEntry) -> u64| {
-            let fair = fair_share(limit?, others.iter().filter(is_sharer).map(held));
+            let held =
+                others.iter().filter(is_sharer).map(|other| if may_wait { held(other) } else { 0 });
+            let fair = fair_share(limit?, held);
             // A worker that runs cannot be given nothing.
             Some(fair.max(had?.min(1)))
         };
@@ -98,13 +101,27 @@ mod tests {
         let posted = |share: &VolumeShare| {
             [share.added_to(LedgerEntry { ticked_ms: u64::MAX, ..LedgerEntry::default() })]
         };
-        first.update(&[]);
+        first.update(&[], true);
         let rounds = [8, 8, 4].map(|in_flight| {
             first.note_requests(in_flight);
-            first.update(&posted(&second));
-            second.update(&posted(&first));
+            first.update(&posted(&second), true);
+            second.update(&posted(&first), true);
             (first.granted.requests.unwrap(), second.granted.requests.unwrap())
         });
         assert_eq!(rounds, [(4, 0), (4, 0), (4, 4)]);
+    }
+
+    #[test]
+    fn results_get_a_share_at_once_even_when_others_hold_all() {
+        let whole = VolumeLimits { path: "/pfs".into(), requests: Some(2), bandwidth: None };
+        let volume = Some(whole.path.clone());
+        let other =
+            LedgerEntry { volume, requests: 1, ticked_ms: u64::MAX, ..LedgerEntry::default() };
+        let granted = [true, false].map(|may_wait| {
+            let mut share = VolumeShare::of(whole.clone());
+            share.update(&[other.clone(), other.clone()], may_wait);
+            share.granted.requests
+        });
+        assert_eq!(granted, [Some(0), Some(1)]);
     }
 }

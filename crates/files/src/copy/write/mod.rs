@@ -112,7 +112,9 @@ impl<'a> Writer<'a> {
             // A network file system may report a failed write only now.
             close(fd)
         };
-        finish().map_err(name.folder.failure(&name.wanted))?;
+        let finished =
+            if self.options.flush { crate::walk::while_flushing(finish) } else { finish() };
+        finished.map_err(name.folder.failure(&name.wanted))?;
         self.settle(&mut name, origin)
     }
 
