@@ -26,6 +26,10 @@ pub fn run() -> Result<()> {
     }
     let prepared =
         end_earlier_run(&node, &info).and_then(|()| prepare(&node, &info, &hook::request()));
+    // Starting a process for nothing would delay the job's first task.
+    if !clean::holds_more_than(info.id, &node) {
+        return prepared;
+    }
     clean::collect_later(&node, &node.config.scratch.root, None).and(prepared)
 }
 

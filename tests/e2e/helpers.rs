@@ -44,3 +44,17 @@ fn a_worker_that_cannot_become_the_user_does_nothing() {
     cluster.logs("n1", "cannot become uid 2001");
     n1.run("find /scratch -name x").ok().stdout_is("");
 }
+
+#[test]
+fn a_helper_lets_go_of_what_slurmd_leaked_into_it() {
+    let cluster = Cluster::start();
+    let helper = "/usr/libexec/sstage/prolog task 300</etc/passwd";
+    let on_a_socket = "python3 -c 'import socket, subprocess, sys
+near, far = socket.socketpair()
+subprocess.run(sys.argv[1], shell=True, executable=\"bash\", stdin=far)'";
+    let _helper = cluster.node("n1").spawn(&format!("{on_a_socket} '{helper}'"));
+    let open = "ls -l /proc/$(pgrep -x prolog)/fd";
+    cluster
+        .node("n1")
+        .eventually(&format!("open=$({open}); grep socket <<<$open && ! grep passwd <<<$open"));
+}

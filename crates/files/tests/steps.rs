@@ -7,7 +7,7 @@ use sstage_files::copy::{self, Control, Options, Source};
 use sstage_files::{remove, walk};
 
 #[test]
-fn copying_and_removing_count_a_step_for_each_file() {
+fn copying_and_removing_count_as_movement() {
     let top = tempfile::tempdir().unwrap();
     let (dir, source) = (File::open(top.path()).unwrap(), top.path().join("a"));
     std::fs::create_dir(&source).unwrap();
@@ -18,7 +18,7 @@ fn copying_and_removing_count_a_step_for_each_file() {
     copy::run(&Source::plain(source), dir.as_fd(), "b".as_ref(), &options, &control, &()).unwrap();
     let copied = walk::steps();
     remove::tree(dir.as_fd(), "b".as_ref()).unwrap();
-    assert!(copied >= 20 && walk::steps() >= copied + 20);
+    assert!(copied > 0 && walk::steps() > copied);
 
     let at_rest = walk::steps();
     assert_eq!(walk::steps(), at_rest);

@@ -224,6 +224,13 @@ impl Scratch {
         }
     }
 
+    /// Whether it has no trash, kept results or cache, and no other job's record.
+    pub fn holds_only(&self, job: JobId) -> Result<bool> {
+        let others = [self.trash()?.names()?, self.kept()?.names()?, self.cache()?.names()?];
+        Ok(others.iter().all(Vec::is_empty)
+            && self.backups()?.numbers()?.iter().all(|&id| id == job.0))
+    }
+
     pub fn has_trash(&self) -> bool {
         self.trash().and_then(|trash| trash.names()).is_ok_and(|names| !names.is_empty())
     }

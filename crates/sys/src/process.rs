@@ -11,12 +11,17 @@ use nix::sys::prctl;
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd;
 
+/// Before 26.05, slurmd lets its children inherit the descriptors from this one up.
+pub const FIRST_LEAKED: RawFd = 256;
+
 /// The first call of a helper: sheds the descriptors, blocked signals and umask that Slurm left it.
 pub fn start_clean() {
     let _ = SigSet::empty().thread_set_mask();
-    // Executing anew closes them with no risk of closing one that a value here owns.
+    // Slurm's own descriptors may stay open, since it waits for this process anyway. Another job's
+    // must not, and executing anew closes them with no risk of closing one that a value here owns.
     // That is done only once, as a preloaded library may open another at every start.
-    if close_all_on_exec() && !prctl::get_name().is_ok_and(|name| *name == *c"exe") {
+    let has_leaked = close_all_on_exec().is_some_and(|highest| highest >= FIRST_LEAKED);
+    if has_leaked && !prctl::get_name().is_ok_and(|name| *name == *c"exe") {
         let _ = this_program().args(std::env::args_os().skip(1)).exec();
     }
     restore_name();
@@ -24,10 +29,10 @@ pub fn start_clean() {
     set_handler(Signal::SIGCHLD, SigHandler::SigDfl);
 }
 
-/// Keeps what this process inherited from its children. Says whether there was anything.
-pub(crate) fn close_all_on_exec() -> bool {
+/// Keeps what this process inherited from its children. Returns the highest such descriptor.
+pub(crate) fn close_all_on_exec() -> Option<RawFd> {
     let open = open_descriptors().unwrap_or_default().into_iter();
-    open.filter(|&fd| fd > libc::STDERR_FILENO && close_on_exec(fd)).count() > 0
+    open.filter(|&fd| fd > libc::STDERR_FILENO && close_on_exec(fd)).max()
 }
 
 fn close_on_exec(fd: RawFd) -> bool {

@@ -1,22 +1,26 @@
 //! Limits the requests that are in flight, and counts the steps that are done.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 static STEPS: AtomicU64 = AtomicU64::new(0);
+static HAS_MOVED: AtomicBool = AtomicBool::new(false);
 static FLUSHES: AtomicU64 = AtomicU64::new(0);
 
-/// A count that rises whenever any walk, removal or copy in this process moves. If it stands still
+/// A count that has risen if any walk, removal or copy in this process moved. If it stands still
 /// for long, the process is stuck on a file system.
 pub fn steps() -> u64 {
-    if FLUSHES.load(Relaxed) > 0 {
-        note_step();
+    if HAS_MOVED.swap(false, Relaxed) || FLUSHES.load(Relaxed) > 0 {
+        STEPS.fetch_add(1, Relaxed);
     }
     STEPS.load(Relaxed)
 }
 
 /// Raises [`steps`], for work on files that is done outside a walk.
 pub fn note_step() {
-    STEPS.fetch_add(1, Relaxed);
+    // It mostly only reads, as threads that all wrote for each file would slow each other down.
+    if !HAS_MOVED.load(Relaxed) {
+        HAS_MOVED.store(true, Relaxed);
+    }
 }
 
 /// Counts all the time that `flush` takes as movement. A volume may send a whole file in that one

@@ -8,6 +8,7 @@ use super::eviction::evict_while_jobs_write;
 use super::leftovers::{Asking, collect, find};
 use super::tmp::Sweep;
 use crate::Scratch;
+use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored;
 use sstage_state::Node;
@@ -26,6 +27,16 @@ pub struct Collector {
 /// Finishes `sweep`, then frees what earlier jobs left under `root`. It returns at once.
 pub fn collect_later(node: &Node, root: &Path, sweep: Option<(Sweep, bool)>) -> Result<()> {
     spawn::detach(&Collector { node: node.clone(), root: root.into(), sweep }).map(drop)
+}
+
+/// Whether the node holds anything but `job`. When that cannot be told, it does.
+pub fn holds_more_than(job: JobId, node: &Node) -> bool {
+    let is_alone = || -> Result<bool> {
+        let scratch = Scratch::existing(&node.config.scratch.root, &node.config)?;
+        Ok(node.jobs()?.iter().all(|other| other.id == job)
+            && scratch.map_or(Ok(true), |scratch| scratch.holds_only(job))?)
+    };
+    !is_alone().unwrap_or(false)
 }
 
 impl Program for Collector {

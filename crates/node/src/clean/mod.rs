@@ -13,7 +13,7 @@ mod results;
 mod tests;
 mod tmp;
 
-pub use collector::collect_later;
+pub use collector::{collect_later, holds_more_than};
 pub use end::{End, end_job, report_no_results};
 pub use fetch::Fetched;
 pub use fullness::{is_too_full_for_tmp, require_within_max_kept, say_what_fills, what_fills};

@@ -154,3 +154,13 @@ fn the_cache_gives_up_only_what_no_job_uses_and_only_down_to_its_limit() {
     let is_served = |key| cache.take(&key, Fingerprint::default(), &first).unwrap().is_some();
     assert_eq!(keys.map(is_served), [true, false]);
 }
+
+#[test]
+fn a_scratch_with_kept_results_or_another_jobs_record_needs_the_collector() {
+    let (fixture, own) = (Fixture::new(""), sstage_base::JobId(1));
+    fixture.scratch.back_up(&fixture.job(1).1);
+    assert_eq!(fixture.scratch.holds_only(own), Ok(true));
+    assert_eq!(fixture.scratch.holds_only(sstage_base::JobId(2)), Ok(false));
+    fixture.keep_results(7);
+    assert_eq!(fixture.scratch.holds_only(own), Ok(false));
+}
