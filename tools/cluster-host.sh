@@ -1,7 +1,8 @@
 #!/bin/bash
-# Installed as `cluster-host` inside the throwaway cluster (cluster.sh). For root on the controller:
+# Installed as `cluster-host` inside the throwaway cluster (cluster.sh) and the emulated machine
+# (vm.sh). For root on the controller:
 #
-#   cluster-host run HOST USER COMMAND [ARG...]   on ctl, n1 or n2, as from a fresh login
+#   cluster-host run HOST USER COMMAND [ARG...]   on ctl or a node, as from a fresh login
 #   cluster-host stop-slurmd NODE
 #   cluster-host start-slurmd NODE
 set -euo pipefail
@@ -9,10 +10,11 @@ set -euo pipefail
 run() {
     local host=$1 user=$2 enter=() home
     shift 2
-    if [ "$host" != ctl ]; then
+    # In the emulated machine, n1 is the controller's own host.
+    if [ "$host" != ctl ] && [ "$host" != "$HOSTNAME" ]; then
         local ns
         ns=/proc/$(<"/etc/cluster/$host.pid")/ns
-        enter=(nsenter --mount="$ns/mnt" --uts="$ns/uts" --pid="$ns/pid_for_children")
+        enter=(nsenter --mount="$ns/mnt" --uts="$ns/uts" --net="$ns/net" --pid="$ns/pid_for_children")
     fi
     home=/pfs/$user
     [ -d "$home" ] || home=/
@@ -52,6 +54,7 @@ boot() {
     # As under systemd. The mounts stay slaves of the controller's too.
     mount --make-rshared /
     start_services
+    bash -ec "$2"
     mkdir /run/slurmd
     slurmd -N "$1"
     while :; do sleep infinity || :; done
@@ -59,12 +62,12 @@ boot() {
 
 case ${1:-} in
 run) run "${@:2}" ;;
-boot) boot "$2" ;;
+boot) boot "$2" "$3" ;;
 start-services) start_services ;;
 start-slurmd)
     (run "$2" root slurmd -N "$2")
-    listening=$(printf ':%X 0*:0000 0A' "700${2#n}")
-    until grep -q "$listening" /proc/net/tcp; do sleep 0.05; done
+    listening=$(printf ':%X 0*:0000 0A' $((7000 + ${2#n})))
+    until grep -q "$listening" "/proc/$(<"/etc/cluster/$2.pid")/net/tcp"; do sleep 0.05; done
     ;;
 stop-slurmd)
     # shellcheck disable=SC2016 # expands on the node

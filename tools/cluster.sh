@@ -1,12 +1,14 @@
 #!/bin/bash
-# A throwaway Slurm cluster: a controller (ctl) and two nodes (n1, n2). Needs root.
+# A throwaway Slurm cluster: a controller (ctl) and its nodes (n1, n2 and so on). Needs root.
 #
 #   cluster.sh COMMAND [ARG...]
 #
 # COMMAND runs as root on the controller. When it returns, the PID namespace ends and takes every
-# daemon and mount with it. Writes land in a RAM overlay and the network is a private loopback.
+# daemon and mount with it. Writes land in a RAM overlay and the network is private.
 # To stop it early send SIGKILL: unshare ignores SIGTERM.
 #
+#   NODES        how many nodes there are (default 2)
+#   NETWORKS     if set, each node has a network namespace, with eth0 on the controller's bridge0
 #   SLURM_ROOT   root file system that holds Slurm and munge (default /)
 #   PROFILE      the build that `make install PREFIX=/usr` puts in (default debug), or "none"
 #   LAB          folder shown read-only at /lab (default: the checkout)
@@ -14,8 +16,9 @@
 #   CONF         extra slurm.conf lines; they replace defaults of the same key
 #   PLUGSTACK    extra plugstack.conf lines, after those of /etc/slurm/plugstack.conf.d
 #   SETUP        shell text run as root inside, before the daemons start
+#   NODE_SETUP   shell text run as root on each node before its slurmd, as to mount a source there
 #   SCRATCH      each node's /scratch, as ext4|tmpfs:SIZE:INODES (default ext4:512M:65536)
-#   SCRATCH_N1, SCRATCH_N2   the same, for one node
+#   SCRATCH_N1, SCRATCH_N2, ...   the same, for one node
 #   DISKS        folder for the ext4 images, which are sparse and unlinked (default: RAM)
 #
 # Users alice (also in group data), bob and carol (also in curators) have homes in /pfs.
@@ -29,7 +32,11 @@ if [ "${CLUSTER_INSIDE:-}" != 1 ]; then
         --propagation private bash "$0" "$@"
 fi
 checkout=$(realpath "$(dirname "$0")/..")
-nodes=(n1 n2)
+# shellcheck source=tools/cluster-site.sh
+. "$checkout/tools/cluster-site.sh"
+count=${NODES:-2}
+mapfile -t nodes < <(seq -f n%g "$count")
+if [ -z "${NETWORKS:-}" ]; then controller=127.0.0.1; else controller=10.0.0.1; fi
 umask 022
 
 make_dev() {
@@ -66,75 +73,41 @@ make_disk() {
     rmdir "disks/$node/lost+found"
 }
 
-add_users() {
-    sed -i -E '/^(alice|bob|carol|data|curators):|^[^:]*:[^:]*:2(00[123]|10[01]):/d' \
-        /etc/passwd /etc/group
-    local id=2001 user
-    for user in alice bob carol; do
-        echo "$user:x:$id:$id::/pfs/$user:/bin/bash" >>/etc/passwd
-        echo "$user:*:20000::::::" >>/etc/shadow
-        echo "$user:x:$id:" >>/etc/group
-        install -d -o $id -g $id /pfs/$user
-        id=$((id + 1))
-    done
-    printf 'data:x:2100:alice\ncurators:x:2101:carol\n' >>/etc/group
+address_of() {
+    if [ -z "${NETWORKS:-}" ]; then echo 127.0.0.1; else echo "10.0.$((${1#n} / 250 + 1)).$((${1#n} % 250 + 1))"; fi
 }
 
-configure_slurm() {
-    install -d -o slurm /var/spool/slurmctld /var/log/slurm
+# The bridge leads nowhere else. Each node's port on it is named after the node.
+make_networks() {
+    ip link add bridge0 up type bridge
+    ip addr add "$controller/16" dev bridge0
+    for node in "${nodes[@]}"; do
+        ip netns add "$node"
+        ip link add "$node" master bridge0 up type veth peer name eth0 netns "$node"
+        ip -netns "$node" -batch - <<END
+addr add $(address_of "$node")/16 dev eth0
+link set eth0 up
+link set lo up
+END
+    done
+}
+
+describe_cluster() {
+    echo "127.0.0.1 localhost"$'\n'"$controller ctl" >/etc/hosts
+    for node in "${nodes[@]}"; do echo "$(address_of "$node") $node"; done >>/etc/hosts
     head -c 64 /dev/urandom | install -D -m 600 /dev/stdin /etc/cluster/munge.key
-    {
-        printf '%s\n' "${CONF:-}"
-        while IFS= read -r line; do
-            [[ $'\n'${CONF:-} == *$'\n'"${line%%=*}="* ]] || echo "$line"
-        done <<'END'
-ClusterName=lab
-SlurmctldHost=ctl(127.0.0.1)
-SlurmUser=slurm
-StateSaveLocation=/var/spool/slurmctld
-SlurmctldPidFile=/var/spool/slurmctld/pid
-SlurmctldLogFile=/var/log/slurm/ctl.log
+    configure_slurm <<END
+SlurmctldHost=ctl($controller)
 SlurmdSpoolDir=/run/slurmd
-SlurmdPidFile=/run/slurmd.pid
-SlurmdLogFile=/var/log/slurm/%n.log
-SlurmdParameters=config_overrides
-PlugStackConfig=/etc/slurm/plugstack.conf
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
-MpiDefault=none
-MailProg=/bin/true
-MessageTimeout=30
-SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
-NodeName=n[1-2] NodeHostname=n[1-2] NodeAddr=127.0.0.1,127.0.0.1 Port=[7001-7002] CPUs=16 RealMemory=8000
-PartitionName=main Nodes=ALL Default=YES
+NodeName=n[1-$count] NodeHostname=n[1-$count] Port=[7001-$((7000 + count))] CPUs=16 RealMemory=8000
 END
-    } >/etc/slurm/slurm.conf
-    printf 'include /etc/slurm/plugstack.conf.d/*.conf\n%s\n' "${PLUGSTACK:-}" >/etc/slurm/plugstack.conf
-    if [ "${PROFILE:-}" != none ]; then
-        ln -s /usr/share/sstage/plugstack.conf /etc/slurm/plugstack.conf.d/00-sstage.conf
-    fi
     case $(SLURM_CONF=/etc/slurm/slurm.conf sinfo -V) in
     *' 2'[0-3].*) echo CgroupPlugin=cgroup/v1 ;; # "disabled" came in 24.05; nothing here uses it
     *) echo CgroupPlugin=disabled ;;
     esac >/etc/slurm/cgroup.conf
-}
-
-nodes_are_idle() {
-    [ "$(timeout 5 sinfo -h -t idle -o %D%t 2>/dev/null)" = 2idle ]
-}
-
-wait_until() {
-    local deadline=$((SECONDS + 120))
-    until "$@"; do
-        if [ $SECONDS -ge $deadline ] || grep -qs '^boot failed' /var/log/slurm/*.boot; then
-            echo "The cluster did not start." >&2
-            tail -n 20 /var/log/slurm/* >&2
-            exit 1
-        fi
-        sleep 0.05
-    done
 }
 
 # Any folder would do to mount on; /run is one that holds neither the checkout nor the root.
@@ -150,7 +123,7 @@ if [ "${PROFILE:-}" != none ]; then
 fi
 cd $work/root
 rm -rf etc/slurm var/log/slurm var/spool/slurmctld
-mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm/plugstack.conf.d
+mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm
 install -D "$checkout/tools/cluster-host.sh" usr/local/bin/cluster-host
 if [ -n "${TOOLS:-}" ]; then cp -r "$TOOLS/." usr/local/bin; fi
 mount --bind -o ro "$lab" lab
@@ -172,11 +145,11 @@ umount -l /old
 # Only now, with the host's mounts gone, may anything propagate.
 mount --make-rshared /
 
-echo '127.0.0.1 localhost ctl n1 n2' >/etc/hosts
+if [ -n "${NETWORKS:-}" ]; then make_networks; fi
 add_users
 install -d -o alice -g curators -m 775 /pfs/datasets
 mount --bind -o ro /pfs/datasets /datasets
-configure_slurm
+describe_cluster
 env -i PATH="$PATH" bash -ec "${SETUP:-:}" >&2
 
 # The daemons get nothing of the caller's: no variable, no terminal, no ignored signal.
@@ -186,13 +159,14 @@ daemon=(setsid env -i --default-signal PATH="$PATH")
 # Slurm's programs sleep for a second when the controller does not listen yet (on port 0x1AA1).
 wait_until grep -q ':1AA1 0*:0000 0A' /proc/net/tcp
 for node in "${nodes[@]}"; do
-    "${daemon[@]}" unshare --mount --uts --pid --fork --propagation slave \
-        cluster-host boot "$node" </dev/null &>"/var/log/slurm/$node.boot" &
+    "${daemon[@]}" ${NETWORKS:+nsenter --net="/run/netns/$node"} \
+        unshare --mount --uts --pid --fork --propagation slave \
+        cluster-host boot "$node" "${NODE_SETUP:-}" </dev/null &>"/var/log/slurm/$node.boot" &
     echo $! >"/etc/cluster/$node.pid"
 done
-wait_until nodes_are_idle
+wait_until nodes_are_idle "$count"
 umount /disks/*
 
-unset CLUSTER_INSIDE SLURM_ROOT PROFILE LAB TOOLS CONF PLUGSTACK SETUP SCRATCH SCRATCH_N1 SCRATCH_N2 DISKS
+unset CLUSTER_INSIDE NODES NETWORKS SLURM_ROOT PROFILE LAB TOOLS CONF PLUGSTACK SETUP NODE_SETUP DISKS "${!SCRATCH@}"
 # Not exec: this shell is PID 1, and reaps the orphans.
 "$@" && exit 0 || exit $?

@@ -2,11 +2,11 @@
 # Makes a small Debian or Ubuntu root that holds that release's Slurm, for tools/cluster.sh.
 # The host gains no package and no service. Needs root; does nothing the second time.
 #
-#   slurm-root.sh SUITE DIR
+#   slurm-root.sh SUITE DIR [PACKAGE...]
 set -euo pipefail
 suite=$1 root=$2
 packages=(slurmctld slurmd slurm-client libslurm-dev munge
-    sudo fuse3 procps python3 acl attr zstd xz-utils bzip2 zip strace)
+    sudo fuse3 iproute2 procps python3 acl attr zstd xz-utils bzip2 zip strace "${@:3}")
 
 mkdir -p "$(dirname "$root")"
 exec 9>"$root.lock"
@@ -31,7 +31,7 @@ if [ ! -e "$root/.packages" ]; then
     cp /etc/hosts "$root/etc/hosts"
     touch "$root/.packages"
 fi
-contained chroot "$root" env DEBIAN_FRONTEND=noninteractive LC_ALL=C sh -ec \
+contained chroot "$root" env DEBIAN_FRONTEND=noninteractive INITRD=No LC_ALL=C sh -ec \
     'apt-get update; apt-get install -y --no-install-recommends "$@"; apt-get clean' - "${packages[@]}"
 # Lets the plugin be built against this Slurm's headers and the host's C library.
 mkdir -p "$root/usr/include/only-slurm"
