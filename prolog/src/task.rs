@@ -20,8 +20,9 @@ use sstage_site::request::Request;
 use sstage_slurm::controller;
 use sstage_state::task::{Event, Task};
 use sstage_state::{AskedBy, Job, Node, Record, Relation, usable_config};
+use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::Channel;
-use sstage_sys::logging;
+use sstage_sys::{command, logging, process};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -35,7 +36,8 @@ pub fn run() -> Result<()> {
     logging::about(task.job.id, task.job.uid);
     // Where this is forbidden, the plugin could not make a namespace either.
     let mounts = File::open(format!("/proc/{}/ns/mnt", task.pid)).ok();
-    if !is_waiting(&task) || !plugin.send(&Event::Arrived) {
+    // Slurm waits for this process, so a hung volume must not keep it past its task.
+    if !process::end_with(task.pid) || !plugin.send(&Event::Arrived) {
         return Ok(());
     }
     let prepared = prepare(&task, mounts, &plugin)
@@ -44,8 +46,13 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn is_waiting(task: &Task) -> bool {
-    nix::unistd::getppid().as_raw() as u32 == task.pid
+/// Slurm moves the task there only after it has started this helper.
+fn cgroup_of(task: &Task) -> Option<TaskCgroup> {
+    let began = Instant::now();
+    while !process::is_cancellable(task.pid) {
+        std::thread::sleep(command::poll_interval(began));
+    }
+    TaskCgroup::of(task.pid).inspect_err(|problem| log::warn!("{problem}")).ok()?
 }
 
 fn prepare(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
@@ -76,7 +83,8 @@ fn prepare(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
         cache::show(&node, &record, &summary.views)?;
     }
     if task.is_isolated && is_apart {
-        for problem in usable_config().protect_datasets(task.job.uid, task.job.gid) {
+        let groups = task.job.owner().map(|owner| owner.groups).unwrap_or_default();
+        for problem in usable_config().protect_datasets(&groups) {
             log::warn!("a dataset stays writable: {problem}");
         }
     }
@@ -89,8 +97,7 @@ fn stage_for(
     node: &Node,
     plugin: &Channel,
 ) -> Result<(Record, Summary)> {
-    let step = Step { id: task.step, memory: task.memory };
-    let (job, record, copies) = begin(task, request, node, step)?;
+    let (job, record, step, copies) = begin(task, request, node)?;
     if task.is_batch {
         let log = JobLog { job: record.job.clone(), path: record.log.clone() };
         let earlier = log.of_earlier_runs(&record.outputs);
@@ -106,14 +113,14 @@ fn stage_for(
     let (mut whole, mut news) = (Summary::default(), None::<Summary>);
     let mut last_report = Instant::now();
     for copy in &copies {
-        let outcome = stage::wait(node, &job, copy, step, |state| {
+        let outcome = stage::wait(node, &job, copy, &step, |state| {
             let is_due = last_report.elapsed() >= PROGRESS_EVERY;
             if is_due {
                 last_report = Instant::now();
             }
             match !is_due || task.defers || plugin.send(&progress(state)) {
-                true if is_waiting(task) => Ok(()),
-                _ => Err(Problem::new("the task is gone").of_kind(ProblemKind::Interrupted)),
+                true => Ok(()),
+                false => Err(Problem::new("the task is gone").of_kind(ProblemKind::Interrupted)),
             }
         });
         let has_listener = !task.defers
@@ -136,12 +143,7 @@ fn stage_for(
 }
 
 /// Does again what the prolog did, for a prolog that failed and for what only this step asks.
-fn begin(
-    task: &Task,
-    request: &Request,
-    node: &Node,
-    step: Step,
-) -> Result<(Job, Record, Vec<CopyDir>)> {
+fn begin(task: &Task, request: &Request, node: &Node) -> Result<(Job, Record, Step, Vec<CopyDir>)> {
     let mut info = task.job.clone();
     if node.job(info.id)?.is_none() {
         // Slurm skips the prolog of a job that restarts within its credential's lifetime. Only the
@@ -151,6 +153,12 @@ fn begin(
         info.restarts = known.map_or(info.restarts, |job| job.restarts);
     }
     let (job, _) = node.register(&info)?;
+    let is_ram = Scratch::inspect(&node.config.scratch.root, &node.config).unwrap_or(false);
+    let step = Step {
+        id: task.step,
+        memory: task.memory,
+        cgroup: is_ram.then(|| cgroup_of(task)).flatten(),
+    };
     let locked = job.lock()?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
     if record.relation_to(&task.job, AskedBy::Task)? != Relation::ThisRun || job.is_ending() {
@@ -169,9 +177,10 @@ fn begin(
     }
     locked.note(&mut record, &task.job, request, &task.step_nodes)?;
     Scratch::provide(node, &locked, &mut record)?.back_up(&record);
-    let copies = stage::begin(node, &locked, &request.items(&record.fields(request))?, Some(step))?;
+    let copies =
+        stage::begin(node, &locked, &request.items(&record.fields(request))?, Some(&step))?;
     drop(locked);
-    Ok((job, record, copies))
+    Ok((job, record, step, copies))
 }
 
 fn progress(state: &State) -> Event {

@@ -169,7 +169,8 @@ fn log_of_batch_job(place: &Place) -> Pattern {
         if client_option(c"array").is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
     let name =
         client_option(c"error").or_else(|| client_option(c"output")).unwrap_or(default.into());
-    in_work_dir(place, name)
+    let name = Pattern::of_batch_log(name.as_ref(), slurm::RELEASE);
+    in_work_dir(place, name.as_path().into())
 }
 
 fn in_work_dir(place: &Place, name: OsString) -> Pattern {

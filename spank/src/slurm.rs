@@ -18,6 +18,9 @@ static TYPE: [u8; 6] = *b"spank\0";
 #[unsafe(export_name = "plugin_version")]
 static VERSION: c_uint = spank_sys::SLURM_VERSION_NUMBER;
 
+/// The year and month of the only Slurm that loads this plugin.
+pub const RELEASE: (u32, u32) = (VERSION >> 16, (VERSION >> 8) & 0xff);
+
 /// The running hook's handle, which the safe one does not give back.
 static RAW_HANDLE: AtomicPtr<spank_sys::spank_handle> = AtomicPtr::new(std::ptr::null_mut());
 

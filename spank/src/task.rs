@@ -87,8 +87,9 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
         None if name == "SLURM_JOB_RESTART_COUNT" => variable(spank, "SLURM_RESTART_COUNT"),
         None => variable(spank, name),
     })?;
+    let groups = spank.job_supplementary_gids().map_err(failed)?;
     channel.send(&Task {
-        job,
+        job: JobInfo { groups, ..job },
         step: spank.job_stepid().map_err(failed)?,
         step_nodes: variable(spank, "SLURM_STEP_NODELIST")
             .and_then(|list| list.into_string().ok())

@@ -1,5 +1,6 @@
 //! Examines one machine's installation. It changes nothing.
 
+mod cgroups;
 mod finding;
 mod job_container;
 mod job_container_conf;
@@ -74,6 +75,7 @@ pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosi
             findings.extend(optional::check(&site, &slurm, &stack));
             if site.is(Role::Worker) {
                 findings.extend(job_container::check(&site, &slurm));
+                findings.extend(cgroups::check(&site, &slurm));
             }
         }
         Err(problem) => findings.push(Finding::of_problem("slurm", problem)),

@@ -14,7 +14,7 @@ use sstage_base::message::{Problem, Result, bytes, shown};
 use sstage_node::Scratch;
 use sstage_node::clean::what_fills;
 use sstage_site::config::Config;
-use sstage_site::volume::{Kind, MountTable, Volume, isolate_mounts};
+use sstage_site::volume::{Kind, Mount, MountTable, Volume, isolate_mounts};
 use sstage_state::Node;
 
 const SEE_DMESG: &str = "see dmesg for disk errors, and mount it again";
@@ -31,6 +31,7 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
     if let Some(sight) = root.and_then(|_| sights.next()) {
         findings.push(scratch(site, &sight, &mounts));
         findings.extend(cache_account(site));
+        findings.extend(mounts.visible().find(|mount| mount.needs_kerberos).map(kerberos));
     }
     for (volume, sight) in volumes.into_iter().zip(sights) {
         let mut finding = mounted(volume, &sight, &mounts);
@@ -90,6 +91,17 @@ fn cache_account(site: &Site) -> Option<Finding> {
         _ => format!("[cache] account {name} is not known on this node"),
     };
     Some(Finding::fault("cache", cause, "name an unprivileged account, made with useradd --system"))
+}
+
+fn kerberos(mount: &Mount) -> Finding {
+    Finding::warning(
+        "kerberos",
+        format!(
+            "{} needs Kerberos, so copies need the user's ticket on this node",
+            shown(&mount.point)
+        ),
+        "have tickets forwarded, and kept until the epilog has run, or give jobs a volume without Kerberos",
+    )
 }
 
 fn mounted(volume: &Volume, sight: &Sight, mounts: &MountTable) -> Finding {
@@ -167,9 +179,8 @@ impl Probe for Protect {
 
     fn look(mut self) -> Result<()> {
         self.config.volumes.retain(|volume| *volume.path() == *self.volume);
-        self.config.volumes.iter_mut().for_each(|volume| volume.writers.clear());
         isolate_mounts()?;
-        self.config.protect_datasets(0, 0).into_iter().next().map_or(Ok(()), Err)
+        self.config.protect_datasets(&[]).into_iter().next().map_or(Ok(()), Err)
     }
 }
 

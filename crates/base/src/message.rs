@@ -93,6 +93,12 @@ impl Problem {
         self.errno == Some(errno as i32)
     }
 
+    /// Whether other groups or a fresh Kerberos ticket might have prevented it.
+    #[doc(hidden)]
+    pub fn is_denial(&self) -> bool {
+        [Errno::EACCES, Errno::EKEYEXPIRED, Errno::ENOKEY].into_iter().any(|errno| self.is(errno))
+    }
+
     /// `sstage: error: CAUSE [rule]` and the `hint:` line, with no final newline.
     pub fn as_error(&self) -> String {
         self.render("error")

@@ -52,6 +52,7 @@ struct Pass<'a> {
     limiter: RequestLimiter,
     live: LiveJobs<'a>,
     trash_finder: TrashFinder,
+    is_in_bucket: bool,
     as_user: Unprivileged,
 }
 
@@ -59,13 +60,15 @@ impl<'a> Pass<'a> {
     fn begin(options: &'a PruneOptions, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
         let (top, path) = open_top(&options.top)?;
         let limiter = RequestLimiter::default();
-        let volume = config.volume_of(&path, &MountTable::read()?);
+        let mounts = MountTable::read()?;
+        let (volume, is_in_bucket) =
+            (config.volume_of(&path, &mounts), config.is_in_bucket(&path, &mounts));
         if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
             limiter.set_max_requests(limit.get() as usize);
         }
         let (live, trash_finder) =
             (LiveJobs::new(options.live.as_ref(), config), TrashFinder::default());
-        Ok(Self { options, config, top, path, limiter, live, trash_finder, as_user })
+        Ok(Self { options, config, top, path, limiter, live, trash_finder, is_in_bucket, as_user })
     }
 
     fn run(mut self, report: &mut PruneReport) -> Result<()> {
@@ -202,13 +205,18 @@ impl<'a> Pass<'a> {
         let is_full = |problem: &Problem| problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
         let removal = match self.through_trash(run, from.as_fd(), origin, plan, verdict, restorable)
         {
-            // Even a trash that is emptied at once needs a new directory, so on a full volume the
-            // save is deleted in place.
-            Err(problem) if !restorable && is_full(&problem) => {
+            // Even a trash that is emptied at once needs a new directory, and renames it. So on a
+            // full volume and in a bucket, the save is deleted in place.
+            Err(problem) if !restorable && (is_full(&problem) || self.is_in_bucket) => {
                 for member in &verdict.members {
                     sstage_files::remove::tree(from.as_fd(), member)?;
                 }
                 Removal::Deleted
+            }
+            Err(problem) if self.is_in_bucket => {
+                return Err(problem.within("this bucket cannot hold a trash").hint(
+                    "use a bucket with a hierarchical namespace, or have [prune] grace set to \"0\", which deletes at once",
+                ));
             }
             moved => moved?,
         };
@@ -236,6 +244,9 @@ impl<'a> Pass<'a> {
         let mut tries = 0..5;
         loop {
             let trash = self.trash_finder.trash_for(run.as_fd(), &plan.path)?;
+            if self.is_in_bucket {
+                TrashItem::try_renaming(&trash).inspect_err(|_| trash.remove_if_empty())?;
+            }
             let record = TrashRecord {
                 from: origin.strip_prefix(&trash.parent_path).unwrap_or(origin).into(),
                 name: verdict.name.clone(),

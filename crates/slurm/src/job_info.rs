@@ -9,6 +9,7 @@ use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Output;
+use sstage_sys::Owner;
 
 /// Slurm's own limit.
 const MAX_COMPONENTS: usize = 128;
@@ -28,6 +29,12 @@ pub struct JobInfo {
     /// The id of a heterogeneous job's first component.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub het_job: Option<JobId>,
+    /// The groups that its tasks run with. Slurm tells them to no prolog or epilog.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<u32>,
+    /// The run's unique id, where Slurm tells it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sluid: Option<String>,
 }
 
 impl JobInfo {
@@ -56,13 +63,26 @@ impl JobInfo {
                 || het_job.is_some(),
             nodes: if groups.is_empty() && het_job.is_none() { own } else { groups.join(",") },
             het_job,
+            groups: Vec::new(),
+            sluid: text("SLURM_JOB_SLUID"),
         })
+    }
+
+    /// Until a task has told the job's groups, the node's directory stands in, and may be slow.
+    pub fn owner(&self) -> Result<Owner> {
+        match self.groups.is_empty() {
+            true => Owner::look_up(self.uid, self.gid),
+            false => Ok(Owner::with_groups(self.uid, self.gid, self.groups.clone())),
+        }
     }
 
     /// Takes the longer list of nodes. A step, or the epilog of a node that was given up, may be
     /// told of only some.
     pub fn learn_from(&mut self, later: &Self) {
         self.het_job = self.het_job.or(later.het_job);
+        if !later.groups.is_empty() {
+            self.groups.clone_from(&later.groups);
+        }
         if self.nodes != later.nodes && later.all_nodes().len() > self.all_nodes().len() {
             self.nodes.clone_from(&later.nodes);
         }

@@ -21,15 +21,6 @@ pub fn jobs_with_steps() -> Result<HashSet<JobId>> {
     Ok(processes()?.filter(|process| live_uid(process) == Some(0)).filter_map(job_of).collect())
 }
 
-/// The entries in `/proc` of the slurmd processes that run now.
-pub fn slurmds() -> Result<Vec<PathBuf>> {
-    let is_slurmd = |process: &PathBuf| {
-        fs::read(process.join("comm")).is_ok_and(|name| name == b"slurmd\n")
-            && live_uid(process) == Some(0)
-    };
-    Ok(processes()?.filter(is_slurmd).collect())
-}
-
 /// Whether the user has any process here but the workers of this program.
 pub fn user_has_process(uid: u32) -> Result<bool> {
     let this_program = fs::read_link("/proc/self/exe").on("read", "/proc/self/exe")?;

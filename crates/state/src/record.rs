@@ -78,9 +78,12 @@ impl Record {
             let place = |known: &Output| of_job().position(|output| output.is_repeat_of(known));
             self.outputs.sort_by_cached_key(|known| place(known).unwrap_or(usize::MAX));
         }
-        if let Some(log) = request.log.as_ref().filter(|log| fields.fill(log)) {
+        let has_names = fields.names.is_some();
+        if let Some(log) = request.log.as_ref().filter(|log| has_names || !log.needs_names_as_log())
+        {
             // The log is that of the node which runs the batch script.
             fields.node = self.job.all_nodes().first().map_or(fields.node, Into::into);
+            let log = log.for_batch_step(&fields, self.job.restarts, self.job.sluid.as_deref());
             self.log = Some(Bytes(log.absolute(&fields)?.into()));
         }
         Ok(())

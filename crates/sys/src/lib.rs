@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod anchor;
+pub mod cgroup;
 pub mod channel;
 pub mod command;
 mod descriptor;

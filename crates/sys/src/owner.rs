@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use sstage_base::message::{Context, Problem, Result};
 
-/// A user with the groups that the system's own directory gives them.
+/// A user, with the groups that Slurm or the system's own directory gives them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub uid: u32,
@@ -31,15 +31,20 @@ impl Owner {
     /// This may wait for a directory server.
     pub fn look_up(uid: u32, gid: u32) -> Result<Self> {
         let doing = format!("look up the groups of uid {uid}");
-        let mut groups = vec![gid];
+        let mut groups = Vec::new();
         if let Some(user) = User::from_uid(uid.into()).doing(&doing)? {
             let name = CString::new(user.name).doing(&doing)?;
             let listed = unistd::getgrouplist(&name, gid.into()).doing(&doing)?;
             groups = listed.into_iter().chain([user.gid]).map(Gid::as_raw).collect();
         }
+        Ok(Self::with_groups(uid, gid, groups))
+    }
+
+    pub fn with_groups(uid: u32, gid: u32, mut groups: Vec<u32>) -> Self {
+        groups.push(gid);
         groups.sort_unstable();
         groups.dedup();
-        Ok(Self { uid, gid, groups })
+        Self { uid, gid, groups }
     }
 
     /// Without further groups, for work on the user's own files.

@@ -1,6 +1,6 @@
 //! This process itself: how it starts, what it inherits, and how it ends.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -13,6 +13,7 @@ use nix::unistd;
 
 /// Before 26.05, slurmd lets its children inherit the descriptors from this one up.
 pub const FIRST_LEAKED: RawFd = 256;
+const WAITING_TASK: &CStr = c"sstage-wait";
 
 /// The first call of a helper: sheds the descriptors, blocked signals and umask that Slurm left it.
 pub fn start_clean() {
@@ -73,10 +74,21 @@ pub fn succeed_after(limit: Duration) {
 /// Lets scancel and Ctrl-C end a task that has not yet become its program.
 pub fn become_cancellable() {
     // proctrack/linuxproc spares processes that still have slurmstepd's name.
-    let _ = prctl::set_name(c"sstage-wait");
+    let _ = prctl::set_name(WAITING_TASK);
     for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT] {
         set_handler(signal, SigHandler::SigDfl);
     }
+}
+
+/// Whether the task has called [`become_cancellable`]. Slurm has put it in its cgroup by then.
+pub fn is_cancellable(task: u32) -> bool {
+    let name = std::fs::read(format!("/proc/{task}/comm"));
+    name.is_ok_and(|name| name.trim_ascii_end() == WAITING_TASK.to_bytes())
+}
+
+/// Has the kernel kill this process when `parent` ends. False if that has ended already.
+pub fn end_with(parent: u32) -> bool {
+    prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && std::os::unix::process::parent_id() == parent
 }
 
 fn set_handler(signal: Signal, handler: SigHandler) {

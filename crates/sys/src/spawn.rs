@@ -5,17 +5,18 @@
 
 use std::any::type_name;
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::{self, ForkResult};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::channel::Channel;
-use crate::{command, descriptor, logging, process};
+use crate::{cgroup, command, descriptor, logging, process};
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored;
 
@@ -86,19 +87,32 @@ impl Drop for Child {
     }
 }
 
-/// Starts `program` in a session of its own, where it outlives this process.
+/// Starts `program` in a session of its own and outside Slurm's cgroups, where it outlives this process.
 pub fn detach<P: Program>(program: &P) -> Result<Channel> {
     let (channel, far) = Channel::pair()?;
     let mut command = command_for::<P>(far);
-    // SAFETY: between fork and exec this calls only setsid, fork and _exit, which are safe there.
+    // SAFETY: between fork and exec this calls only setsid, fork, write and _exit, which are safe
+    // there. Standard input is open, as the channel.
     unsafe {
         command.pre_exec(|| match unistd::setsid().and_then(|_| unistd::fork())? {
-            ForkResult::Parent { .. } => process::exit_now(0),
+            ForkResult::Parent { child } => {
+                let parent = BorrowedFd::borrow_raw(libc::STDIN_FILENO);
+                let _ = unistd::write(parent, &child.as_raw().to_ne_bytes());
+                process::exit_now(0)
+            }
             ForkResult::Child => Ok(()),
         })
     };
     command.status().doing("start a process")?;
     drop(command);
+    let mut pid = [0; 4];
+    recv(channel.as_fd().as_raw_fd(), &mut pid, MsgFlags::MSG_DONTWAIT).doing("start a process")?;
+    // It waits for its work, so it has no child yet that would be left behind.
+    if cgroup::can_leave_slurms()
+        && let Err(problem) = cgroup::move_to_own_scope(u32::from_ne_bytes(pid))
+    {
+        log::warn!("a process stays in Slurm's cgroup: {problem}");
+    }
     send(&channel, program).map(|()| channel)
 }
 

@@ -7,23 +7,24 @@ mod context;
 mod messages;
 mod supervise;
 
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use context::WorkerContext;
 pub use messages::{Heartbeat, Quota, VolumeLimits};
-use sstage_base::message::{Context, Result};
-use sstage_sys::Owner;
+use sstage_base::message::{ProblemKind, Result};
+use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::{Channel, MAX_MESSAGE_BYTES};
 use sstage_sys::spawn::{self, Program, Registered};
+use sstage_sys::{Owner, process};
 pub use supervise::{Monitor, Timeouts, Unshared, run};
 
 /// Its fields are all that the worker gets, descriptors included.
 pub trait Work: Serialize + DeserializeOwned {
     type Output: Serialize + DeserializeOwned;
     const MAX_OUTPUT_BYTES: u64 = MAX_MESSAGE_BYTES;
+    /// Such work runs in [`Monitor::cgroup`].
+    const FILLS_SCRATCH: bool = false;
 
     /// Completes "no progress while ...".
     fn doing(&self) -> String;
@@ -40,15 +41,20 @@ struct Worker<W> {
     owner: Owner,
     supervisor: u32,
     quota: Quota,
+    cgroup: Option<TaskCgroup>,
     work: W,
 }
 
 impl<W: Work> Program for Worker<W> {
     fn main(self, supervisor: Channel) -> Result<()> {
+        match self.cgroup.map_or(Ok(()), TaskCgroup::join) {
+            Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Ok(()),
+            Err(problem) => log::warn!("staged data is not charged to the job: {problem}"),
+            Ok(()) => {}
+        }
         let as_user = self.owner.assume()?;
         // A change of uid clears the death signal, so that comes second.
-        prctl::set_pdeathsig(Signal::SIGKILL).doing("follow the supervisor")?;
-        if std::os::unix::process::parent_id() != self.supervisor {
+        if !process::end_with(self.supervisor) {
             return Ok(());
         }
         context::serve(as_user, supervisor, self.quota, |context| self.work.run(context))

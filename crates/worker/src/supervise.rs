@@ -8,6 +8,7 @@ use crate::messages::{FromWorker, Heartbeat, Quota};
 use crate::{Work, Worker};
 use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_sys::Owner;
+use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::Received;
 use sstage_sys::spawn::Child;
 
@@ -40,6 +41,11 @@ pub trait Monitor {
         Quota::default()
     }
 
+    /// Where scratch is RAM, the cgroup that what is written there is charged to.
+    fn cgroup(&self) -> Option<TaskCgroup> {
+        None
+    }
+
     /// Says whether the worker was waiting for its quota, which is no stall.
     fn heartbeat(&mut self, _: &Heartbeat) -> Result<bool> {
         Ok(false)
@@ -65,7 +71,10 @@ pub fn run<W: Work>(
 ) -> Result<W::Output> {
     let (began, doing, mut quota) = (Instant::now(), work.doing(), monitor.quota());
     let (owner, supervisor) = (owner.clone(), std::process::id());
-    let mut worker = Child::start(&Worker { owner, supervisor, quota: quota.clone(), work })?;
+    let cgroup = monitor.cgroup().filter(|_| W::FILLS_SCRATCH);
+    let freezes_with_job = cgroup.is_some();
+    let mut worker =
+        Child::start(&Worker { owner, supervisor, quota: quota.clone(), cgroup, work })?;
     worker.channel.max_message_bytes = W::MAX_OUTPUT_BYTES;
     let (mut activity, mut stalled, mut silent) = (0, Duration::ZERO, Duration::ZERO);
     while began.elapsed() < timeouts.total {
@@ -79,7 +88,7 @@ pub fn run<W: Work>(
             }
             Received::Nothing => {
                 silent += POLL;
-                false
+                freezes_with_job && silent > STOPPED_AFTER
             }
             Received::Closed => {
                 return Err(Problem::new("the process that did it was killed")

@@ -48,11 +48,33 @@ impl Key {
 #[serde(try_from = "String", into = "String")]
 pub struct Fingerprint(pub(super) u128);
 
+/// Which of an entry's metadata stay the same for as long as the entry does.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Stable {
+    All,
+    /// A mounted bucket numbers inodes as it meets them, and makes up its directories' times.
+    AsInBucket,
+}
+
+impl Stable {
+    fn part_of(self, stat: &FileStat) -> FileStat {
+        let mut stat = *stat;
+        if self == Self::AsInBucket {
+            stat.st_ino = 0;
+            if stat.st_mode & libc::S_IFMT == libc::S_IFDIR {
+                (stat.st_size, stat.st_mtime, stat.st_mtime_nsec) = (0, 0, 0);
+                (stat.st_ctime, stat.st_ctime_nsec) = (0, 0);
+            }
+        }
+        stat
+    }
+}
+
 impl Fingerprint {
     /// The change time is in it because, unlike size and modification time, nobody can set it back.
-    pub fn of_entry(path: &Path, stat: &FileStat) -> Self {
-        let mut digest = Sha256::new();
-        let FileStat { st_size, st_mtime, st_mtime_nsec, st_ctime, st_ctime_nsec, .. } = *stat;
+    pub fn of_entry(path: &Path, stat: &FileStat, stable: Stable) -> Self {
+        let (mut digest, stat) = (Sha256::new(), stable.part_of(stat));
+        let FileStat { st_size, st_mtime, st_mtime_nsec, st_ctime, st_ctime_nsec, .. } = stat;
         for number in [
             stat.st_ino as i64,
             stat.st_mode.into(),
@@ -99,7 +121,7 @@ struct Findings {
 }
 
 impl Inspection {
-    pub fn see(&self, seen: &Seen, source: &Path, _: Unprivileged) -> Result<()> {
+    pub fn see(&self, seen: &Seen, source: &Path, stable: Stable, _: Unprivileged) -> Result<()> {
         let mode = seen.stat.st_mode;
         if mode & libc::S_IFMT == libc::S_IFREG {
             retry(|| faccessat(seen.dir, seen.name, AccessFlags::R_OK, AtFlags::empty()))
@@ -110,10 +132,10 @@ impl Inspection {
         }
         let for_all = if mode & libc::S_IFMT == libc::S_IFDIR { 0o555 } else { 0o444 };
         // Lustre and some others keep whole seconds only.
-        let tick = Duration::from_millis(if seen.stat.st_ctime_nsec == 0 { 1100 } else { 20 });
-        let changed =
-            Duration::new(seen.stat.st_ctime.max(0) as u64, seen.stat.st_ctime_nsec as u32);
-        let fingerprint = Fingerprint::of_entry(seen.path, seen.stat);
+        let FileStat { st_ctime, st_ctime_nsec, .. } = stable.part_of(seen.stat);
+        let tick = Duration::from_millis(if st_ctime_nsec == 0 { 1100 } else { 20 });
+        let changed = Duration::new(st_ctime.max(0) as u64, st_ctime_nsec as u32);
+        let fingerprint = Fingerprint::of_entry(seen.path, seen.stat, stable);
 
         let mut findings = lock(&self.0);
         findings.sum = findings.sum.wrapping_add(fingerprint.0);

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use std::os::fd::AsFd;
 
 use crate::Scratch;
-pub use fingerprint::{Fingerprint, Inspection, Key};
+pub use fingerprint::{Fingerprint, Inspection, Key, Stable};
 pub use reuse::Reuse;
 use sstage_base::JobId;
 use sstage_base::message::{Context, Result, bytes, shown};

@@ -7,7 +7,7 @@ use std::io::{BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use super::fingerprint::Fingerprint;
+use super::fingerprint::{Fingerprint, Stable};
 use sstage_base::message::{Context, Result};
 use sstage_files::copy::{FileStat, Hooks};
 use sstage_state::Dir;
@@ -17,14 +17,20 @@ const JOURNAL: &str = "journal";
 pub struct Reuse<'a> {
     journal: File,
     earlier: Vec<(&'a Dir, Vec<u128>)>,
+    stable: Stable,
     limits: &'a dyn Hooks,
 }
 
 impl<'a> Reuse<'a> {
-    pub fn new(data: &Dir, earlier: &'a [Dir], limits: &'a dyn Hooks) -> Result<Self> {
+    pub fn new(
+        data: &Dir,
+        earlier: &'a [Dir],
+        stable: Stable,
+        limits: &'a dyn Hooks,
+    ) -> Result<Self> {
         let journal = File::options().append(true).create_new(true).open(data.entry(JOURNAL));
         let earlier = earlier.iter().map(|data| (data, read_journal(data))).collect();
-        Ok(Self { journal: journal.doing("start the cache's journal")?, earlier, limits })
+        Ok(Self { journal: journal.doing("start the cache's journal")?, earlier, stable, limits })
     }
 }
 
@@ -52,7 +58,7 @@ impl Hooks for Reuse<'_> {
     }
 
     fn earlier_copy(&self, path: &Path, stat: &FileStat) -> Option<BorrowedFd<'_>> {
-        let Fingerprint(wanted) = Fingerprint::of_entry(path, stat);
+        let Fingerprint(wanted) = Fingerprint::of_entry(path, stat, self.stable);
         self.earlier
             .iter()
             .find(|(_, whole)| whole.binary_search(&wanted).is_ok())
@@ -60,6 +66,7 @@ impl Hooks for Reuse<'_> {
     }
 
     fn copied(&self, path: &Path, stat: &FileStat) {
-        let _ = (&self.journal).write_all(&Fingerprint::of_entry(path, stat).0.to_le_bytes());
+        let _ = (&self.journal)
+            .write_all(&Fingerprint::of_entry(path, stat, self.stable).0.to_le_bytes());
     }
 }

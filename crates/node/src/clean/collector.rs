@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::eviction::evict_while_jobs_write;
 use super::leftovers::{Asking, collect, find};
+use super::reminder::remind_later;
 use super::tmp::Sweep;
 use crate::Scratch;
 use sstage_base::JobId;
@@ -53,7 +54,9 @@ impl Program for Collector {
         }
         let problems = collect_in_turn(node, scratch.as_ref());
         problems.unwrap_or_else(|problem| vec![problem]).into_iter().for_each(warn);
-        scratch.map_or(Ok(()), |scratch| evict_while_jobs_write(node, &scratch))
+        let Some(scratch) = scratch else { return Ok(()) };
+        remind_later(node, &scratch).unwrap_or_else(warn);
+        evict_while_jobs_write(node, &scratch)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::inputs;
 use super::kept::{self, Kept};
 use super::results::{self, Holding, Unfinished};
+use super::{inputs, reminder};
 use crate::Scratch;
 use crate::cache::{self, View};
 use crate::stage_out::RunInfo;
@@ -121,7 +121,7 @@ fn free_scratch(
             let kept = Kept::keep(node, scratch, &run, unfinished)?;
             inputs::free_later(scratch, &dir, record, &run.staged)
                 .unwrap_or_else(|problem| log::warn!("{problem}"));
-            run.log().tell_later_runs_too(&kept.problem().as_error());
+            reminder::tell(node, &kept);
             return Ok(());
         }
         Some(Unfinished { reason, .. }) if !record.outputs.is_empty() => {

@@ -10,7 +10,7 @@ use crate::cache::Cache;
 use crate::transfer::CopyDir;
 use sstage_base::amount::Space;
 use sstage_base::message::Result;
-use sstage_state::{Node, processes};
+use sstage_state::Node;
 
 const WATCHER: &str = "cache-watcher";
 /// The next look comes before a writer of this speed could fill the disk.
@@ -26,12 +26,9 @@ pub fn evict_while_jobs_write(node: &Node, scratch: &Scratch) -> Result<()> {
     let (cache, reserve) = (Cache::open(node, scratch)?, node.config.scratch.reserve);
     let most = scratch.capacity()? / 2;
     let (mut before, mut looked) = (scratch.free(reserve)?, Instant::now());
-    let slurmds = processes::slurmds()?;
     loop {
         let lock = node.lock()?;
-        // This process is in slurmd's cgroup, which must empty before slurmd can start again.
-        let has_slurmd = slurmds.iter().any(|process| process.exists());
-        if !has_slurmd || node.jobs()?.is_empty() || cache.idle(&lock)?.is_empty() {
+        if node.jobs()?.is_empty() || cache.idle(&lock)?.is_empty() {
             // Under the node's lock, so that the hook which changes either finds no watcher.
             drop(watching);
             return Ok(());

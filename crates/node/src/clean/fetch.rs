@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
 use super::kept::Kept;
@@ -17,6 +18,7 @@ use sstage_base::stored::Bytes;
 use sstage_files::{copy, remove};
 use sstage_site::config::{self, Config};
 use sstage_site::request::{Output, ScratchPath, TMP_DIR, names_a_directory};
+use sstage_slurm::JobInfo;
 use sstage_state::Dir;
 use sstage_sys::{Owner, Unprivileged};
 use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
@@ -60,14 +62,18 @@ impl Kept {
     /// Root does it as the owner. `dest` is absolute, and stands in for the job's own.
     pub fn fetch(&self, config: &Config, dest: Option<&Path>) -> Result<Fetched> {
         let run = self.run()?;
-        let gid = run.job.gid;
+        let job = JobInfo { uid: self.uid, ..run.job.clone() };
         let work =
             Fetch { config: config.clone(), kept: self.clone(), run, dest: dest.map(Into::into) };
         match Unprivileged::already() {
             Some(as_user) => work.run(&WorkerContext::unsupervised(as_user)),
             None => {
                 let timeouts = Timeouts::stall(config.scratch.stall_timeout.0);
-                let owner = Owner::look_up(self.uid, gid)?;
+                // The user may have left a group since, which only a directory can tell.
+                let owner = match User::from_uid(job.uid.into()) {
+                    Ok(None) => job.owner()?,
+                    _ => Owner::look_up(job.uid, job.gid)?,
+                };
                 sstage_worker::run(&owner, work, timeouts, &mut Unshared).map_err(|problem| {
                     match problem.kind {
                         Some(_) => self.with_hint(problem, self.needs_dest()),

@@ -8,6 +8,7 @@ mod fullness;
 mod inputs;
 mod kept;
 mod leftovers;
+mod reminder;
 mod results;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ pub use tmp::Sweep;
 pub const PROGRAMS: &[Registered] = &[
     spawn::register::<collector::Collector>(),
     spawn::register::<crate::scratch::EmptyTrash>(),
+    spawn::register::<reminder::Reminder>(),
     spawn::register::<inputs::FreeInputs>(),
     sstage_worker::register::<crate::stage_out::CopyOut>(),
     sstage_worker::register::<crate::stage_out::job_log::UseJobLog>(),

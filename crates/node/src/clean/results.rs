@@ -8,8 +8,8 @@ use crate::stage_out::{Caller, CopyOut, Outcome, Outcomes, RunInfo, conflicts};
 use crate::transfer::Transfer;
 use sstage_base::message::{Problem, ProblemKind, shown};
 use sstage_site::request::Output;
+use sstage_site::volume::blame_kerberos;
 use sstage_state::{Job, Node};
-use sstage_sys::Owner;
 use sstage_worker::{Timeouts, Unshared};
 
 /// How long a node that lacks a SRC waits to hear from the others. Their epilogs start only when
@@ -72,7 +72,7 @@ pub fn copy_out(
         scratch: scratch.map(Into::into),
         caller,
     };
-    let report = Owner::look_up(run.job.uid, run.job.gid).and_then(|owner| match holding {
+    let report = run.job.owner().and_then(|owner| match holding {
         Holding::Files { job, scratch, .. } => Transfer::stage_out(
             node,
             job,
@@ -138,7 +138,7 @@ pub fn judge<'a>(
                 continue;
             }
             Outcome::Elsewhere => continue,
-            Outcome::Failed(problem) => problem,
+            Outcome::Failed(problem) => blame_kerberos(problem, [&**dest]),
             Outcome::Nowhere => {
                 Problem::new(format!("the job left no `{source}` in scratch to copy out"))
             }

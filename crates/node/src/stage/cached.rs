@@ -258,13 +258,14 @@ pub struct FillCache {
 
 impl Work for FillCache {
     type Output = Copied;
+    const FILLS_SCRATCH: bool = true;
 
     fn doing(&self) -> String {
         self.input.reading()
     }
 
     fn run(self, context: &WorkerContext) -> Result<Copied> {
-        let reuse = Reuse::new(&self.data, &self.earlier, context)?;
+        let reuse = Reuse::new(&self.data, &self.earlier, self.input.location.stable, context)?;
         self.input.copy(true, &self.data, cache::TREE, context, &reuse)
     }
 }

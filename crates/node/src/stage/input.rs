@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Fingerprint, Inspection};
+use crate::cache::{Fingerprint, Inspection, Stable};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Hooks, Options, Source};
-use sstage_site::config::{Kind, Volume};
+use sstage_site::config::{self, Config, Kind, Volume};
 use sstage_site::request::Item;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
@@ -38,6 +38,7 @@ pub struct Location {
     is_pattern: bool,
     /// Of the top alone, if the user may read it.
     pub stamp: Option<Fingerprint>,
+    pub stable: Stable,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -65,8 +66,12 @@ impl Input {
     ) -> Result<Self> {
         let (config, source) = (&transfer.node.config, Path::new(&*item.source));
         let named = config.volume_of(&mounts.resolve_local_links(source), mounts);
-        let location = transfer
-            .run(owner, Locate { item: item.clone(), limits: named.and_then(limits_of) })?;
+        let work = Locate {
+            item: item.clone(),
+            limits: named.and_then(limits_of),
+            config: config.clone(),
+        };
+        let location = transfer.run(owner, work)?;
         // With a DEST of its own, a directory such as `run[1]` is no glob.
         item.glob &= location.is_pattern || item.dest.is_top();
         item.settle_dest(location.is_dir)?;
@@ -139,6 +144,8 @@ impl Input {
 pub struct Locate {
     item: Item,
     limits: Option<VolumeLimits>,
+    #[serde(with = "config::as_text")]
+    config: Config,
 }
 
 impl Work for Locate {
@@ -150,7 +157,7 @@ impl Work for Locate {
 
     fn run(self, context: &WorkerContext) -> Result<Location> {
         context.use_volume(self.limits.as_ref());
-        locate(&self.item, context.as_user)
+        locate(&self.item, &self.config, context.as_user)
     }
 }
 
@@ -175,7 +182,12 @@ impl Work for Measure {
             copy::survey(&input.source(for_cache), &input.options()?, &context.control, &|seen| {
                 limits.check(Space { bytes: 0, inodes: context.note_file() })?;
                 match for_cache {
-                    true => inspection.see(seen, Path::new(&*input.item.source), context.as_user),
+                    true => inspection.see(
+                        seen,
+                        Path::new(&*input.item.source),
+                        input.location.stable,
+                        context.as_user,
+                    ),
                     false => Ok(()),
                 }
             })?;
@@ -199,6 +211,7 @@ pub struct CopyIn {
 
 impl Work for CopyIn {
     type Output = Copied;
+    const FILLS_SCRATCH: bool = true;
 
     fn doing(&self) -> String {
         self.input.reading()
@@ -209,7 +222,7 @@ impl Work for CopyIn {
     }
 }
 
-fn locate(item: &Item, _: Unprivileged) -> Result<Location> {
+fn locate(item: &Item, config: &Config, _: Unprivileged) -> Result<Location> {
     let source = Path::new(&*item.source);
     let missing = "check the path, and that you may read it on the compute nodes";
     let is_pattern = item.glob && Source::named(source.into(), false).glob;
@@ -224,12 +237,16 @@ fn locate(item: &Item, _: Unprivileged) -> Result<Location> {
         nix::sys::stat::stat(&top).on("read", source).map_err(|problem| problem.hint(missing))?;
     let is_dir = stat.st_mode & libc::S_IFMT == libc::S_IFDIR;
     let needed = if is_dir { AccessFlags::R_OK | AccessFlags::X_OK } else { AccessFlags::R_OK };
-    let stamp = access(&top, needed).ok().map(|()| Fingerprint::of_entry("".as_ref(), &stat));
+    let is_bucket = config.is_in_bucket(&top, &MountTable::read()?);
+    let stable = if is_bucket { Stable::AsInBucket } else { Stable::All };
+    let stamp =
+        access(&top, needed).ok().map(|()| Fingerprint::of_entry("".as_ref(), &stat, stable));
     let rest = source.strip_prefix(known).unwrap_or(source);
     Ok(Location {
         real: top.components().chain(rest.components()).collect(),
         is_dir,
         is_pattern,
         stamp,
+        stable,
     })
 }

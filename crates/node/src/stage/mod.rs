@@ -9,10 +9,13 @@ mod publish;
 mod supervisor;
 mod wait;
 
+use serde::{Deserialize, Serialize};
+
 use crate::transfer::{CopyDir, State, Status};
 use sstage_base::message::Result;
 use sstage_site::request::{Item, refuse_collisions};
 use sstage_state::{LockedJob, Node};
+use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::spawn::{self, Registered};
 use supervisor::Supervisor;
 pub use wait::wait;
@@ -28,11 +31,13 @@ pub const PROGRAMS: &[Registered] = &[
 ];
 
 /// What only a step can tell of its job.
-#[derive(Clone, Copy)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Step {
     pub id: u32,
     /// The job's memory on this node, where Slurm limits it.
     pub memory: Option<u64>,
+    /// Of the task that waits, where scratch is RAM.
+    pub cgroup: Option<TaskCgroup>,
 }
 
 /// Starts a copy of the `items` that no copy has yet, and returns the copies that hold them all.
@@ -40,7 +45,7 @@ pub fn begin(
     node: &Node,
     job: &LockedJob,
     items: &[Item],
-    step: Option<Step>,
+    step: Option<&Step>,
 ) -> Result<Vec<CopyDir>> {
     let mut copies: Vec<(CopyDir, Vec<Item>)> = Vec::new();
     for copy in CopyDir::all(job)? {
@@ -65,13 +70,7 @@ pub fn begin(
         }
         refuse_collisions(&known)?;
         let copy = CopyDir::add(job)?;
-        Supervisor::start(
-            node,
-            job,
-            &copy,
-            Status::new(new.to_vec()),
-            step.and_then(|step| step.memory),
-        )?;
+        Supervisor::start(node, job, &copy, Status::new(new.to_vec()), step)?;
         copies.push(copy);
     }
     Ok(copies)

@@ -1,10 +1,12 @@
 //! One copy from start to end: size, reserve, copy where no task can see, and publish.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
+use super::Step;
 use super::cached::{self, Served, Wanted};
 use super::input::{Copied, CopyIn, Input, Measurement};
 use super::publish::{Publish, StagedTree};
@@ -13,7 +15,7 @@ use crate::{Scratch, cache};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, ProblemKind, Result, shown};
 use sstage_site::request::{Item, refuse_collisions};
-use sstage_site::volume::MountTable;
+use sstage_site::volume::{MountTable, blame_kerberos};
 use sstage_state::{Dir, Job, Lock, LockedJob, Node, Record};
 use sstage_sys::Owner;
 use sstage_sys::channel::Channel;
@@ -26,8 +28,8 @@ pub struct Supervisor {
     job: Job,
     copy: CopyDir,
     status: Status,
-    /// The job's memory on this node, where that is known and limited.
-    memory: Option<u64>,
+    /// `None` if the prolog started it.
+    step: Option<Step>,
     /// It is handed over while it is held, so the copy counts as alive without a gap.
     alive: Lock,
 }
@@ -39,7 +41,16 @@ impl Program for Supervisor {
                 log::info!("staging stopped: {problem}");
                 return Ok(());
             }
-            Err(problem) => State::Failed { problem },
+            // Slurm tells only tasks of the job's groups, and Kerberos tickets come with them too.
+            Err(problem) if problem.is_denial() && self.step.is_none() => {
+                log::info!("the first task will try again: {problem}");
+                let state = State::Waiting { reason: "the job's first task".into() };
+                return self.copy.save(&Status { state, attempts: 0, ..self.status });
+            }
+            Err(problem) => {
+                let sources = self.status.items.iter().map(|item| Path::new(&*item.source));
+                State::Failed { problem: blame_kerberos(problem, sources) }
+            }
             Ok(summary) => State::Ready { summary },
         };
         let has_failed = matches!(state, State::Failed { .. });
@@ -54,12 +65,12 @@ impl Supervisor {
         job: &LockedJob,
         copy: &CopyDir,
         status: Status,
-        memory: Option<u64>,
+        step: Option<&Step>,
     ) -> Result<()> {
         let alive = copy.lock()?;
         copy.save(&status)?;
         let (node, job, copy) = (node.clone(), Job::clone(job), copy.clone());
-        spawn::detach(&Self { node, job, copy, status, memory, alive }).map(drop)
+        spawn::detach(&Self { node, job, copy, status, step: step.cloned(), alive }).map(drop)
     }
 
     fn attempt(&self) -> Result<Summary> {
@@ -89,10 +100,12 @@ impl Supervisor {
             }
             all_items.extend(other.items);
         }
-        let memory = self.memory.filter(|_| scratch.is_ram);
+        let step = self.step.as_ref().filter(|_| scratch.is_ram);
+        let memory = step.and_then(|step| step.memory);
         let limits = JobLimits { max_files: node.config.scratch.max_files, memory, held };
-        let transfer = Transfer::stage_in(node, job, scratch, copy, status.clone(), limits)?;
-        let owner = Owner::look_up(record.job.uid, record.job.gid)?;
+        let mut transfer = Transfer::stage_in(node, job, scratch, copy, status.clone(), limits)?;
+        transfer.cgroup = step.and_then(|step| step.cgroup.clone());
+        let owner = record.job.owner()?;
         let mut staging =
             Staging { transfer, owner, record, work_dir, summary: Summary::default() };
         staging.stage(&status.items, &all_items)?;

@@ -16,7 +16,7 @@ pub fn wait(
     node: &Node,
     job: &Job,
     copy: &CopyDir,
-    step: Step,
+    step: &Step,
     mut report: impl FnMut(&State) -> Result<()>,
 ) -> Result<Summary> {
     let began = Instant::now();
@@ -35,7 +35,7 @@ pub fn wait(
     }
 }
 
-fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Step) -> Result<()> {
+fn revive(node: &Node, job: &Job, copy: &CopyDir, step: &Step) -> Result<()> {
     if job.is_ending() {
         return Err(Problem::new("the job ended before its data was staged"));
     }
@@ -48,18 +48,22 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Step) -> Result<()> {
         State::Ready { .. } | State::Failed { .. } => Ok(()),
         // Part of it may be in the job's directory, where a new copy would collide with it.
         _ if state == State::Publishing || attempts >= MAX_ATTEMPTS => {
-            let problem = Problem::new("the copy was killed before it finished")
-                .hint("submit the job again; if this repeats, an admin should look for the cause in syslog");
+            let problem = Problem::new("the copy was killed before it finished").hint(match step.cgroup {
+                Some(_) => "scratch is RAM here, so the job may have run out of memory: raise --mem, or stage less",
+                None => "submit the job again; if this repeats, an admin should look for the cause in syslog",
+            });
             copy.save(&Status { items, attempts, state: State::Failed { problem } })
         }
         _ => {
-            log::warn!("the copy was killed, and starts again");
+            if attempts > 0 {
+                log::warn!("the copy was killed, and starts again");
+            }
             Supervisor::start(
                 node,
                 job,
                 copy,
                 Status { attempts: attempts + 1, ..Status::new(items) },
-                step.memory,
+                Some(step),
             )
         }
     }

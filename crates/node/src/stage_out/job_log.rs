@@ -16,7 +16,7 @@ use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Output;
 use sstage_slurm::JobInfo;
-use sstage_sys::{Owner, Unprivileged};
+use sstage_sys::Unprivileged;
 use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -69,8 +69,9 @@ impl JobLog {
     }
 
     /// Slurm empties the log when a requeued job starts, so a copy waits beside it for that run.
-    pub fn tell_later_runs_too(&self, message: &str) {
-        self.tell_runs(message, true);
+    /// False if the user was not told at all.
+    pub fn tell_later_runs_too(&self, message: &str) -> bool {
+        self.tell_runs(message, true)
     }
 
     /// What earlier runs of the job kept and nobody has fetched, and where their conflicts lie.
@@ -87,19 +88,17 @@ impl JobLog {
         }
     }
 
-    fn tell_runs(&self, message: &str, for_later_runs: bool) {
+    fn tell_runs(&self, message: &str, for_later_runs: bool) -> bool {
         let told = self.as_owner(Action::Append { message: message.into(), for_later_runs });
         let told = told.or_else(|problem| {
             log::info!("the user was not told in the job's log: {problem}");
             self.as_owner(Action::AppendAtHome(message.into()))
         });
-        told.map(drop)
-            .unwrap_or_else(|problem| log::warn!("the user was not told at all: {problem}"));
+        told.inspect_err(|problem| log::warn!("the user was not told at all: {problem}")).is_ok()
     }
 
     fn as_owner(&self, action: Action) -> Result<Vec<String>> {
-        let (owner, work) =
-            (Owner::look_up(self.job.uid, self.job.gid)?, UseJobLog(self.clone(), action));
+        let (owner, work) = (self.job.owner()?, UseJobLog(self.clone(), action));
         sstage_worker::run(&owner, work, Timeouts::total(TIMEOUT), &mut Unshared)
     }
 

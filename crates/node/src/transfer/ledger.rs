@@ -49,7 +49,7 @@ impl LedgerEntry {
         (self.began_ms, self.job, self.copy) < (other.began_ms, other.job, other.copy)
     }
 
-    /// A supervisor that a task started stops when its job is suspended. Nobody waits for it then.
+    /// Its worker or its supervisor is stopped, as with a suspended job. Nobody waits for it then.
     pub fn is_frozen(&self) -> bool {
         self.stopped || now_ms() > self.ticked_ms.saturating_add(FROZEN_AFTER_MS)
     }

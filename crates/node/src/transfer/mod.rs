@@ -21,6 +21,7 @@ use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_state::{Job, Node};
 use sstage_sys::Owner;
+use sstage_sys::cgroup::TaskCgroup;
 use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
 pub use status::{CopyDir, State, Status, Summary};
 use status_writer::StatusWriter;
@@ -45,6 +46,8 @@ pub struct Transfer<'a> {
     pub scratch: &'a Scratch,
     pub reservation: Reservation<'a>,
     pub status: StatusWriter<'a>,
+    /// See [`Monitor::cgroup`].
+    pub cgroup: Option<TaskCgroup>,
     direction: Direction,
     timeouts: Timeouts,
     share: Option<VolumeShare>,
@@ -83,6 +86,7 @@ impl<'a> Transfer<'a> {
             scratch,
             reservation: Reservation::new(node, scratch, limits, entry),
             status,
+            cgroup: None,
             direction: Direction::In,
             timeouts: Timeouts::stall(node.config.scratch.stall_timeout.0),
             share: None,
@@ -230,6 +234,10 @@ impl Monitor for Transfer<'_> {
             share: self.share.as_ref().map(|share| share.granted().clone()),
             space: self.reservation.entry().promised - self.used_by_earlier_workers,
         }
+    }
+
+    fn cgroup(&self) -> Option<TaskCgroup> {
+        self.cgroup.clone()
     }
 
     fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<bool> {

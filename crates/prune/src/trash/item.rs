@@ -91,6 +91,10 @@ pub fn is_id(name: &[u8]) -> bool {
     ID.is_match(name)
 }
 
+fn new_id(trashed: u64, ending: &str) -> String {
+    format!("{trashed}-{:016x}{ending}", RandomState::new().hash_one(0))
+}
+
 fn is_being_deleted(id: &OsStr) -> bool {
     id.as_bytes().ends_with(DELETING.as_bytes())
 }
@@ -122,7 +126,7 @@ impl<'a> TrashItem<'a> {
         restorable: bool,
     ) -> Result<Self> {
         let ending = if restorable { "" } else { DELETING };
-        let id = format!("{}-{:016x}{ending}", record.trashed, RandomState::new().hash_one(0));
+        let id = new_id(record.trashed, ending);
         let path = trash.path().join(&id);
         let dir = open_beneath(trash.dir.as_fd(), id.as_ref(), Missing::Create(0o700))
             .on("make", &path)?;
@@ -146,6 +150,17 @@ impl<'a> TrashItem<'a> {
             }
         }
         Ok(item)
+    }
+
+    /// Fails where a directory that holds a file cannot be renamed, as in a flat bucket. A save that
+    /// got into such a trash could never be deleted from it.
+    pub fn try_renaming(trash: &Trash) -> Result<()> {
+        let ids = [(); 2].map(|()| new_id(seconds(SystemTime::now()), DELETING));
+        let renamed = open_beneath(trash.dir.as_fd(), ids[0].as_ref(), Missing::Create(0o700))
+            .and_then(|dir| open_file(dir, RECORD, OFlag::O_RDWR | OFlag::O_CREAT).map(drop))
+            .and_then(|()| renameat(&trash.dir, &*ids[0], &trash.dir, &*ids[1]));
+        let _ = remove::tree(trash.dir.as_fd(), ids[usize::from(renamed.is_ok())].as_ref());
+        renamed.on("rename a directory in", trash.path())
     }
 
     /// `None` if another process has it, or has just dealt with it.

@@ -148,8 +148,8 @@ impl Request {
 
     /// Whether some result's place, or the log that tells of it, depends on `%x`, `%A` or `%a`.
     pub fn results_need_names(&self) -> bool {
-        let places = self.out.iter().flat_map(|entry| [&entry.source, &entry.dest]);
-        places.chain(&self.log).any(Pattern::needs_names)
+        let mut places = self.out.iter().flat_map(|entry| [&entry.source, &entry.dest]);
+        places.any(Pattern::needs_names) || self.log.iter().any(Pattern::needs_names_as_log)
     }
 
     /// Without the entries that use `%x`, `%A` or `%a`.

@@ -105,6 +105,58 @@ impl Pattern {
         self.uses(b"xAa")
     }
 
+    pub fn needs_names_as_log(&self) -> bool {
+        self.needs_names() || self.uses(b"b")
+    }
+
+    /// A batch job's `--output` as the Slurm of this year and month reads it.
+    pub fn of_batch_log(text: &Path, release: (u32, u32)) -> Self {
+        let text = text.as_os_str().as_bytes();
+        // A backslash switches all fields off, and stays only if it is doubled.
+        if text.contains(&b'\\') {
+            let mut is_escaped = false;
+            let mut kept = text.to_vec();
+            kept.retain(|&byte| {
+                is_escaped = byte == b'\\' && !is_escaped;
+                !is_escaped
+            });
+            return Self::literal(OsStr::from_bytes(&kept).as_ref());
+        }
+        let unknown: &[u8] = if release < (24, 11) {
+            b"brS"
+        } else if release < (25, 11) {
+            b"rS"
+        } else {
+            b""
+        };
+        let mut escaped = Vec::new();
+        for piece in Self::new(OsStr::from_bytes(text)).pieces() {
+            escaped.extend(piece.is_one_of(unknown).then_some(b'%'));
+            escaped.extend(piece.written);
+        }
+        Self::new(OsStr::from_bytes(&escaped))
+    }
+
+    /// Fills the fields that only a batch job's log may have, and leaves the others.
+    pub fn for_batch_step(&self, fields: &Fields, restarts: u32, sluid: Option<&str>) -> Self {
+        let task =
+            fields.names.as_ref().and_then(|names| names.array_task).unwrap_or(NO_ARRAY_TASK);
+        let mut text = Vec::new();
+        for Piece { written, field } in self.pieces() {
+            let value = field.and_then(|(letter, width)| match letter {
+                b'J' => Some(format!("{:0width$}", fields.job.0)),
+                b'n' | b't' => Some(format!("{:0width$}", 0)),
+                b'b' => Some(format!("{:0width$}", task % 10)),
+                b'r' => Some(format!("{restarts:0width$}")),
+                b's' => Some("batch".into()),
+                b'S' => sluid.map(Into::into),
+                _ => None,
+            });
+            text.extend(value.as_ref().map_or(written, |value| value.as_bytes()));
+        }
+        Self::new(OsStr::from_bytes(&text))
+    }
+
     /// The directories before the first name that has `%N`.
     pub(super) fn above_node(&self) -> Self {
         let names = self.as_path().iter().take_while(|name| !Self::new(name).uses(b"N"));
@@ -193,6 +245,22 @@ mod tests {
     fn before_the_job_exists_only_its_user_and_name_are_filled_in() {
         let path = Pattern::new("/%u/%x-%4j.%t/%%u/5%").expand_before_job("alice", "train");
         assert_eq!(path, Path::new("/alice/train-%4j.%t/%u/5%"));
+    }
+
+    #[test]
+    fn a_batch_log_has_the_fields_of_its_slurm() {
+        let names =
+            JobNames { name: "run".into(), array_job: Some(JobId(5)), array_task: Some(13) };
+        let fields = Fields { job: JobId(7), names: Some(names), ..Fields::placeholders() };
+        let log = |text: &str, release| {
+            let log = Pattern::of_batch_log(text.as_ref(), release);
+            log.for_batch_step(&fields, 2, Some("sAB")).expand(&fields)
+        };
+        let all = "/%x.%3J.%s.%2n.%t.%b.%r.%S.%%t";
+        assert_eq!(log(all, (26, 5)), Path::new("/run.007.batch.00.0.3.2.sAB.%t"));
+        assert_eq!(log(all, (24, 11)), Path::new("/run.007.batch.00.0.3.%r.%S.%t"));
+        assert_eq!(log(all, (22, 5)), Path::new("/run.007.batch.00.0.%b.%r.%S.%t"));
+        assert_eq!(log(r"/\%j\\%J", (26, 5)), Path::new(r"/%j\%J"));
     }
 
     #[test]

@@ -19,20 +19,34 @@ pub struct Mount {
     pub flags: String,
     pub read_only: bool,
     pub fs_type: String,
+    /// What is mounted: a device, a server's export, or a name that a FUSE program chose.
+    pub source: String,
+    pub needs_kerberos: bool,
 }
 
 impl Mount {
     /// What its file system's type says about it, if that is one we know.
     pub fn kind(&self) -> Option<Kind> {
-        match self.fs_type.strip_prefix("fuse.").unwrap_or(&self.fs_type) {
-            "lustre" | "beegfs" | "wekafs" | "gpfs" | "ceph" | "panfs" | "daos" | "pvfs2" => {
-                Some(Kind::Pfs)
+        match self.name() {
+            "lustre" | "beegfs" | "wekafs" | "gpfs" | "ceph" | "ceph-fuse" | "juicefs"
+            | "panfs" | "daos" | "pvfs2" => Some(Kind::Pfs),
+            "nfs" | "nfs4" | "cifs" | "smb3" | "glusterfs" | "sshfs" | "afs" | "virtiofs" => {
+                Some(Kind::Sfs)
             }
-            "nfs" | "nfs4" | "cifs" | "smb3" | "glusterfs" | "sshfs" | "afs" => Some(Kind::Sfs),
             "gcsfuse" | "s3fs" | "mountpoint-s3" | "rclone" | "blobfuse2" => Some(Kind::Object),
+            // Users can mount FUSE under any name, and root trusts what is local not to hang.
+            _ if self.fs_type.starts_with("fuse") => None,
             "ext2" | "ext3" | "ext4" | "xfs" | "btrfs" | "zfs" | "f2fs" | "bcachefs"
             | "overlay" => Some(Kind::Local),
             _ => self.is_ram().then_some(Kind::Local),
+        }
+    }
+
+    /// Its type, or for FUSE that of the program behind it. Some programs give only a source.
+    pub fn name(&self) -> &str {
+        match self.fs_type.as_str() {
+            "fuse" => &self.source,
+            other => other.strip_prefix("fuse.").unwrap_or(other),
         }
     }
 
@@ -49,15 +63,17 @@ impl Mount {
         let separator = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
         let text = |index: usize| fields.get(index).map(|field| String::from_utf8_lossy(field));
         let says_read_only = |flags: &str| flags.split(',').any(|flag| flag == "ro");
-        let flags = text(5)?.into_owned();
+        let (flags, options) = (text(5)?.into_owned(), text(separator + 3)?);
         Some(Self {
             id: text(0)?.parse().ok()?,
             parent: text(1)?.parse().ok()?,
             root: unescape(fields[3]),
             point: unescape(fields[4]),
-            read_only: says_read_only(&flags) || says_read_only(&text(separator + 3)?),
+            read_only: says_read_only(&flags) || says_read_only(&options),
             flags,
             fs_type: text(separator + 1)?.into_owned(),
+            source: text(separator + 2)?.into_owned(),
+            needs_kerberos: options.split(',').any(|option| option.starts_with("sec=krb5")),
         })
     }
 }
@@ -156,6 +172,22 @@ cut short";
         assert_eq!(serving("/pfs/my data/x"), Some((4, true, Some(Kind::Sfs))));
         assert_eq!(serving("/stack"), Some((6, true, Some(Kind::Object))));
         assert_eq!(table.visible().map(|mount| mount.id).collect::<Vec<_>>(), [1, 3, 4, 6]);
+    }
+
+    #[test]
+    fn a_file_system_is_known_by_the_line_that_it_really_has() {
+        for (line, kind) in [
+            ("fuse mountpoint-s3 rw,user_id=0,group_id=0,default_permissions", Some(Kind::Object)),
+            ("fuse blobfuse2 rw,user_id=0,group_id=0,allow_other", Some(Kind::Object)),
+            ("virtiofs home rw", Some(Kind::Sfs)),
+            ("fuse.juicefs JuiceFS:data rw,user_id=0,group_id=0,allow_other", Some(Kind::Pfs)),
+            ("fuse.ceph-fuse ceph-fuse rw,user_id=0,group_id=0,allow_other", Some(Kind::Pfs)),
+            ("fuse /dev/fuse rw,user_id=0,group_id=0", None),
+            ("fuse ext4 rw,user_id=2001,group_id=2001", None),
+        ] {
+            let mount = Mount::parse(format!("9 1 0:9 / /mnt rw,nosuid - {line}").as_bytes());
+            assert_eq!(mount.unwrap().kind(), kind, "{line}");
+        }
     }
 
     #[test]

@@ -11,7 +11,6 @@ use nix::unistd::Group;
 use super::mount_table::MountTable;
 use crate::config::{Config, Kind, Volume};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_sys::Owner;
 
 const VOLUME_TIMEOUT: Duration = Duration::from_secs(2);
 const NONE: Option<&Path> = None;
@@ -52,12 +51,12 @@ impl Config {
             })
     }
 
-    /// Makes the dataset volumes that the user may not write read-only, in a namespace made by
+    /// Makes the dataset volumes that none of `groups` may write read-only, in a namespace made by
     /// [`isolate_mounts`]. Returns what could not be done.
-    pub fn protect_datasets(&self, uid: u32, gid: u32) -> Vec<Problem> {
+    pub fn protect_datasets(&self, groups: &[u32]) -> Vec<Problem> {
         let mut problems = Vec::new();
         let is_closed =
-            |volume: &Volume| volume.kind == Kind::Dataset && !is_writer(volume, uid, gid);
+            |volume: &Volume| volume.kind == Kind::Dataset && !is_writer(volume, groups);
         let closed: Vec<&Path> =
             self.volumes.iter().filter(|volume| is_closed(volume)).map(Volume::path).collect();
         // A volume inside a dataset keeps its own rule.
@@ -84,13 +83,10 @@ impl Config {
     }
 }
 
-fn is_writer(volume: &Volume, uid: u32, gid: u32) -> bool {
-    !volume.writers.is_empty()
-        && Owner::look_up(uid, gid).is_ok_and(|user| {
-            let mut writers =
-                volume.writers.iter().filter_map(|name| Group::from_name(name).ok().flatten());
-            writers.any(|group| user.groups.contains(&group.gid.as_raw()))
-        })
+fn is_writer(volume: &Volume, groups: &[u32]) -> bool {
+    let mut writers =
+        volume.writers.iter().filter_map(|name| Group::from_name(name).ok().flatten());
+    writers.any(|group| groups.contains(&group.gid.as_raw()))
 }
 
 /// Resolves each path in its own thread, so that one hung volume does not leave the others writable.

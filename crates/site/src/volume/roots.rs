@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::mount_table::MountTable;
-use crate::config::{Config, Volume};
+use crate::config::{Config, Kind, Volume};
 
 /// The config's volumes, each under its real path.
 pub struct VolumeRoots<'a>(Vec<(PathBuf, &'a Volume)>);
@@ -29,5 +29,11 @@ impl Config {
     /// [`VolumeRoots::holding`], for a caller with one path.
     pub fn volume_of(&self, path: &Path, mounts: &MountTable) -> Option<&Volume> {
         VolumeRoots::new(self, mounts).holding(path).map(|(_, volume)| volume)
+    }
+
+    /// Whether `path` lies in a mounted bucket, by the config or by its mount.
+    pub fn is_in_bucket(&self, path: &Path, mounts: &MountTable) -> bool {
+        self.volume_of(path, mounts).is_some_and(|volume| volume.kind == Kind::Object)
+            || mounts.holding(path).is_some_and(|mount| mount.kind() == Some(Kind::Object))
     }
 }
