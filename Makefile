@@ -8,6 +8,7 @@
 # make test-install   try the packages, `make install` and `cargo install`
 # make test-containers   run the tests with Apptainer and pyxis's stand-in (needs micromamba, mamba or conda)
 # make test-upgrade   upgrade a cluster from the last release, which is built from git's history
+# make test-vm    run the tests that need systemd, cgroups and NFS, in an emulated machine (x86-64)
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
 # make fuzz       fuzz each parser (ONLY=TARGET) for FUZZ_SECONDS=60
@@ -27,12 +28,16 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 HOST_SLURM := $(shell PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin; \
     command -v slurmctld >/dev/null && command -v slurmd >/dev/null && \
     command -v munged >/dev/null && ls /usr/include/slurm/spank.h /usr/local/include/slurm/spank.h 2>/dev/null)
+# The emulated machine is Debian 13, whatever this one is.
+ifneq ($(filter test-vm vm-build,$(MAKECMDGOALS)),)
+override SUITE := trixie
+endif
 SUITE ?= $(if $(HOST_SLURM),,$(shell . /etc/os-release; echo $${UBUNTU_CODENAME:-$$VERSION_CODENAME}))
 SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-containers test-install test-upgrade test-build released-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-install test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
@@ -79,17 +84,17 @@ demo-setup:
 programs:
 	MAKEFLAGS= $(CARGO) build --workspace --bins $(OPTIMISED)
 
-# The container stories need conda and the upgrade needs git's history, so they have their own targets.
+# The container stories need conda, the upgrade git's history and the machine QEMU, so they have their own targets.
 # Those look in every test program, so that they run exactly what is left out here.
 test:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip upgrade::
+	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip upgrade:: --skip vm::
 
 test-e2e:
 	tools/setup.sh build cluster test apptainer
 	$(MAKE) test-build
-	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip upgrade::
+	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip upgrade:: --skip vm::
 
 test-containers:
 	tools/setup.sh build cluster test apptainer
@@ -100,6 +105,19 @@ test-upgrade:
 	tools/setup.sh build cluster test
 	$(MAKE) released-build
 	$(TEST) upgrade::$(TESTS)
+
+# An emulated machine keeps a core busy.
+test-vm: vm-build
+	RUST_TEST_THREADS=$$(nproc) $(TEST) --test e2e -- $(addprefix vm::,$(or $(TESTS),""))
+
+vm-build:
+	tools/setup.sh build cluster test deb vm
+	$(MAKE) -j2 all $(TARGET)/vm/image/memory
+	rm -rf "$(TARGET)/vm/package"
+	packaging/build.sh deb "$(BUILT)" "$(TARGET)/vm/package"
+
+$(TARGET)/vm/image/memory: $(TARGET)/tools/slowfs $(wildcard tools/vm*.sh tools/cluster-*.sh)
+	$(AS_ROOT) tools/vm-image.sh "$(TARGET)/tools" "$(@D)"
 
 released-build: test-build
 	tools/build-released.sh "$(TARGET)"

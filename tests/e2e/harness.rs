@@ -45,3 +45,26 @@ fn a_slow_volume_reaches_the_nodes() {
     cluster.mount_slowfs("/pfs/alice/data", "/slow", "delay_us=1000");
     cluster.alice().run("srun -w n2 cat /slow/file").ok().stdout_is("hello");
 }
+
+#[test]
+fn many_nodes_have_their_own_networks_and_share_one_saturating_server() {
+    let nodes = std::env::var("SSTAGE_TEST_NODES").map_or(12, |count| count.parse().unwrap());
+    let cluster = Cluster::builder()
+        .nodes(nodes)
+        .own_networks()
+        .setting("SCRATCH", "tmpfs:64M:1000")
+        .setup("mkdir /pfs/source /slow; head -c 1000000 /dev/urandom >/pfs/source/blob")
+        .node_setup(
+            "slowfs -o source=/pfs/source,server=/pfs/server,total_mbps=50,total_rps=5000 /slow",
+        )
+        .start();
+    let task = "cmp /pfs/source/blob $SSTAGE_DIR/blob && ip -br -4 address show eth0";
+    let job = format!("srun -N{nodes} --stage-to-scratch=/slow/blob sh -c '{task}'");
+    let addresses = cluster.alice().run(&job).ok().stdout;
+    let addresses = addresses.lines().filter_map(|line| line.split_whitespace().last());
+    assert_eq!(addresses.collect::<std::collections::HashSet<_>>().len(), nodes);
+    let served = cluster.node("n1").run("sed -n 's/^bytes_read //p' /slow/.slowfs-stats");
+    served.stdout_is(&(nodes * 1_000_000).to_string());
+    cluster.restart_slurmd(&format!("n{nodes}"));
+    cluster.assert_clean();
+}

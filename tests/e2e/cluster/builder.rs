@@ -2,8 +2,10 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
+
+use tempfile::TempDir;
 
 use super::shell::Capture;
 use super::{Cluster, quoted};
@@ -12,6 +14,8 @@ const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The plugin, the helpers and slowfs, which `cargo test` alone would leave stale.
 static BUILD: LazyLock<PathBuf> = LazyLock::new(|| make("test-build").join("tools"));
+
+static VM_IMAGE: LazyLock<PathBuf> = LazyLock::new(|| make("vm-build").join("vm/image"));
 
 /// Makes `goal`, unless make has started these tests. Returns cargo's target directory.
 pub fn make(goal: &str) -> &'static Path {
@@ -24,12 +28,14 @@ pub fn make(goal: &str) -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Builder {
     conf: String,
     plugstack: String,
     setup: String,
     settings: Vec<(String, String)>,
+    nodes: Option<usize>,
+    is_vm: bool,
 }
 
 impl Builder {
@@ -65,7 +71,26 @@ impl Builder {
         self.setting(&format!("SCRATCH_{}", node.to_uppercase()), &format!("tmpfs:{size}:{inodes}"))
     }
 
-    /// Sets any of the variables that tools/cluster.sh documents.
+    pub fn nodes(self, count: usize) -> Self {
+        Self { nodes: Some(count), ..self }.setting("NODES", &count.to_string())
+    }
+
+    /// Gives each node a network namespace, on a bridge with the controller.
+    pub fn own_networks(self) -> Self {
+        self.setting("NETWORKS", "1")
+    }
+
+    /// Shell text that root runs on each node before its slurmd starts.
+    pub fn node_setup(self, script: &str) -> Self {
+        self.setting("NODE_SETUP", script)
+    }
+
+    /// Runs it in the emulated machine (tools/vm.sh), whose one node is also the controller.
+    pub fn in_vm(self) -> Self {
+        Self { is_vm: true, nodes: Some(1), ..self }
+    }
+
+    /// Sets any of the variables that tools/cluster.sh or tools/vm.sh documents.
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.settings.push((name.into(), value.into()));
         self
@@ -73,23 +98,38 @@ impl Builder {
 
     #[track_caller]
     pub fn start(self) -> Cluster {
+        let vm = self.is_vm.then(|| tempfile::tempdir().unwrap());
+        Cluster { process: self.boot(vm.as_ref().map(TempDir::path)), vm, made_with: self }
+    }
+
+    pub(super) fn node_names(&self) -> impl Iterator<Item = String> + use<> {
+        (1..=self.nodes.unwrap_or(2)).map(|number| format!("n{number}"))
+    }
+
+    /// `vm` holds the emulated machine's disks.
+    #[track_caller]
+    pub(super) fn boot(&self, vm: Option<&Path>) -> Child {
         let errors = Capture::new();
-        let mut process = Command::new(format!("{CHECKOUT}/tools/cluster.sh"))
+        let script = if vm.is_some() { "vm.sh" } else { "cluster.sh" };
+        let mut command = Command::new(format!("{CHECKOUT}/tools/{script}"));
+        match vm {
+            Some(state) => command.args([&VM_IMAGE, state]),
+            None => command.env("PROFILE", "debug").env("TOOLS", &*BUILD),
+        };
+        let mut process = command
             .args(["sh", "-c", "echo ready; exec cat"])
-            .envs([("CONF", self.conf), ("PLUGSTACK", self.plugstack), ("SETUP", self.setup)])
-            .env("PROFILE", "debug")
-            .env("TOOLS", &*BUILD)
-            .envs(self.settings)
+            .envs([("CONF", &self.conf), ("PLUGSTACK", &self.plugstack), ("SETUP", &self.setup)])
+            .envs(self.settings.clone())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(errors.writer())
             .spawn()
-            .expect("tools/cluster.sh runs");
+            .expect("the cluster's script runs");
         let greeting = BufReader::new(process.stdout.as_mut().unwrap()).lines().next();
         if greeting.is_none() {
             let _ = process.wait();
             panic!("the cluster (which needs root) did not start:\n{}", errors.text());
         }
-        Cluster { process }
+        process
     }
 }

@@ -27,6 +27,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Lives as long as its standard input is open, so it also ends when the test process dies.
 pub struct Cluster {
     process: Child,
+    /// The emulated machine's disks, and the socket that leads into it.
+    vm: Option<tempfile::TempDir>,
+    made_with: Builder,
 }
 
 impl Cluster {
@@ -56,6 +59,22 @@ impl Cluster {
         self.root().on(name)
     }
 
+    pub fn nodes(&self) -> Vec<String> {
+        self.made_with.node_names().collect()
+    }
+
+    /// Cuts the emulated machine's power, and boots it again.
+    #[track_caller]
+    pub fn power_cycle(&mut self) {
+        self.power_off();
+        self.process = self.made_with.boot(Some(self.vm.as_ref().expect("a machine").path()));
+    }
+
+    fn power_off(&mut self) {
+        drop(self.process.stdin.take());
+        let _ = self.process.wait();
+    }
+
     /// Replaces /etc/slurm/sstage.toml.
     pub fn configure(&self, toml: &str) {
         self.root().write("/etc/slurm/sstage.toml", toml);
@@ -63,7 +82,10 @@ impl Cluster {
 
     /// Everything sent to /dev/log on `ctl`, `n1` or `n2`, a message a line.
     pub fn syslog(&self, host: &str) -> String {
-        self.root().read(&format!("/var/log/slurm/{host}.syslog"))
+        match self.vm {
+            Some(_) => self.root().run("journalctl -q -o cat -t sstage").ok().stdout,
+            None => self.root().read(&format!("/var/log/slurm/{host}.syslog")),
+        }
     }
 
     #[track_caller]
@@ -132,13 +154,18 @@ impl Cluster {
     pub fn assert_clean(&self) {
         self.wait_idle();
         self.assert_no_drain();
-        for node in NODES {
-            self.node(node).eventually(&format!("{{ {LEFTOVERS} }} | (! grep .)"));
+        for node in self.nodes() {
+            self.node(&node).eventually(&format!("{{ {LEFTOVERS} }} | (! grep .)"));
         }
     }
 
     fn print_logs(&self) {
-        let logs = "squeue -t all; sinfo -R; tail -n 40 /var/log/slurm/* /pfs/*/slurm-*.out";
+        let logs = match self.vm {
+            Some(_) => {
+                "squeue -t all; sinfo -R; journalctl -n 50; tail -n 20 /var/log/slurm/* /export/*/slurm-*.out"
+            }
+            None => "squeue -t all; sinfo -R; tail -n 40 /var/log/slurm/* /pfs/*/slurm-*.out",
+        };
         if let Some(ran) = self.root().try_run(&format!("{logs} 2>/dev/null")) {
             eprintln!("---- the cluster at the failure ----\n{}", ran.stdout);
         }
@@ -158,8 +185,7 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             self.print_logs();
         }
-        drop(self.process.stdin.take());
-        let _ = self.process.wait();
+        self.power_off();
     }
 }
 

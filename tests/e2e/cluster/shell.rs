@@ -43,6 +43,37 @@ impl<'c> Shell<'c> {
         let pid_file = format!("/run/scripts/{}", SCRIPTS.fetch_add(1, Ordering::Relaxed));
         let note_pid = format!(r#"echo $$ >{pid_file}; exec bash -ec "$0" bash"#);
         let (stdout, stderr) = (Capture::new(), Capture::new());
+        let process = self
+            .as_root(
+                &[
+                    &["cluster-host", "run", &self.host, &self.user][..],
+                    // nsenter stops when its child does, and would then never let the cluster end.
+                    &["sh", "-c", r#""$@"; exit $?"#, "sh"],
+                    &["setsid", "sh", "-c", &note_pid, script],
+                ]
+                .concat(),
+            )
+            .env_clear()
+            .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+            .stdin(Stdio::null())
+            .stdout(stdout.writer())
+            .stderr(stderr.writer())
+            .spawn()
+            .expect("nsenter or ssh runs");
+        let script = format!("{}@{}$ {script}", self.user, self.host);
+        Background { shell: self.clone(), script, pid_file, process, stdout, stderr }
+    }
+
+    /// A command that runs `words` on the controller.
+    fn as_root(&self, words: &[&str]) -> Command {
+        if let Some(state) = &self.cluster.vm {
+            let mut ssh = Command::new("ssh");
+            // Without its master, ssh would look for a host of that name.
+            ssh.args(["-F", "none", "-o", "ProxyCommand=false", "-S"])
+                .arg(state.path().join("ssh"));
+            ssh.arg("vm").args(words.iter().map(|word| quoted(word)));
+            return ssh;
+        }
         let namespaces = [
             ("mount", "mnt"),
             ("net", "net"),
@@ -50,22 +81,10 @@ impl<'c> Shell<'c> {
             ("ipc", "ipc"),
             ("pid", "pid_for_children"),
         ];
-        let cluster = self.cluster.process.id();
-        let process = Command::new("nsenter")
-            .args(namespaces.map(|(flag, file)| format!("--{flag}=/proc/{cluster}/ns/{file}")))
-            .args(["cluster-host", "run", &self.host, &self.user])
-            // nsenter stops when its child does, and would then never let the cluster end.
-            .args(["sh", "-c", r#""$@"; exit $?"#, "sh"])
-            .args(["setsid", "sh", "-c", &note_pid, script])
-            .env_clear()
-            .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-            .stdin(Stdio::null())
-            .stdout(stdout.writer())
-            .stderr(stderr.writer())
-            .spawn()
-            .expect("nsenter runs");
-        let script = format!("{}@{}$ {script}", self.user, self.host);
-        Background { shell: self.clone(), script, pid_file, process, stdout, stderr }
+        let (cluster, mut nsenter) = (self.cluster.process.id(), Command::new("nsenter"));
+        nsenter.args(namespaces.map(|(flag, file)| format!("--{flag}=/proc/{cluster}/ns/{file}")));
+        nsenter.args(words);
+        nsenter
     }
 
     /// Repeats `script` until it succeeds.
