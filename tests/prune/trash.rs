@@ -55,6 +55,30 @@ fn no_grace_deletes_at_once_even_on_a_full_volume() {
 }
 
 #[test]
+fn a_flat_bucket_is_pruned_only_without_grace_and_says_so() {
+    let site = Site::with(r#"hf r 1 2 3; chown -R 2001 .; cp "$SSTAGE" ../bin"#);
+    let bucket = "[[volume]]\npath = '$SITE/vol'\nkind = 'object'";
+    // Renames in the trash fail, as those of directories do in a flat bucket.
+    let prune = "strace -o /dev/null -P $PWD/.sstage.trash-2001 -e inject=/^renameat:error=EMFILE \
+        setpriv --reuid 2001 ../bin/sstage --config ../sstage.toml prune r --keep 2";
+    let all = "ls -A . r | xargs";
+    site.configure(bucket);
+    let refusal = site.exits(1, prune);
+    says(&refusal, "this bucket cannot hold a trash");
+    says(&refusal, "grace set to \"0\"");
+    assert_eq!(site.sh(all), ".: r r: checkpoint-1 checkpoint-2 checkpoint-3\n");
+
+    site.configure(&format!("grace = '0'\n{bucket}"));
+    site.sh(prune);
+    assert_eq!(site.sh(all), ".: r r: checkpoint-2 checkpoint-3\n");
+
+    // A bucket that can rename has a trash like any other volume.
+    site.configure(bucket);
+    site.prunes("r --keep 1", "r/checkpoint-2");
+    site.sh("test -e .sstage.trash-2001/*/0/trainer_state.json");
+}
+
+#[test]
 fn what_a_kill_left_half_done_is_undone_or_finished() {
     let site = Site::with("put r/ep0-ba{1,2,3}-rank{0,1}.pt; sstage prune r --keep 1");
     site.sh("cd .sstage.trash-0; one=$(dirname $(grep -l ba1 */record.json))

@@ -213,11 +213,6 @@ impl<'a> Pass<'a> {
                 }
                 Removal::Deleted
             }
-            Err(problem) if self.is_in_bucket => {
-                return Err(problem.within("this bucket cannot hold a trash").hint(
-                    "use a bucket with a hierarchical namespace, or have [prune] grace set to \"0\", which deletes at once",
-                ));
-            }
             moved => moved?,
         };
         let verb = if matches!(removal, Removal::Deleted) { "deleted" } else { "trashed" };
@@ -244,9 +239,6 @@ impl<'a> Pass<'a> {
         let mut tries = 0..5;
         loop {
             let trash = self.trash_finder.trash_for(run.as_fd(), &plan.path)?;
-            if self.is_in_bucket {
-                TrashItem::try_renaming(&trash).inspect_err(|_| trash.remove_if_empty())?;
-            }
             let record = TrashRecord {
                 from: origin.strip_prefix(&trash.parent_path).unwrap_or(origin).into(),
                 name: verdict.name.clone(),
@@ -258,7 +250,9 @@ impl<'a> Pass<'a> {
                 reason: verdict.reason.to_string(),
             };
             let noted = Notes::open(&self.config.prune).and_then(|n| n.remember(&trash.path()));
-            let outcome = TrashItem::put(&trash, from, record, restorable)
+            let probe = if self.is_in_bucket { TrashItem::try_renaming(&trash) } else { Ok(()) };
+            let outcome = probe
+                .and_then(|()| TrashItem::put(&trash, from, record, restorable))
                 .inspect(|item| item.note(Grace::of(&self.config.prune)))
                 .map(|item| match restorable {
                     true => Removal::Trashed,

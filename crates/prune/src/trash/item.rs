@@ -156,11 +156,16 @@ impl<'a> TrashItem<'a> {
     /// got into such a trash could never be deleted from it.
     pub fn try_renaming(trash: &Trash) -> Result<()> {
         let ids = [(); 2].map(|()| new_id(seconds(SystemTime::now()), DELETING));
-        let renamed = open_beneath(trash.dir.as_fd(), ids[0].as_ref(), Missing::Create(0o700))
-            .and_then(|dir| open_file(dir, RECORD, OFlag::O_RDWR | OFlag::O_CREAT).map(drop))
-            .and_then(|()| renameat(&trash.dir, &*ids[0], &trash.dir, &*ids[1]));
+        let made = open_beneath(trash.dir.as_fd(), ids[0].as_ref(), Missing::Create(0o700))
+            .and_then(|dir| open_file(dir, RECORD, OFlag::O_RDWR | OFlag::O_CREAT).map(drop));
+        let renamed = made.and_then(|()| renameat(&trash.dir, &*ids[0], &trash.dir, &*ids[1]));
         let _ = remove::tree(trash.dir.as_fd(), ids[usize::from(renamed.is_ok())].as_ref());
-        renamed.on("rename a directory in", trash.path())
+        made.on("write in", trash.path())?;
+        renamed.on("rename a directory in", trash.path()).map_err(|problem| {
+            problem.within("this bucket cannot hold a trash").hint(
+                "use a bucket with a hierarchical namespace, or have [prune] grace set to \"0\", which deletes at once",
+            )
+        })
     }
 
     /// `None` if another process has it, or has just dealt with it.
