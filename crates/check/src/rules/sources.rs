@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::unistd::AccessFlags as May;
 
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
@@ -11,10 +12,11 @@ use crate::files::{denies, matches_nothing, nearest_path};
 use crate::mount_list::Bind;
 use crate::site::{Presence, StorageClass};
 use crate::text::{is_literal, last_name};
-use sstage_base::message::shown;
+use sstage_base::message::{Problem, shown};
 use sstage_base::wildcards::has_wildcards;
 use sstage_site::request::Stage;
 use sstage_site::submission::Client;
+use sstage_site::volume::blame_kerberos;
 
 /// Commands that make no file but those that they name.
 const MAKE_WHAT_THEY_NAME: &str = "cat chmod cp ln mkdir mv rm rsync tee touch";
@@ -170,10 +172,11 @@ fn absent(
             let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
             Violation::new(format!("{what} {name} does not exist{place}"), hint)
         }
-        Presence::There | Presence::Forbidden => Violation::new(
-            format!("you may not read {what} {name}"),
-            format!("ask its owner for access; `namei -l {name}` shows where it stops"),
-        ),
+        Presence::There | Presence::Forbidden => {
+            let denied = Problem::new(format!("you may not read {what} {name}"))
+                .hint(format!("ask its owner for access; `namei -l {name}` shows where it stops"));
+            blame_kerberos(denied.errno(Errno::EACCES), [path]).into()
+        }
     };
     Some(only_warn_if_waiting(scope, found))
 }
