@@ -17,7 +17,8 @@ run() {
         enter=(nsenter --mount="$ns/mnt" --uts="$ns/uts" --net="$ns/net" --pid="$ns/pid_for_children")
     fi
     home=/pfs/$user
-    [ -d "$home" ] || home=/
+    # Root has no home there, and must be able to mend a /pfs that hangs.
+    if [ "$user" = root ] || [ ! -d "$home" ]; then home=/; fi
     exec "${enter[@]}" setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups \
         env -i --default-signal -C "$home" PATH="$PATH" HOME="$home" USER="$user" LOGNAME="$user" \
         SHELL=/bin/bash LANG=C.UTF-8 TERM="${TERM:-dumb}" "$@"

@@ -162,7 +162,8 @@ impl Cluster {
     fn print_logs(&self) {
         let logs = match self.vm {
             Some(_) => {
-                "squeue -t all; sinfo -R; journalctl -n 50; tail -n 20 /var/log/slurm/* /export/*/slurm-*.out"
+                "squeue -t all; sinfo -R; journalctl -n 50; ps -N --ppid 2 -o user,stat,wchan:20,args
+                 tail -n 20 /var/log/slurm/* /export/*/slurm-*.out"
             }
             None => "squeue -t all; sinfo -R; tail -n 40 /var/log/slurm/* /pfs/*/slurm-*.out",
         };

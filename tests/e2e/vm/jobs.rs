@@ -74,6 +74,8 @@ fn after_a_reboot_results_are_kept_and_no_half_copy_is_served() {
 
     let (alice, slow) = (cluster.alice(), Slow::mount(&cluster, "true", ""));
     slow.release();
+    // The controller went down with its node, and takes the jobs for running still.
+    alice.run("scancel -Q -u alice").ok();
     cluster.wait_idle();
     assert_ne!(alice.job(staging).state(), "COMPLETED");
     alice

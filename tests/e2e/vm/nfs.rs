@@ -28,7 +28,7 @@ fn outlasts_its_server(version: &str) {
     alice.run("cmp blob first/blob").ok();
 
     // This time it stays away for longer than sstage waits, and the job's log is away with it.
-    cluster.configure(&format!("[scratch]\nstall_timeout = \"10s\"\n{SLOW_PFS}"));
+    cluster.configure(&format!("[scratch]\nstage_out_timeout = \"30s\"\n{SLOW_PFS}"));
     let job = alice.sbatch("--stage-out=out:second", SAVE);
     wait_for_stage_out(&cluster, &job);
     root.run("systemctl stop nfs-server").ok();
@@ -79,6 +79,7 @@ const KERBEROS: &str = r#"
     printf '[libdefaults]\ndefault_realm = LAB\ndns_lookup_kdc = false\ndns_canonicalize_hostname = false\nrdns = false\n[realms]\nLAB = {\nkdc = 127.0.0.1\n}\n' >/etc/krb5.conf
     echo '127.0.0.1 n1 localhost ctl' >/etc/hosts
     printf '[realms]\nLAB = {\nacl_file = /dev/null\n}\n' >/etc/krb5kdc/kdc.conf
+    printf '[General]\nDomain = lab\nLocal-Realms = LAB\n' >/etc/idmapd.conf
     kdb5_util create -s -P master >/dev/null
     kadmin.local >/dev/null 2>&1 <<<'addprinc -randkey nfs/n1
         ktadd nfs/n1
@@ -98,11 +99,13 @@ fn without_a_kerberos_ticket_the_cause_is_named_and_with_one_all_works() {
     alice.run("echo weights >blob").ok();
     let cause = "/secure needs a Kerberos ticket on this node";
     let stage = "--stage-to-scratch=/secure/alice/blob --stage-out=blob:/secure/alice/back";
-    alice.sbatch(stage, "true").wait().failed().says(cause).says("kinit");
-    let job = alice.sbatch("--stage-out=out:/secure/alice/kept", SAVE);
+    alice.try_sbatch(stage, "true").fails().says(cause).says("[missing-stage-source]");
+    let unchecked = format!("--storage-checks=off {stage}");
+    alice.sbatch(&unchecked, "true").wait().failed().says(cause).says("kinit");
+    let job = alice.sbatch("--storage-checks=off --stage-out=out:/secure/alice/kept", SAVE);
     job.wait().completed().says(cause);
 
-    alice.run("echo secret | kinit").ok();
+    alice.run("echo secret | kinit; cmp blob /secure/alice/blob").ok();
     fetches(&cluster, &job, "/secure/alice/kept");
     alice.sbatch(stage, "true").wait().completed();
     alice.run("cmp blob /secure/alice/back").ok();

@@ -11,6 +11,8 @@ fn under_run_in_job_the_helpers_work_from_prolog_and_epilog() {
         .start();
     cluster.root().run("sstage doctor").ok();
     runs_the_main_job(&cluster);
+    // slowfs reads her home as root, whom the server takes for nobody.
+    cluster.alice().run("chmod 755 .").ok();
     let _slow = Slow::gated(&cluster);
     let job = cluster.alice().sbatch("--stage-to-scratch=/slow/set", "echo started");
     wait_for_copies(&cluster, "n1", "copying", 1);
