@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kept::Kept;
 use crate::Scratch;
-use sstage_base::message::Result;
+use sstage_base::message::{Context, Result};
 use sstage_state::{Dir, Node};
 use sstage_sys::channel::Channel;
 use sstage_sys::spawn::{self, Program};
@@ -28,7 +28,10 @@ pub fn tell(node: &Node, kept: &Kept) {
     let Ok(run) = kept.run() else { return };
     let is_told = run.log().tell_later_runs_too(&kept.problem().as_error());
     let noted = notes_of(node, kept).and_then(|notes| match is_told {
-        true => Ok(drop(std::fs::remove_file(notes.entry(UNTOLD)))),
+        true if notes.has(UNTOLD) => {
+            std::fs::remove_file(notes.entry(UNTOLD)).doing("note that the user was told")
+        }
+        true => Ok(()),
         false => notes.mark(UNTOLD),
     });
     noted.unwrap_or_else(|problem| log::warn!("{problem}"));
