@@ -44,8 +44,10 @@ fi
 cd "$2"
 settings=("CONF=${CONF:-}" "PLUGSTACK=${PLUGSTACK:-}" "SETUP=${SETUP:-}" "NFS=${NFS:-}")
 start="head -c $(wc -c <"$package") | env ${settings[*]@Q} vm-host start >&2"
-# QEMU is ssh's child, and ends with it.
+# QEMU is ssh's child, and ends with it. A command's end can go unnoticed on an idle serial port, so
+# keep-alives keep the port busy.
 exec ssh -F none -M -S ssh -i "$image/key" -o BatchMode=yes -o LogLevel=ERROR -o ConnectTimeout=900 \
+    -o ServerAliveInterval=2 -o ServerAliveCountMax=450 \
     -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o KexAlgorithms=curve25519-sha256 \
     -o "ProxyCommand=setpriv --pdeathsig KILL ${machine[*]@Q}" root@vm \
     "$start && $(printf '%q ' "${@:3}"); echo o >/proc/sysrq-trigger; sleep 60" < <(exec cat "$package" -)
