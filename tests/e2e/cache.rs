@@ -101,7 +101,7 @@ fn no_job_can_change_the_cache() {
 
 #[test]
 fn a_user_who_can_no_longer_read_the_source_gets_nothing() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::builder().slurm_conf("GroupUpdateTime=1").start();
     cluster
         .root()
         .run("mkdir /common/set; install -g data -m 640 /etc/hosts /common/set/file")
@@ -110,6 +110,8 @@ fn a_user_who_can_no_longer_read_the_source_gets_nothing() {
     run(&cluster, "alice", options, "true").completed();
     run(&cluster, "bob", options, "true").failed().says("Permission denied");
     cluster.root().run("sed -i 's/^data:x:2100:alice/data:x:2100:/' /etc/group").ok();
+    // Until Slurm looks her groups up again, her jobs may still read the source themselves.
+    cluster.alice().eventually("srun -w n1 test ! -r /common/set/file");
     run(&cluster, "alice", options, "true").failed().says("/common/set/file: Permission denied");
 }
 
