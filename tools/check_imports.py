@@ -5,7 +5,8 @@ No sibling modules may use each other in a circle. A module counts with everythi
 re-exported name counts for the module that defines it. A parent and its child may use each other,
 and test code may use anything. Method calls and re-exports by `*` are not followed.
 
-The plugin runs inside every Slurm command and daemon, so it may not link what NOT_IN_PLUGIN names.
+The plugin runs inside every Slurm command and daemon, and the helpers run as root, so they may not
+link what UNWANTED names.
 """
 
 import json
@@ -17,8 +18,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PLUGIN = "sstage-spank"
-NOT_IN_PLUGIN = {"sstage-files", "sstage-check", "brush-parser"}
+NETWORK = {"hyper", "rustls", "tokio"}
+UNWANTED = {
+    "sstage-spank": {"sstage-files", "sstage-check", "brush-parser", *NETWORK},
+    "sstage-prolog": NETWORK,
+    "sstage-epilog": NETWORK,
+}
 
 TOKEN = re.compile(
     r"""
@@ -181,16 +186,16 @@ def crates() -> Iterator[Module]:
                 yield root
 
 
-def unwanted_in_plugin() -> Iterator[str]:
-    tree = ["tree", "--package", PLUGIN, "--edges=normal"]
+def unwanted_in(package: str) -> Iterator[str]:
+    tree = ["tree", "--package", package, "--edges=normal"]
     linked = {line.split()[0] for line in cargo(*tree, "--prefix=none").splitlines()}
-    for name in sorted(linked & NOT_IN_PLUGIN):
-        yield f"the plugin links {name}:\n{cargo(*tree, '--invert', name).rstrip()}"
+    for name in sorted(linked & UNWANTED[package]):
+        yield f"{package} links {name}:\n{cargo(*tree, '--invert', name).rstrip()}"
 
 
 def main() -> None:
     faults = [circle for root in crates() for circle in circles(root)]
-    faults += unwanted_in_plugin()
+    faults += [fault for package in UNWANTED for fault in unwanted_in(package)]
     if faults:
         sys.exit(
             "\n".join(

@@ -2,7 +2,7 @@
 # Installs what each named job needs on Debian or Ubuntu, if it is missing. No package here brings
 # a service, and a Slurm that the machine has is left as it is.
 #
-#   setup.sh build|cluster|demo|test|apptainer|vm|bench|lint|deb|rpm ...
+#   setup.sh build|cluster|demo|test|apptainer|loaders|vm|bench|lint|deb|rpm ...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -17,8 +17,9 @@ for job in "$@"; do
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap fuse3 git libfuse3-dev man-db strace xz-utils zip zstd) ;;
     apptainer) ;;
+    loaders) packages+=(python3-pip) ;;
     vm) packages+=(openssh-client qemu-system-x86 qemu-utils) ;;
-    bench) packages+=(fuse3 libfuse3-dev python3 rclone rsync time unzip zip zstd) ;;
+    bench) packages+=(fuse3 libfuse3-dev openssl python3 rclone rsync time unzip zip zstd) ;;
     lint) packages+=(git python3-venv shellcheck) ;;
     deb) packages+=(dpkg-dev lintian) ;;
     rpm) packages+=(rpm) ;;

@@ -67,7 +67,7 @@ fn prepare(node: &Node, info: &JobInfo, request: &Request) -> Result<()> {
     }
     // On RAM the copy starts with the first task, which knows the job's memory.
     if !scratch.is_ram {
-        stage::begin(node, &job, &request.items(&record.fields(request))?, None)?;
+        stage::begin_in_prolog(node, &job, &record, request)?;
     }
     Ok(())
 }

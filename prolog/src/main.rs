@@ -1,6 +1,7 @@
 //! The worker prolog. Slurm runs it once for a job, and the plugin once for each task that needs it.
 
 mod job;
+mod relay;
 mod task;
 
 use sstage_state::task::FOR_TASK;

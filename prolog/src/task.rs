@@ -2,35 +2,35 @@
 //! is there and its mounts are right, and tells the plugin what to print and when to go.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, setns};
 
+use crate::relay::Relay;
 use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_node::Scratch;
-use sstage_node::stage::{self, Step};
+use sstage_node::stage::{self, Barrier, Step};
 use sstage_node::stage_out::job_log::JobLog;
 use sstage_node::transfer::{CopyDir, State, Summary};
 use sstage_node::{cache, clean};
 use sstage_site::request::Request;
 use sstage_slurm::controller;
+use sstage_slurm::host_list::distinct_nodes;
 use sstage_state::task::{Event, Task};
 use sstage_state::{AskedBy, Job, Node, Record, Relation, usable_config};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::Channel;
-use sstage_sys::{command, logging, process};
+use sstage_sys::{Descriptor, command, logging, process};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(20);
 const WITHIN_MAX_KEPT: &str = "within-max-kept";
 
 pub fn run() -> Result<()> {
-    let mut plugin =
-        Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing("reach the plugin")?);
+    let mut plugin = Channel::of(std::io::stdin())?;
     let task: Task =
         plugin.wait().ok_or_else(|| Problem::new("no task came: this is for the plugin to run"))?;
     logging::about(task.job.id, task.job.uid);
@@ -40,7 +40,10 @@ pub fn run() -> Result<()> {
     if !process::end_with(task.pid) || !plugin.send(&Event::Arrived) {
         return Ok(());
     }
-    let prepared = prepare(&task, mounts, &plugin)
+    if task.awaits_barrier && plugin.wait::<()>().is_none() {
+        return Ok(());
+    }
+    let prepared = prepare(&task, mounts, &mut plugin)
         .map_err(|problem| problem.within(format_args!("node {}", shown(&*task.job.node))));
     plugin.send(&prepared.map_or_else(Event::Fail, |()| Event::Go));
     Ok(())
@@ -55,7 +58,7 @@ fn cgroup_of(task: &Task) -> Option<TaskCgroup> {
     TaskCgroup::of(task.pid).inspect_err(|problem| log::warn!("{problem}")).ok()?
 }
 
-fn prepare(task: &Task, mounts: Option<File>, plugin: &Channel) -> Result<()> {
+fn prepare(task: &Task, mounts: Option<File>, plugin: &mut Channel) -> Result<()> {
     let request = task
         .request
         .as_ref()
@@ -95,9 +98,10 @@ fn stage_for(
     task: &Task,
     request: &Request,
     node: &Node,
-    plugin: &Channel,
+    plugin: &mut Channel,
 ) -> Result<(Record, Summary)> {
-    let (job, record, step, copies) = begin(task, request, node)?;
+    let (mut relay, barrier) = Relay::new(task.gathers)?;
+    let (job, record, step, copies) = begin(task, request, node, barrier)?;
     if task.is_batch {
         let log = JobLog { job: record.job.clone(), path: record.log.clone() };
         let earlier = log.of_earlier_runs(&record.outputs);
@@ -114,6 +118,7 @@ fn stage_for(
     let mut last_report = Instant::now();
     for copy in &copies {
         let outcome = stage::wait(node, &job, copy, &step, |state| {
+            relay.pass_on(plugin);
             let is_due = last_report.elapsed() >= PROGRESS_EVERY;
             if is_due {
                 last_report = Instant::now();
@@ -132,6 +137,9 @@ fn stage_for(
         }
         whole.absorb(summary);
     }
+    for (source, division) in whole.divisions.iter().filter(|_| task.gathers) {
+        plugin.send(&Event::Divided(source.clone(), *division));
+    }
     if let Some(news) = news {
         for warning in &news.warnings {
             plugin.send(&Event::Line(warning.as_warning()));
@@ -143,7 +151,12 @@ fn stage_for(
 }
 
 /// Does again what the prolog did, for a prolog that failed and for what only this step asks.
-fn begin(task: &Task, request: &Request, node: &Node) -> Result<(Job, Record, Step, Vec<CopyDir>)> {
+fn begin(
+    task: &Task,
+    request: &Request,
+    node: &Node,
+    barrier: Option<Descriptor>,
+) -> Result<(Job, Record, Step, Vec<CopyDir>)> {
     let mut info = task.job.clone();
     if node.job(info.id)?.is_none() {
         // Slurm skips the prolog of a job that restarts within its credential's lifetime. Only the
@@ -177,8 +190,13 @@ fn begin(task: &Task, request: &Request, node: &Node) -> Result<(Job, Record, St
     }
     locked.note(&mut record, &task.job, request, &task.step_nodes)?;
     Scratch::provide(node, &locked, &mut record)?.back_up(&record);
-    let copies =
-        stage::begin(node, &locked, &request.items(&record.fields(request))?, Some(&step))?;
+    let barrier = barrier.map(|channel| Barrier {
+        channel,
+        nodes: distinct_nodes(&task.step_nodes),
+        sources_by_node: request.sources_by_node(&record.fields(request)),
+    });
+    let items = record.items(request, Some(&task.step_nodes))?;
+    let copies = stage::begin(node, &locked, &items, Some(&step), barrier)?;
     drop(locked);
     Ok((job, record, step, copies))
 }

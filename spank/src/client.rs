@@ -86,6 +86,7 @@ pub fn make_request(spank: &SpankHandle) -> Result<()> {
         );
     }
 
+    request.has_task = !request.stage.is_empty() && (is_srun || is_sbatch());
     let text = (!request.asks_for_nothing()).then(|| OsString::from(request.encode()));
     let variable = if is_step || components.is_empty() {
         carry::REQUEST.into()

@@ -16,7 +16,8 @@ use sstage_state::task::{Event, Task};
 use sstage_sys::channel::{Channel, Received};
 use sstage_sys::{command, process};
 
-use crate::barrier::{Barrier, Nodes};
+use crate::barrier::reports::{self, Report};
+use crate::barrier::{self, Barrier, Nodes};
 use crate::carry;
 use crate::progress::ProgressBar;
 use crate::slurm::{self, failed, is_batch, variable};
@@ -48,6 +49,13 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
         Request::receive(get(carry::REQUEST).filter(|_| is_batch(spank))?.as_bytes()).ok()?;
     let nodes = get("SLURM_JOB_NUM_NODES")?.to_str()?.parse().ok()?;
     Barrier::if_needed(request, JobId(spank.job_id().ok()?), Nodes::All(nodes), get)
+}
+
+/// This task's number, if it is one of a barrier that hears reports.
+fn reporter(spank: &SpankHandle) -> Option<u32> {
+    variable(spank, carry::IS_BARRIER)
+        .filter(|kind| kind == barrier::GATHERS)
+        .and(spank.task_global_id().ok())
 }
 
 pub fn start_helper(spank: &SpankHandle) -> Result<()> {
@@ -87,6 +95,7 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
         None if name == "SLURM_JOB_RESTART_COUNT" => variable(spank, "SLURM_RESTART_COUNT"),
         None => variable(spank, name),
     })?;
+    let defers = barrier(spank).is_some();
     let groups = spank.job_supplementary_gids().map_err(failed)?;
     channel.send(&Task {
         job: JobInfo { groups, ..job },
@@ -103,7 +112,9 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
             .map(|mib| mib.saturating_mul(1 << 20)),
         request: variable(spank, carry::REQUEST).map(Bytes),
         scratch: SCRATCH.get().map(Bytes::from),
-        defers: barrier(spank).is_some(),
+        defers,
+        awaits_barrier: defers,
+        gathers: reporter(spank).is_some(),
         is_isolated,
     });
     let timeout = if needs_scratch(spank) { 4 * MOUNT_TIMEOUT } else { MOUNT_TIMEOUT };
@@ -123,11 +134,15 @@ pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
     process::become_cancellable();
     let wait = std::panic::AssertUnwindSafe(|| {
         let helper = started?;
-        barrier(spank).map_or(Ok(()), Barrier::pass)?;
+        if let Some(barrier) = barrier(spank) {
+            barrier.pass()?;
+            helper.channel.send(&());
+        }
         listen(
             helper,
             needs_scratch,
             spank.task_global_id().is_ok_and(|id| id == 0) || is_batch(spank),
+            reporter(spank),
         )
     });
     match std::panic::catch_unwind(wait).unwrap_or_else(|_| Err(internal())) {
@@ -136,12 +151,25 @@ pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
     }
 }
 
-fn listen(mut helper: TaskHelper, needs_scratch: bool, speaks: bool) -> Result<()> {
+fn listen(
+    mut helper: TaskHelper,
+    needs_scratch: bool,
+    speaks: bool,
+    reporter: Option<u32>,
+) -> Result<()> {
+    let report = |report: Report| reporter.is_some_and(|task| report.print(task));
     let mut progress = ProgressBar::new(speaks);
     loop {
         match helper.channel.receive(MOUNT_TIMEOUT) {
             Received::Message(Event::Progress { text, part }) => progress.show(&text, part),
             Received::Message(Event::Line(line)) => progress.say(&line),
+            Received::Message(Event::Gather(value)) => {
+                helper.channel.send(&report(Report::Value(value)).then(reports::answer).flatten());
+            }
+            Received::Message(Event::Leave) => _ = report(Report::Leave),
+            Received::Message(Event::Divided(source, division)) => {
+                _ = report(Report::Divided(source, division))
+            }
             Received::Message(Event::Arrived) => {}
             Received::Message(Event::Go) => break,
             Received::Message(Event::Fail(problem)) => return Err(problem),
@@ -155,6 +183,7 @@ fn listen(mut helper: TaskHelper, needs_scratch: bool, speaks: bool) -> Result<(
             }
         }
     }
+    report(Report::Leave);
     // The user's program should not find a child that it never started.
     let _ = command::wait_or_kill(&mut helper.process, Duration::from_secs(1));
     // The working directory may lie under a mount that was only now made.
@@ -167,9 +196,11 @@ fn internal() -> Problem {
         .hint("an admin will find the cause in syslog")
 }
 
-/// Only a task can fail without draining its node. One on each node says why.
+/// Only a task can fail without draining its node. One on each node says why, or has the barrier say it.
 fn fail(spank: &SpankHandle, problem: &Problem) -> ! {
-    if !spank.task_id().is_ok_and(|id| id != 0) {
+    let is_reported =
+        reporter(spank).is_some_and(|task| Report::Failure(problem.clone()).print(task));
+    if !is_reported && !spank.task_id().is_ok_and(|id| id != 0) {
         slurm::say(&problem.as_error());
     }
     std::thread::sleep(LAST_WORDS);

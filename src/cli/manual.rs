@@ -108,6 +108,8 @@ fn options_page() -> Roff {
         "Results that cannot get home stay on the node, and the job's log gives the sstage fetch \
          command for them. Of different files with one name, the lowest-ranked node's keeps it, \
          and the others go to DEST.conflicts.",
+        "A job's nodes read each source once in all, and pass it among themselves. With the flag \
+         split, each node gets only its share of a glob's matches or of a tree's files.",
         "No task starts until every node has its data. If a copy fails, the job fails, and its \
          output says why. Steps use the job's data and may ask for more. A nested sbatch inherits \
          nothing.",

@@ -1,6 +1,7 @@
 //! Examines one machine's installation. It changes nothing.
 
 mod cgroups;
+mod exchange;
 mod finding;
 mod job_container;
 mod job_container_conf;
@@ -80,6 +81,7 @@ pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosi
         }
         Err(problem) => findings.push(Finding::of_problem("slurm", problem)),
     }
+    findings.extend(site.is(Role::Worker).then(|| exchange::check(&site)));
     findings.extend(storage::check(&site)?);
     Ok(Diagnosis { host, roles: site.roles, findings })
 }

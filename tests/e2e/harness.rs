@@ -52,6 +52,7 @@ fn many_nodes_have_their_own_networks_and_share_one_saturating_server() {
     let cluster = Cluster::builder()
         .nodes(nodes)
         .own_networks()
+        .config("exchange.enabled = false")
         .setting("SCRATCH", "tmpfs:64M:1000")
         .setup("mkdir /pfs/source /slow; head -c 1000000 /dev/urandom >/pfs/source/blob")
         .node_setup(

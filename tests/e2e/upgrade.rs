@@ -115,3 +115,27 @@ fn a_node_that_is_not_upgraded_refuses_only_what_it_cannot_do() {
     alice.run("cat x/a.pt y/a.pt").ok().stdout_is("script ran\nscript ran");
     cluster.assert_clean();
 }
+
+#[test]
+fn a_node_that_is_not_upgraded_reads_for_itself_beside_those_that_exchange() {
+    let cluster = with_both_builds().nodes(3).start();
+    let downgrade = format!("for p in {PROGRAMS}; do mount --bind /opt/released/$p /usr/$p; done");
+    cluster.node("n3").run(&downgrade).ok();
+    cluster.restart_slurmd("n3");
+    let _slow = Slow::mount(&cluster, "echo hello >file", "");
+    let job =
+        cluster.alice().sbatch("-N3 --stage-to-scratch=/slow/file", "srun cat $SSTAGE_DIR/file");
+    job.wait()
+        .completed()
+        .says("n3 came late or with an older sstage")
+        .says("2 nodes got 6 B")
+        .says("hello\nhello\nhello");
+
+    // The barrier is then the older one's.
+    let job = cluster
+        .alice()
+        .on("n3")
+        .run("srun -N3 --stage-to-scratch=/slow/file sh -c 'cat $SSTAGE_DIR/file'");
+    job.ok().stdout_is("hello\nhello\nhello");
+    cluster.assert_clean();
+}

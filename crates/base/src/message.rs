@@ -196,6 +196,16 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Some names, in order. A long list is cut short.
+#[doc(hidden)]
+pub fn listed(mut names: Vec<&str>) -> String {
+    const MOST: usize = 8;
+    names.sort_unstable_by_key(|name| (name.len(), *name));
+    let more = if names.len() > MOST { " and others" } else { "" };
+    names.truncate(MOST);
+    format!("{}{more}", shown(&names.join(", ")))
+}
+
 /// The candidate that `typed` is most likely a slip for.
 pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl Iterator<Item = T>) -> Option<T> {
     let most = (typed.len() / 4).clamp(1, 3);

@@ -1,14 +1,15 @@
 //! What a node remembers of one run of a job, for its later steps and its epilog.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use crate::run::{AskedBy, Relation, RunId};
-use sstage_base::message::Result;
+use sstage_base::message::{Problem, Result};
 use sstage_base::stored::{self, Bytes, Format};
-use sstage_site::request::{Fields, JobNames, Output, Request};
+use sstage_site::request::{Fields, Item, JobNames, Output, Request, Split};
 use sstage_slurm::JobInfo;
 use sstage_slurm::host_list::distinct_nodes;
 
@@ -52,6 +53,40 @@ impl Record {
     pub fn fields(&self, request: &Request) -> Fields {
         let JobInfo { id, user, node, .. } = self.job.clone();
         Fields { job: id, user: user.0, node: node.0, names: request.names.clone() }
+    }
+
+    /// What this node stages of `request`. `step_nodes` is a host list, and `None` in the prolog,
+    /// which leaves what it cannot divide to a task.
+    pub fn items(&self, request: &Request, step_nodes: Option<&str>) -> Result<Vec<Item>> {
+        let mut items = Vec::new();
+        for item in request.items(&self.fields(request))? {
+            match (item.split.map(|split| self.share(split, step_nodes)).transpose(), step_nodes) {
+                (Ok(split), _) => items.push(Item { split, ..item }),
+                (Err(problem), Some(_)) => return Err(problem),
+                (Err(_), None) => {}
+            }
+        }
+        Ok(items)
+    }
+
+    fn share(&self, split: Split, step_nodes: Option<&str>) -> Result<Split> {
+        if self.job.het_job.is_some() {
+            return Err(Problem::new(
+                "`split` cannot divide a source among the nodes of a heterogeneous job",
+            )
+            .hint("give each component a glob of its own"));
+        }
+        let mut nodes = self.job.all_nodes();
+        if split == Split::Step {
+            let of_step: HashSet<String> =
+                distinct_nodes(step_nodes.unwrap_or_default()).into_iter().collect();
+            nodes.retain(|node| of_step.contains(node));
+        }
+        let rank = nodes.iter().position(|node| **node == *self.job.node).ok_or_else(|| {
+            Problem::new("`split` needs this node's rank, and Slurm did not tell it")
+                .hint("submit the job again")
+        })?;
+        Ok(Split::Share { rank, nodes: nodes.len() })
     }
 
     pub fn relation_to(&self, job: &JobInfo, asked_by: AskedBy) -> Result<Relation> {

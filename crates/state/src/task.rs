@@ -1,5 +1,7 @@
 //! What the plugin and a task's helper tell each other.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,9 @@ use sstage_slurm::JobInfo;
 
 /// The argument with which the plugin runs the prolog helper for a task.
 pub const FOR_TASK: &str = "task";
+
+/// Slurm keeps the lines of different tasks apart only up to 1,024 bytes.
+pub const LONGEST_VALUE: usize = 1000;
 
 /// What the plugin tells the helper.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +40,22 @@ pub struct Task {
     pub defers: bool,
     /// The task has a mount namespace of its own, for read-only datasets.
     pub is_isolated: bool,
+    /// The plugin sends an empty message once the barrier is passed, whose tasks begin the copy.
+    #[serde(default)]
+    pub awaits_barrier: bool,
+    /// It is a task of a barrier that answers [`Event::Gather`].
+    #[serde(default)]
+    pub gathers: bool,
+}
+
+/// The barrier's answer to a node that has sent a value: those of all nodes that did.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Gathered {
+    pub values: Vec<serde_json::Value>,
+    /// How many nodes neither sent one nor left, in time.
+    pub silent: usize,
+    /// Each node's address in Slurm. Only the first answer has them.
+    pub addresses: BTreeMap<String, IpAddr>,
 }
 
 /// What the helper tells the plugin.
@@ -48,6 +69,12 @@ pub enum Event {
         part: Option<f64>,
     },
     Line(String),
+    /// The plugin answers with a [`Gathered`], or with nothing if the barrier has gone.
+    Gather(serde_json::Value),
+    /// No further value will come from this node.
+    Leave,
+    /// A digest of a `split` source, and one of how this node divided it.
+    Divided(String, u64),
     Go,
     Fail(Problem),
 }

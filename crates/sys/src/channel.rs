@@ -1,13 +1,17 @@
 //! Messages between two of sstage's processes: a line of JSON each.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, send};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Descriptor;
 use sstage_base::message::{Context, Result};
 use sstage_base::stored;
 
@@ -52,13 +56,31 @@ impl Channel {
         Ok((OwnedFd::from(near).into(), far.into()))
     }
 
+    /// As [`Channel::pair`], for a process that gets its end inside a message.
+    pub fn pair_to_send() -> Result<(Self, Descriptor)> {
+        Self::pair().map(|(near, far)| (near, File::from(far).into()))
+    }
+
+    pub fn of(socket: impl AsFd) -> Result<Self> {
+        socket.as_fd().try_clone_to_owned().doing("use a socket").map(Self::from)
+    }
+
     /// Whether it was sent. A peer that is gone also shows when receiving.
     pub fn send(&self, message: &impl Serialize) -> bool {
         self.send_json(stored::json(message)).is_ok()
     }
 
     pub(crate) fn send_json(&self, text: String) -> std::io::Result<()> {
-        self.reader.get_ref().write_all((text + "\n").as_bytes())
+        let line = text + "\n";
+        let mut left = line.as_bytes();
+        while !left.is_empty() {
+            // The plugin's process does not ignore SIGPIPE.
+            match send(self.as_fd().as_raw_fd(), left, MsgFlags::MSG_NOSIGNAL) {
+                Err(Errno::EINTR) => {}
+                sent => left = &left[sent?..],
+            }
+        }
+        Ok(())
     }
 
     /// Waits for about `timeout`, which is not zero.

@@ -8,6 +8,7 @@ pub mod command;
 mod descriptor;
 pub mod installed;
 pub mod logging;
+pub mod network;
 mod owner;
 pub mod process;
 pub mod spawn;
@@ -33,6 +34,12 @@ pub fn path_of(fd: impl AsFd) -> PathBuf {
 pub fn umask() -> Option<u32> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     u32::from_str_radix(status.lines().find_map(|line| line.strip_prefix("Umask:"))?.trim(), 8).ok()
+}
+
+/// All zeros, for metadata that came from another machine.
+pub fn blank_stat() -> nix::sys::stat::FileStat {
+    // SAFETY: it holds only numbers.
+    unsafe { std::mem::zeroed() }
 }
 
 /// Only advice. `memory` starts at a page.

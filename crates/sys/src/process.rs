@@ -62,6 +62,18 @@ pub(crate) fn restore_name() {
     let _ = name.map(|name| prctl::set_name(&name));
 }
 
+/// Has malloc keep freed buffers of a few megabytes, as faulting new ones in costs as much as filling them.
+pub fn keep_freed_buffers() {
+    for (parameter, value) in [
+        (libc::M_MMAP_THRESHOLD, 16 << 20),
+        (libc::M_TRIM_THRESHOLD, 64 << 20),
+        (libc::M_ARENA_MAX, 2),
+    ] {
+        // SAFETY: these only tune the allocator.
+        unsafe { libc::mallopt(parameter, value) };
+    }
+}
+
 /// Makes this process, but not its children, exit with success after `limit` if it still runs.
 pub fn succeed_after(limit: Duration) {
     extern "C" fn give_up(_: libc::c_int) {

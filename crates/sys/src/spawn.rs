@@ -56,13 +56,18 @@ pub fn run_if_child(programs: &[&[Registered]]) {
 }
 
 fn run<P: Program>() -> Result<()> {
-    let doing = "hear from the parent";
-    let mut parent = Channel::from(std::io::stdin().as_fd().try_clone_to_owned().doing(doing)?);
-    let descriptors = descriptor::receive(&parent).doing(doing)?;
-    let (message, _) = descriptor::with(descriptors, || parent.wait::<(String, P)>());
-    let (subject, program) = message.ok_or_else(|| Problem::new(format!("cannot {doing}")))?;
-    logging::set_subject(subject);
+    let mut parent = Channel::of(std::io::stdin())?;
+    let program: P =
+        receive(&mut parent).ok_or_else(|| Problem::new("cannot hear from the parent"))?;
     program.main(parent)
+}
+
+/// Waits for what the parent [`send`]s. `None` if the parent is gone.
+pub fn receive<T: DeserializeOwned>(parent: &mut Channel) -> Option<T> {
+    let descriptors = descriptor::receive(&*parent).ok()?;
+    let (subject, message) = descriptor::with(descriptors, || parent.wait::<(String, T)>()).0?;
+    logging::set_subject(subject);
+    Some(message)
 }
 
 /// A child that is killed when it is dropped.
@@ -73,8 +78,13 @@ pub struct Child {
 
 impl Child {
     pub fn start<P: Program>(program: &P) -> Result<Self> {
+        Self::start_in(process::this_program(), program)
+    }
+
+    /// `executable` is another of sstage's, which lists `program`.
+    pub fn start_in<P: Program>(executable: Command, program: &P) -> Result<Self> {
         let (channel, far) = Channel::pair()?;
-        let process = command_for::<P>(far).spawn().doing("start a process")?;
+        let process = command_for::<P>(executable, far).spawn().doing("start a process")?;
         let child = Self { process, channel };
         send(&child.channel, program).map(|()| child)
     }
@@ -90,7 +100,7 @@ impl Drop for Child {
 /// Starts `program` in a session of its own and outside Slurm's cgroups, where it outlives this process.
 pub fn detach<P: Program>(program: &P) -> Result<Channel> {
     let (channel, far) = Channel::pair()?;
-    let mut command = command_for::<P>(far);
+    let mut command = command_for::<P>(process::this_program(), far);
     // SAFETY: between fork and exec this calls only setsid, fork, write and _exit, which are safe
     // there. Standard input is open, as the channel.
     unsafe {
@@ -116,16 +126,16 @@ pub fn detach<P: Program>(program: &P) -> Result<Channel> {
     send(&channel, program).map(|()| channel)
 }
 
-fn command_for<P>(channel: OwnedFd) -> Command {
+fn command_for<P>(mut command: Command, channel: OwnedFd) -> Command {
     process::close_all_on_exec();
-    let mut command = process::this_program();
     command::silenced(command.args([ARGUMENT, type_name::<P>()]).stdin(channel).current_dir("/"));
     command
 }
 
-fn send(child: &Channel, program: &impl Program) -> Result<()> {
+/// With the descriptors that it holds. The child must have answered all that was sent before.
+pub fn send(child: &Channel, message: &impl Serialize) -> Result<()> {
     let (text, descriptors) =
-        descriptor::with(Vec::new(), || stored::json(&(logging::subject(), program)));
+        descriptor::with(Vec::new(), || stored::json(&(logging::subject(), message)));
     descriptor::send(child, &descriptors)
         .and_then(|()| child.send_json(text))
         .doing("instruct a child")

@@ -1,6 +1,6 @@
 //! The worker's side: it keeps the work within its quota, and reports on it.
 
-use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::messages::{FromWorker, Heartbeat, Quota, VolumeLimits};
 use sstage_base::amount::{Amount, Space};
-use sstage_base::message::{Context, Result};
+use sstage_base::message::Result;
 use sstage_base::stored::Bytes;
 use sstage_files::copy::{BLOCK, Control, Hooks, Progress};
 use sstage_files::walk::{self, lock};
@@ -33,27 +33,29 @@ struct Usage {
     volume: Option<Bytes>,
     /// Files found or moved, which the copy engine does not count.
     noted_files: u64,
+    noted_waits: u64,
 }
 
-/// It ends the process when the work is done.
+/// Returns once the supervisor has the result. If that goes away sooner, it ends the process.
 pub fn serve<T: Serialize>(
     as_user: Unprivileged,
     mut supervisor: Channel,
     quota: Quota,
     work: impl FnOnce(&WorkerContext) -> Result<T>,
 ) -> Result<()> {
-    let socket = supervisor.as_fd().try_clone_to_owned().doing("use the socket")?;
     let context = WorkerContext {
-        supervisor: Some(Mutex::new(socket.into())),
+        supervisor: Some(Mutex::new(Channel::of(&supervisor)?)),
         ..WorkerContext::unsupervised(as_user)
     };
     context.obey(quota);
+    let is_done = AtomicBool::new(false);
     std::thread::scope(|threads| {
         threads.spawn(|| {
             loop {
                 match supervisor.receive(HEARTBEAT_INTERVAL) {
                     Received::Message(quota) => context.obey(quota),
                     Received::Nothing => {}
+                    Received::Closed if is_done.load(SeqCst) => break,
                     Received::Closed => process::exit_now(1),
                 }
                 context.send_heartbeat();
@@ -61,12 +63,15 @@ pub fn serve<T: Serialize>(
         });
         // The scope would wait for that thread for ever, so a panic must not unwind through it.
         let work = std::panic::AssertUnwindSafe(|| work(&context));
-        if let (Ok(result), Some(channel)) = (std::panic::catch_unwind(work), &context.supervisor) {
-            context.send_heartbeat();
-            lock(channel).send(&FromWorker::Done(result));
-        }
-        process::exit_now(0)
-    })
+        let (Ok(result), Some(channel)) = (std::panic::catch_unwind(work), &context.supervisor)
+        else {
+            process::exit_now(0)
+        };
+        context.send_heartbeat();
+        is_done.store(true, SeqCst);
+        lock(channel).send(&FromWorker::Done(result));
+    });
+    Ok(())
 }
 
 impl WorkerContext {
@@ -81,6 +86,11 @@ impl WorkerContext {
         let mut usage = lock(&self.usage);
         usage.noted_files += 1;
         usage.noted_files
+    }
+
+    /// Counts as progress a wait for another process, which is watched for stalls itself.
+    pub fn note_wait(&self) {
+        lock(&self.usage).noted_waits += 1;
     }
 
     /// Holds `control` to a volume's limits from now on. It waits until there is a share to have.
@@ -125,7 +135,7 @@ impl WorkerContext {
         let requests = usage.share().and_then(|share| share.requests).unwrap_or(0);
         let heartbeat = Heartbeat {
             done: Amount { files: files + usage.noted_files, bytes },
-            activity: activity + usage.noted_files + walk::steps(),
+            activity: activity + usage.noted_files + usage.noted_waits + walk::steps(),
             volume: usage.volume.clone(),
             requests: requests.max(self.control.in_flight() as u64),
             wanted,

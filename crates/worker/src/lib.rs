@@ -4,6 +4,7 @@
 //! every lock, since a user can stop or kill the worker and a hung volume can hold it for ever.
 
 mod context;
+pub mod lasting;
 mod messages;
 mod supervise;
 
@@ -16,7 +17,7 @@ use sstage_base::message::{ProblemKind, Result};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::{Channel, MAX_MESSAGE_BYTES};
 use sstage_sys::spawn::{self, Program, Registered};
-use sstage_sys::{Owner, process};
+use sstage_sys::{Owner, Unprivileged, process};
 pub use supervise::{Monitor, Timeouts, Unshared, run};
 
 /// Its fields are all that the worker gets, descriptors included.
@@ -38,25 +39,40 @@ pub const fn register<W: Work>() -> Registered {
 
 #[derive(Serialize, Deserialize)]
 struct Worker<W> {
-    owner: Owner,
-    supervisor: u32,
+    identity: Identity,
     quota: Quota,
-    cgroup: Option<TaskCgroup>,
     work: W,
 }
 
 impl<W: Work> Program for Worker<W> {
     fn main(self, supervisor: Channel) -> Result<()> {
+        let Some(as_user) = self.identity.assume()? else { return Ok(()) };
+        context::serve(as_user, supervisor, self.quota, |context| self.work.run(context))
+    }
+}
+
+/// Who a worker is, and where it runs.
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    owner: Owner,
+    supervisor: u32,
+    cgroup: Option<TaskCgroup>,
+}
+
+impl Identity {
+    fn new(owner: &Owner, cgroup: Option<TaskCgroup>) -> Self {
+        Self { owner: owner.clone(), supervisor: std::process::id(), cgroup }
+    }
+
+    /// `None` if the supervisor or the task has ended meanwhile.
+    fn assume(self) -> Result<Option<Unprivileged>> {
         match self.cgroup.map_or(Ok(()), TaskCgroup::join) {
-            Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Ok(()),
+            Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Ok(None),
             Err(problem) => log::warn!("staged data is not charged to the job: {problem}"),
             Ok(()) => {}
         }
         let as_user = self.owner.assume()?;
         // A change of uid clears the death signal, so that comes second.
-        if !process::end_with(self.supervisor) {
-            return Ok(());
-        }
-        context::serve(as_user, supervisor, self.quota, |context| self.work.run(context))
+        Ok(process::end_with(self.supervisor).then_some(as_user))
     }
 }

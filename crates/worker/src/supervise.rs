@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
+use serde::de::DeserializeOwned;
 
 use crate::messages::{FromWorker, Heartbeat, Quota};
-use crate::{Work, Worker};
+use crate::{Identity, Work, Worker};
 use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_sys::Owner;
 use sstage_sys::cgroup::TaskCgroup;
-use sstage_sys::channel::Received;
+use sstage_sys::channel::{Channel, Received};
 use sstage_sys::spawn::Child;
 
 const POLL: Duration = Duration::from_millis(20);
@@ -69,35 +70,55 @@ pub fn run<W: Work>(
     timeouts: Timeouts,
     monitor: &mut dyn Monitor,
 ) -> Result<W::Output> {
-    let (began, doing, mut quota) = (Instant::now(), work.doing(), monitor.quota());
-    let (owner, supervisor) = (owner.clone(), std::process::id());
-    let cgroup = monitor.cgroup().filter(|_| W::FILLS_SCRATCH);
-    let freezes_with_job = cgroup.is_some();
-    let mut worker =
-        Child::start(&Worker { owner, supervisor, quota: quota.clone(), cgroup, work })?;
+    let (doing, cgroup) = (work.doing(), monitor.cgroup().filter(|_| W::FILLS_SCRATCH));
+    let silence = if cgroup.is_some() { Silence::IsSuspension } else { Silence::IsStall };
+    let identity = Identity::new(owner, cgroup);
+    let mut worker = Child::start(&Worker { identity, quota: monitor.quota(), work })?;
     worker.channel.max_message_bytes = W::MAX_OUTPUT_BYTES;
+    watch(&mut worker.channel, &doing, timeouts, silence, monitor)
+}
+
+/// What it means when a worker sends no heartbeats.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Silence {
+    IsStall,
+    /// It is in the job's cgroup, and freezes with it.
+    IsSuspension,
+    /// After this long it counts as killed, since another can do its work.
+    IsDeath(Duration),
+}
+
+/// The worker has been given the monitor's present quota.
+pub(crate) fn watch<T: DeserializeOwned>(
+    worker: &mut Channel,
+    doing: &str,
+    timeouts: Timeouts,
+    silence: Silence,
+    monitor: &mut dyn Monitor,
+) -> Result<T> {
+    let (began, mut quota) = (Instant::now(), monitor.quota());
     let (mut activity, mut stalled, mut silent) = (0, Duration::ZERO, Duration::ZERO);
     while began.elapsed() < timeouts.total {
         let round = Instant::now();
-        let has_moved = match worker.channel.receive(POLL) {
+        let has_moved = match worker.receive(POLL) {
             Received::Message(FromWorker::Done(result)) => return result,
             Received::Message(FromWorker::Heartbeat(heartbeat)) => {
                 silent = Duration::ZERO;
                 let before = std::mem::replace(&mut activity, heartbeat.activity);
                 monitor.heartbeat(&heartbeat)? || activity != before
             }
-            Received::Nothing => {
+            Received::Nothing if !matches!(silence, Silence::IsDeath(after) if silent > after) => {
                 silent += POLL;
-                freezes_with_job && silent > STOPPED_AFTER
+                silence == Silence::IsSuspension && silent > STOPPED_AFTER
             }
-            Received::Closed => {
+            Received::Nothing | Received::Closed => {
                 return Err(Problem::new("the process that did it was killed")
                     .of_kind(ProblemKind::Interrupted));
             }
         };
         monitor.poll(silent > STOPPED_AFTER)?;
         if std::mem::replace(&mut quota, monitor.quota()) != quota {
-            worker.channel.send(&quota);
+            worker.send(&quota);
         }
         stalled =
             if has_moved { Duration::ZERO } else { stalled + round.elapsed().min(LONGEST_ROUND) };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Hooks, Report};
 use crate::walk::{RequestLimiter, lock};
+use sstage_base::amount::Space;
 use sstage_base::message::{Problem, counted};
 
 const MAX_WARNINGS: usize = 20;
@@ -109,14 +110,15 @@ pub(super) struct Meter<'a> {
     bytes: AtomicU64,
     reused_files: AtomicU64,
     reused_bytes: AtomicU64,
+    linked_bytes: AtomicU64,
     /// The first warnings, and how many more there were.
     warnings: Mutex<(Vec<Problem>, u64)>,
 }
 
 impl<'a> Meter<'a> {
     pub fn new(control: &'a Control, hooks: &'a dyn Hooks) -> Self {
-        let (files, bytes, reused_files, reused_bytes, warnings) = Default::default();
-        Self { control, hooks, files, bytes, reused_files, reused_bytes, warnings }
+        let (files, bytes, reused_files, reused_bytes, linked_bytes, warnings) = Default::default();
+        Self { control, hooks, files, bytes, reused_files, reused_bytes, linked_bytes, warnings }
     }
 
     pub fn count_file(&self) {
@@ -146,6 +148,10 @@ impl<'a> Meter<'a> {
         self.reused_bytes.fetch_add(bytes, Relaxed);
     }
 
+    pub fn count_linked(&self, disk_bytes: u64) {
+        self.linked_bytes.fetch_add(disk_bytes, Relaxed);
+    }
+
     pub fn warn(&self, warning: Problem) {
         let (first, more) = &mut *lock(&self.warnings);
         if first.len() < MAX_WARNINGS { first.push(warning) } else { *more += 1 }
@@ -157,6 +163,10 @@ impl<'a> Meter<'a> {
             warnings.push(Problem::new(format!("{} not shown", counted(more, "more warning"))));
         }
         Report {
+            linked: Space {
+                bytes: self.linked_bytes.into_inner(),
+                inodes: self.reused_files.load(Relaxed),
+            },
             files: self.files.into_inner(),
             bytes: self.bytes.into_inner(),
             reused_files: self.reused_files.into_inner(),

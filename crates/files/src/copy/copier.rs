@@ -20,7 +20,6 @@ pub struct Copier<'a> {
     pub buffers: Buffers,
     pub hard_links: HardLinks<Arc<Original>, (Hold<SourceDir<Folder>>, EntryName)>,
     pub began: AtomicBool,
-    pub saw_python: AtomicBool,
 }
 
 /// The first copy of a file that has several names.

@@ -172,21 +172,7 @@ impl Copier<'_> {
             self.allocate(transfer, offset + bytes.len() as u64);
             return transfer.output.write_at(bytes, offset);
         }
-        // Many network file systems cannot say where the holes are, so zeros stand for them.
-        let blocks = bytes.chunks(BLOCK as usize);
-        let holes: Vec<bool> =
-            blocks.map(|block| *block == [0; BLOCK as usize][..block.len()]).collect();
-        let mut start = 0;
-        for run in holes.chunk_by(PartialEq::eq) {
-            let length = run.len() * BLOCK as usize;
-            if !run[0] {
-                self.writer.meter.hooks.admit(length as u64, 0)?;
-                let data = &bytes[start..bytes.len().min(start + length)];
-                transfer.output.write_at(data, offset + start as u64)?;
-            }
-            start += length;
-        }
-        Ok(())
+        transfer.output.write_sparsely(bytes, offset, self.writer.meter.hooks)
     }
 
     fn finish(&self, entry: &SourceEntry<Self>, transfer: FileCopy) -> Result<()> {
@@ -262,7 +248,7 @@ fn open(entry: &SourceEntry<Copier>, distrust_cache: bool) -> Result<SourceFile>
 }
 
 /// File times advance in ticks, so a write within the tick of the last one would not show.
-fn await_next_clock_tick(stat: &FileStat) {
+pub fn await_next_clock_tick(stat: &FileStat) {
     const TICK: Duration = Duration::from_millis(11);
     let changed = Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32 % 1_000_000_000);
     let age = SystemTime::UNIX_EPOCH.elapsed().ok().and_then(|now| now.checked_sub(changed));

@@ -1,7 +1,8 @@
 //! The copy engine. It knows nothing of Slurm.
 //!
 //! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
-//! through `read` and writing through `write`. `archive` unpacks in place of `tree`.
+//! through `read` and writing through `write`. `archive` unpacks in place of `tree`, and
+//! `listed` makes a copy from pieces that several nodes read.
 
 mod archive;
 mod buffers;
@@ -12,11 +13,16 @@ mod file;
 mod glob;
 mod hard_links;
 mod links;
+#[doc(hidden)]
+pub mod listed;
+mod lister;
+mod listing;
 mod placer;
 mod problems;
 mod read;
 mod sample;
 mod scan;
+mod share;
 mod side_by_side;
 mod source;
 mod survey;
@@ -34,6 +40,8 @@ pub use nix::sys::stat::FileStat;
 #[doc(hidden)]
 pub use placer::{At, Origin, Placer};
 pub use sample::{Forecast, forecast};
+#[doc(hidden)]
+pub use share::{Divider, Division, Share};
 pub use side_by_side::side_by_side;
 pub use source::run_matches;
 pub use source::{run, survey};
@@ -76,6 +84,9 @@ pub struct Options {
     /// In a directory with a default ACL, let that decide who may use what is made there.
     #[doc(hidden)]
     pub obeys_default_acl: bool,
+    /// Leave out what belongs to other nodes.
+    #[doc(hidden)]
+    pub share: Option<Share>,
     /// What messages call the destination's parent directory. It is never opened.
     pub parent_label: PathBuf,
 }
@@ -89,6 +100,9 @@ pub struct Report {
     pub bytes: u64,
     pub reused_files: u64,
     pub reused_bytes: u64,
+    /// What the reused files take on the disk.
+    #[doc(hidden)]
+    pub linked: sstage_base::amount::Space,
     pub warnings: Vec<Problem>,
 }
 

@@ -100,10 +100,16 @@ impl SourceFile {
 
     /// Opens a file outside a walk. It does not wait if that is a pipe.
     pub fn open(path: &std::path::Path) -> nix::Result<Self> {
+        Self::open_like(path, None)
+    }
+
+    /// `known` saves a request if the file lies on that device.
+    pub fn open_like(path: &std::path::Path, known: Option<&Arc<Device>>) -> nix::Result<Self> {
         let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
         let fd = retry(|| nix::fcntl::open(path, flags, nix::sys::stat::Mode::empty()))?;
         let stat = retry(|| nix::sys::stat::fstat(&fd))?;
-        let device = Device::holding(fd.as_fd(), &stat);
+        let known = known.filter(|device| device.number == stat.st_dev).cloned();
+        let device = known.unwrap_or_else(|| Device::holding(fd.as_fd(), &stat));
         Ok(Self::new(fd, stat, device))
     }
 

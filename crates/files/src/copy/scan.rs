@@ -2,8 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, readlinkat};
@@ -61,6 +62,7 @@ pub struct Scan<'a, A> {
     options: &'a Options,
     pub meter: &'a Meter<'a>,
     pub devices: Devices,
+    saw_python: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -96,6 +98,22 @@ impl<A: Action> SourceEntry<'_, '_, A> {
         self.dir.place.label(&self.name.source)
     }
 
+    /// Unlike the label, it is never shortened.
+    pub fn source(&self) -> PathBuf {
+        let above = self.dir.ancestors().map(|dir| dir.place.name());
+        let names: Vec<&OsStr> = [&*self.name.source].into_iter().chain(above).collect();
+        names.into_iter().rev().filter(|name| !name.is_empty()).collect()
+    }
+
+    /// Where this link leads in the end, as a path below the top.
+    fn target_in_tree(&self) -> Option<(PathBuf, FileKind)> {
+        let source = self.source();
+        let top = source.ancestors().nth(self.path().iter().count())?.canonicalize().ok()?;
+        let target = source.canonicalize().ok()?;
+        let kind = FileKind::of_mode(nix::sys::stat::stat(&target).ok()?.st_mode);
+        Some((target.strip_prefix(top).ok()?.into(), kind))
+    }
+
     /// Makes a call on the source's directory and name, and retries after a transient error.
     pub fn read<T>(&self, call: impl Fn(BorrowedFd, &OsStr) -> nix::Result<T>) -> Result<T> {
         let result = self.dir.place.with(|dir| call(dir, &self.name.source));
@@ -120,6 +138,31 @@ impl<A: Action> SourceEntry<'_, '_, A> {
     pub fn warn(&self, what: &str, hint: &str) {
         self.scan.meter.warn(Problem::new(format!("{} {what}", shown(&self.label()))).hint(hint));
     }
+
+    /// It warns once in a scan.
+    pub fn warn_if_python(&self) {
+        let name = &self.name.source;
+        if (name == "pyvenv.cfg" || name == "conda-meta")
+            && !self.scan.options.confined
+            && !self.scan.saw_python.swap(true, Relaxed)
+        {
+            let place = self.dir.place.label("");
+            let cause = "is a Python environment, which may not run from another path";
+            let hint = "run the copy's bin/python -m MODULE: its scripts name the old path";
+            self.scan.meter.warn(Problem::new(format!("{} {cause}", shown(&place))).hint(hint));
+        }
+    }
+
+    pub fn warn_if_dangling(&self, target: &OsStr) {
+        if !self.scan.options.confined
+            && let Err(problem) = self.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
+            && leads_nowhere(&problem)
+        {
+            let fault = if problem.is(Errno::ELOOP) { "forms a loop" } else { "does not exist" };
+            let what = format!("is a link to {}, which {fault}", shown(target));
+            self.warn(&what, "it was copied as it is; repair it if it is needed");
+        }
+    }
 }
 
 /// Walks `roots` in one pool of threads. `made` stands for the directory that holds them.
@@ -130,7 +173,8 @@ pub fn run<A: Action>(
     options: &Options,
     meter: &Meter,
 ) -> Result<()> {
-    let scan = Scan { action, roots, options, meter, devices: Devices::default() };
+    let (devices, saw_python) = Default::default();
+    let scan = Scan { action, roots, options, meter, devices, saw_python };
     let level = SourceDir { made, stat: None, name: OsString::new(), depth: 0 };
     let start = WalkDir::start(DirHandle::working_directory(), level);
     Walk::run(&scan, &meter.control.limiter, &start, ScanJob::Roots(0))
@@ -190,7 +234,7 @@ impl<A: Action> Scan<'_, A> {
                 Err(problem) if entry.name.follow && !entry.new_name().is_empty() => {
                     entry.name.follow = false;
                     match entry.read(|dir, name| readlinkat(dir, name)) {
-                        Ok(target) if leads_nowhere(&problem) => self.action.link(&entry, &target),
+                        Ok(target) if leads_nowhere(&problem) => self.keep_link(&entry, &target),
                         _ => Err(problem),
                     }
                 }
@@ -204,6 +248,25 @@ impl<A: Action> Scan<'_, A> {
         !exclude.is_empty()
             && !entry.new_name().is_empty()
             && exclude.matches(&entry.path(), kind == Some(FileKind::Directory))
+    }
+
+    fn is_in_share(&self, entry: &SourceEntry<A>) -> bool {
+        self.options.share.as_ref().is_none_or(|share| share.has_file(|| entry.path()))
+    }
+
+    /// A link goes where its target does, or it would dangle.
+    fn keep_link(&self, entry: &SourceEntry<A>, target: &OsStr) -> Result<()> {
+        let is_wanted = match &self.options.share {
+            Some(share) if share.is_of_files() && Path::new(target).is_relative() => {
+                match entry.target_in_tree() {
+                    Some((_, FileKind::Directory)) => true,
+                    Some((path, _)) => share.has_file(|| path),
+                    None => self.is_in_share(entry),
+                }
+            }
+            _ => self.is_in_share(entry),
+        };
+        if is_wanted { self.action.link(entry, target) } else { Ok(()) }
     }
 
     fn visit_by_stat(&self, stat: FileStat, entry: SourceEntry<A>) -> Result<()> {
@@ -224,6 +287,7 @@ impl<A: Action> Scan<'_, A> {
         stat: Option<FileStat>,
     ) -> Result<()> {
         let special = match kind {
+            FileKind::File if !self.is_in_share(&entry) => return Ok(()),
             FileKind::File => return self.action.file(entry, stat),
             FileKind::Directory => return self.directory(&entry),
             FileKind::Link => return self.link(entry),
@@ -275,9 +339,9 @@ impl<A: Action> Scan<'_, A> {
             _ => None,
         };
         match repair {
-            Some(LinkRepair::Relative(way)) => return self.action.link(&entry, way.as_os_str()),
+            Some(LinkRepair::Relative(way)) => return self.keep_link(&entry, way.as_os_str()),
             None if self.options.confined || !entry.read(leaves)? => {
-                return self.action.link(&entry, &target);
+                return self.keep_link(&entry, &target);
             }
             Some(LinkRepair::Content) | None => {}
         }
@@ -285,13 +349,13 @@ impl<A: Action> Scan<'_, A> {
             Ok(stat) if self.would_loop(&entry, &stat)? => {
                 let what = "is a link to a directory that holds it, and stays a link";
                 entry.warn(what, "remove or exclude the link");
-                self.action.link(&entry, &target)
+                self.keep_link(&entry, &target)
             }
             Ok(stat) => {
                 entry.name.follow = true;
                 self.visit_by_stat(stat, entry)
             }
-            Err(problem) if leads_nowhere(&problem) => self.action.link(&entry, &target),
+            Err(problem) if leads_nowhere(&problem) => self.keep_link(&entry, &target),
             Err(problem) => Err(problem),
         }
     }
@@ -306,7 +370,7 @@ impl<A: Action> Scan<'_, A> {
 }
 
 /// Whether following a link failed because it dangles or loops.
-pub fn leads_nowhere(problem: &Problem) -> bool {
+fn leads_nowhere(problem: &Problem) -> bool {
     [Errno::ENOENT, Errno::ENOTDIR, Errno::ELOOP, Errno::ENAMETOOLONG]
         .into_iter()
         .any(|errno| problem.is(errno))

@@ -25,9 +25,9 @@ pub fn run(
     let meter = Meter::new(control, hooks);
     let writer = Writer::new(parent, name, options, &meter)?;
     let unpacked = if source.extract {
-        Some(archive::extract(&source.paths(control)?, &writer)?)
+        Some(archive::extract(&source.wanted_paths(options, control)?, None, &writer)?)
     } else {
-        tree::copy(&roots(source, control)?, &writer)?;
+        tree::copy(&roots(source, options, control)?, &writer)?;
         None
     };
     writer.finish()?;
@@ -60,9 +60,10 @@ pub fn survey(
     visit: &(dyn Fn(&Seen) -> Result<()> + Sync),
 ) -> Result<Totals> {
     if source.extract {
-        return archive::survey(&source.paths(control)?, options, control, visit);
+        return archive::survey(&source.wanted_paths(options, control)?, options, control, visit);
     }
-    super::survey::roots(&roots(source, control)?, options, control, visit)
+    let meter = Meter::new(control, &());
+    super::survey::roots(&roots(source, options, control)?, options, &meter, visit, None)
 }
 
 impl Source {
@@ -74,11 +75,17 @@ impl Source {
     pub(super) fn paths(&self, control: &Control) -> Result<Vec<PathBuf>> {
         if self.glob { glob::expand(&self.path, control) } else { Ok(vec![self.path.clone()]) }
     }
+
+    fn wanted_paths(&self, options: &Options, control: &Control) -> Result<Vec<PathBuf>> {
+        let mut paths = self.paths(control)?;
+        paths.retain(|path| options.share.as_ref().is_none_or(|share| share.has_match(path)));
+        Ok(paths)
+    }
 }
 
-fn roots(source: &Source, control: &Control) -> Result<Vec<Root>> {
+pub(super) fn roots(source: &Source, options: &Options, control: &Control) -> Result<Vec<Root>> {
     if source.glob {
-        return named_roots(source.paths(control)?);
+        return named_roots(source.wanted_paths(options, control)?);
     }
     Ok(vec![Root { path: source.path.clone(), name: Default::default() }])
 }

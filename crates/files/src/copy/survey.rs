@@ -10,28 +10,44 @@ use nix::sys::stat::{FileStat, Mode};
 
 use super::control::Meter;
 use super::hard_links::{HardLinks, LinkState};
+use super::lister::Lister;
 use super::scan::{self, Action, Root, SourceDir, SourceEntry};
 use super::write::link_disk_bytes;
-use super::{BLOCK, Control, Options, Seen, Totals, disk_bytes, problems, size};
+use super::{BLOCK, Options, Seen, Totals, disk_bytes, problems, size};
 use crate::walk::{lock, retry};
 use sstage_base::message::Result;
 
 type Visit<'a> = &'a (dyn Fn(&Seen) -> Result<()> + Sync);
 
-pub fn roots(roots: &[Root], options: &Options, control: &Control, visit: Visit) -> Result<Totals> {
-    let survey = Survey { visit, totals: Mutex::default(), hard_links: HardLinks::default() };
-    scan::run(&survey, (), roots, options, &Meter::new(control, &()))?;
+pub fn roots(
+    roots: &[Root],
+    options: &Options,
+    meter: &Meter,
+    visit: Visit,
+    lister: Option<&Lister>,
+) -> Result<Totals> {
+    let survey =
+        Survey { visit, lister, totals: Mutex::default(), hard_links: HardLinks::default() };
+    scan::run(&survey, (), roots, options, meter)?;
     Ok(*lock(&survey.totals))
 }
 
 struct Survey<'a> {
     visit: Visit<'a>,
+    lister: Option<&'a Lister>,
     totals: Mutex<Totals>,
     hard_links: HardLinks<(), ()>,
 }
 
 impl Survey<'_> {
-    fn see(&self, entry: &SourceEntry<Self>, stat: &FileStat, adds: Totals) -> Result<()> {
+    fn see(
+        &self,
+        entry: &SourceEntry<Self>,
+        stat: &FileStat,
+        link: Option<&OsStr>,
+        adds: Totals,
+    ) -> Result<()> {
+        self.lister.map_or(Ok(()), |lister| lister.add(entry, stat, link))?;
         {
             let mut totals = lock(&self.totals);
             totals.files += adds.files;
@@ -59,7 +75,7 @@ impl Action for Survey<'_> {
     type Job = Infallible;
 
     fn directory(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<Option<()>> {
-        self.see(entry, stat, one_inode(BLOCK)).map(Some)
+        self.see(entry, stat, None, one_inode(BLOCK)).map(Some)
     }
 
     fn leave(&self, _: &SourceDir<()>) -> Result<()> {
@@ -81,11 +97,11 @@ impl Action for Survey<'_> {
             }
             LinkState::Queued | LinkState::Copied(()) => Totals::default(),
         };
-        self.see(&entry, &stat, Totals { files: 1, bytes: size(&stat), ..room })
+        self.see(&entry, &stat, None, Totals { files: 1, bytes: size(&stat), ..room })
     }
 
     fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
-        self.see(entry, &entry.stat()?, one_inode(link_disk_bytes(target)))
+        self.see(entry, &entry.stat()?, Some(target), one_inode(link_disk_bytes(target)))
     }
 
     fn job(&self, _: SourceEntry<Self>, job: Infallible) -> Result<()> {

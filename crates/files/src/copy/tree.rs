@@ -2,10 +2,8 @@
 
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nix::errno::Errno;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
@@ -13,10 +11,9 @@ use super::buffers::Buffers;
 use super::copier::{Attempt, Copier, CopyJob};
 use super::hard_links::{HardLinks, MAX_REMEMBERED};
 use super::read::is_remote;
-use super::scan::{self, Action, Root, SourceDir, SourceEntry, leads_nowhere};
+use super::scan::{self, Action, Root, SourceDir, SourceEntry};
 use super::write::{Folder, Writer};
 use super::{At, Origin, identity, size};
-use crate::walk::{Missing, open_beneath};
 use sstage_base::message::{Problem, Result, shown};
 
 /// Copies one root with an empty name to the destination, or named roots into it.
@@ -26,7 +23,6 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
         buffers: Buffers::default(),
         hard_links: HardLinks::default(),
         began: AtomicBool::new(false),
-        saw_python: AtomicBool::new(false),
     };
     let run = |folder| scan::run(&copier, folder, roots, writer.options, writer.meter);
     if roots.iter().any(|root| root.name.is_empty()) {
@@ -67,28 +63,15 @@ impl Copier<'_> {
         {
             entry.walk.expect_latency();
         }
-        let name = &entry.name.source;
-        if (name == "pyvenv.cfg" || name == "conda-meta")
-            && !self.writer.options.confined
-            && !self.saw_python.swap(true, Relaxed)
-        {
-            let place = entry.dir.place.label("");
-            let cause = "is a Python environment, which may not run from another path";
-            let hint = "run the copy's bin/python -m MODULE: its scripts name the old path";
-            self.writer.meter.warn(Problem::new(format!("{} {cause}", shown(&place))).hint(hint));
-        }
+        entry.warn_if_python();
     }
 
     /// Hard-links the caller's earlier copy, if there is one and that works.
     fn reuse(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> bool {
         let (path, meter) = (entry.path(), self.writer.meter);
         let Some(earlier) = meter.hooks.earlier_copy(&path, stat) else { return false };
-        let old = Path::new(self.writer.name).join(&path);
-        let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
         let (folder, name) = self.target(entry);
-        let linked = open_beneath(earlier, old_dir, Missing::Fail).is_ok_and(|dir| {
-            self.writer.hard_link(folder, name, (dir.as_fd(), old_name), None, None) == Ok(true)
-        });
+        let linked = self.writer.link_earlier(earlier, &path, folder, name);
         if linked {
             meter.count_reused(size(stat));
             self.count_linked(entry, stat);
@@ -155,14 +138,7 @@ impl Action for Copier<'_> {
     }
 
     fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
-        if !self.writer.options.confined
-            && let Err(problem) = entry.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
-            && leads_nowhere(&problem)
-        {
-            let fault = if problem.is(Errno::ELOOP) { "forms a loop" } else { "does not exist" };
-            let what = format!("is a link to {}, which {fault}", shown(target));
-            entry.warn(&what, "it was copied as it is; repair it if it is needed");
-        }
+        entry.warn_if_dangling(target);
         let (folder, name) = self.target(entry);
         // A link to the very file that it would replace must not destroy that file.
         if self.writer.options.merge

@@ -39,7 +39,8 @@ impl Key {
             item.extract,
             &item.exclude,
         );
-        Self(Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts))).into())
+        let share = item.split.map(|share| stored::json(&share)).unwrap_or_default();
+        Self(Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts) + &share)).into())
     }
 }
 

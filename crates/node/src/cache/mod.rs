@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 
 use crate::Scratch;
 pub use fingerprint::{Fingerprint, Inspection, Key, Stable};
-pub use reuse::Reuse;
+pub use reuse::{JOURNAL, Reuse};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Result, bytes, shown};
 use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
@@ -49,6 +49,15 @@ impl<'a> Cache<'a> {
         let Some(entry) = absent_is_none(self.dir.child(&key.0))? else { return Ok(Vec::new()) };
         let open = |number| Version::open(&self.dir, VersionId { key: key.clone(), number }).ok();
         Ok(entry.numbers()?.into_iter().filter_map(open).collect())
+    }
+
+    /// Those of the entry's whole versions, which may go at any time.
+    pub fn fingerprints(&self, key: &Key) -> Vec<Fingerprint> {
+        let versions = self.versions_of(key).unwrap_or_default();
+        versions
+            .iter()
+            .filter_map(|version| Some(version.contents(&self.boot)?.fingerprint))
+            .collect()
     }
 
     /// A whole version with this fingerprint, which stays until `job` ends.

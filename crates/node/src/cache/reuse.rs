@@ -12,7 +12,7 @@ use sstage_base::message::{Context, Result};
 use sstage_files::copy::{FileStat, Hooks};
 use sstage_state::Dir;
 
-const JOURNAL: &str = "journal";
+pub const JOURNAL: &str = "journal";
 
 pub struct Reuse<'a> {
     journal: File,

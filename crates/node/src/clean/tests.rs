@@ -68,6 +68,7 @@ impl Fixture {
     fn fill_cache(&self, source: &str, job: &Job) -> Key {
         let (owner, dest) = (Self::owner(), ScratchPath::new("set".as_ref()).unwrap());
         let item = Item {
+            split: None,
             source: source.into(),
             dest,
             glob: false,

@@ -1,24 +1,24 @@
 //! Staging by way of the cache: find the version that matches the source now, or make it.
 
 use nix::errno::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::input::{Copied, Input, Measurement};
+use super::group::Cached;
+use super::input::{Copied, CopyIn, Input, Measurement};
+use super::reader::Reader;
 use crate::cache::{
-    self, About, Cache, Contents, Fingerprint, Key, MakeMountPoints, MountPoints, Reuse, Version,
-    View,
+    self, About, Cache, Contents, Fingerprint, Key, MakeMountPoints, MountPoints, Version, View,
 };
 use crate::transfer::{Summary, Transfer};
 use sstage_base::amount::Space;
 use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_site::request::Item;
-use sstage_state::Dir;
 use sstage_sys::Owner;
-use sstage_worker::{Work, WorkerContext};
 
 /// A source as the job's user sees it now.
 pub struct Wanted {
     pub measured: Measurement,
+    /// Another node may have made the measurement.
+    is_listed: bool,
     /// What a version must have been made from.
     fingerprint: Fingerprint,
     /// Who may own the version, the shared account first.
@@ -53,42 +53,71 @@ pub fn obstacle(transfer: &Transfer, item: &Item, neighbours: &[Item]) -> Result
 }
 
 impl Wanted {
-    pub fn identify(transfer: &mut Transfer, input: &Input, user: &Owner) -> Result<Self> {
-        let stamp = input.location.stamp.filter(|_| input.is_immutable);
-        let owner = |user: Owner, is_shared: bool| {
-            // With no walk to check each file, other groups must mean another entry.
-            let groups = stamp.map(|_| &user.groups[..]);
-            CacheOwner {
-                key: Key::new(&user, groups, is_shared, &input.location.real, &input.item),
-                user,
-                is_shared,
-            }
+    /// What the cache has of the source, as far as that shows without a walk.
+    pub fn look_up(reader: &Reader, input: &Input) -> Result<(Cached, Option<Self>)> {
+        let Reader { transfer, user, .. } = reader;
+        let (cache, mut owners) =
+            (Cache::open(transfer.node, transfer.scratch)?, owners(transfer, input, user));
+        let Some(stamp) = input.immutable_stamp() else {
+            let has_any = owners.iter().any(|owner| !cache.fingerprints(&owner.key).is_empty());
+            return Ok((if has_any { Cached::SomeVersion } else { Cached::Nothing }, None));
         };
-        let account = transfer.node.config.cache.account.as_deref();
-        let account = account.filter(|_| input.is_dataset).and_then(shared_account);
-        let mut owners: Vec<CacheOwner> =
-            account.map(|account| owner(account, true)).into_iter().collect();
-        owners.push(owner(user.clone(), false));
+        for (index, owner) in owners.iter().enumerate() {
+            if let Some((_, Contents { amount, space, .. })) =
+                cache.take(&owner.key, stamp, transfer.job)?
+            {
+                let measured = Measurement { amount, space, ..Measurement::default() };
+                let wanted = Self {
+                    measured,
+                    is_listed: false,
+                    fingerprint: stamp,
+                    owners: owners.split_off(index),
+                };
+                return Ok((Cached::ThisVersion, Some(wanted)));
+            }
+        }
+        Ok((Cached::Nothing, None))
+    }
 
-        if let Some(stamp) = stamp {
-            let cache = Cache::open(transfer.node, transfer.scratch)?;
-            for (index, owner) in owners.iter().enumerate() {
-                if let Some((_, Contents { amount, space, .. })) =
-                    cache.take(&owner.key, stamp, transfer.job)?
-                {
-                    let measured = Measurement { amount, space, ..Measurement::default() };
-                    return Ok(Self {
-                        measured,
-                        fingerprint: stamp,
-                        owners: owners.split_off(index),
-                    });
-                }
+    /// `listed` is what another node may have found. The user could have forged that, so it is
+    /// believed only for their own entries.
+    pub fn identify(
+        reader: &mut Reader,
+        input: &Input,
+        listed: Option<Measurement>,
+    ) -> Result<Self> {
+        let Reader { transfer, user, .. } = reader;
+        let (cache, mut owners) =
+            (Cache::open(transfer.node, transfer.scratch)?, owners(transfer, input, user));
+        let fingerprint_of =
+            |measured: &Measurement| input.immutable_stamp().unwrap_or(measured.fingerprint);
+        if let Some(measured) = listed {
+            let fingerprint = fingerprint_of(&measured);
+            let holder =
+                owners.iter().rfind(|owner| cache.fingerprints(&owner.key).contains(&fingerprint));
+            if !holder.is_some_and(|holder| holder.is_shared) {
+                owners.retain(|owner| !owner.is_shared);
+                return Ok(Self { measured, is_listed: true, fingerprint, owners });
             }
         }
         let measured = input.measure(transfer, user, true)?;
         owners.retain(|owner| measured.is_public || !owner.is_shared);
-        Ok(Self { measured, fingerprint: stamp.unwrap_or(measured.fingerprint), owners })
+        Ok(Self { measured, is_listed: false, fingerprint: fingerprint_of(&measured), owners })
     }
+}
+
+fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
+    let owner = |user: Owner, is_shared: bool| {
+        // With no walk to check each file, other groups must mean another entry.
+        let groups = input.immutable_stamp().map(|_| &user.groups[..]);
+        let key = Key::new(&user, groups, is_shared, &input.location.real, &input.item);
+        CacheOwner { key, user, is_shared }
+    };
+    // A share is the user's own work.
+    let may_be_shared = input.is_dataset && input.item.split.is_none();
+    let account = transfer.node.config.cache.account.as_deref().filter(|_| may_be_shared);
+    let shared = account.and_then(shared_account).map(|account| owner(account, true));
+    shared.into_iter().chain([owner(user.clone(), false)]).collect()
 }
 
 fn shared_account(name: &str) -> Option<Owner> {
@@ -107,19 +136,12 @@ pub enum Served {
     NeedsPrivateCopy(Problem),
 }
 
-/// Leaves the places where the version will be mounted at `work/name`.
-pub fn serve(
-    transfer: &mut Transfer,
-    input: &Input,
-    user: &Owner,
-    wanted: Wanted,
-    work: &Dir,
-    name: &str,
-) -> Result<Served> {
+/// Leaves the places where the version will be mounted at `name` in the work directory.
+pub fn serve(reader: &mut Reader, input: &Input, wanted: Wanted, name: &str) -> Result<Served> {
     let mut found = None;
     for owner in &wanted.owners {
-        found = obtain(transfer, input, &wanted, owner)?;
-        transfer.set_filling(None);
+        found = obtain(reader, input, &wanted, owner)?;
+        reader.transfer.set_filling(None);
         if found.is_some() {
             break;
         }
@@ -130,13 +152,14 @@ pub fn serve(
         )));
     };
     let (tree, dest) = (version.tree()?.into(), input.item.dest.clone());
+    reader.serve(input, &tree)?;
     let work = MakeMountPoints {
         tree,
-        work_dir: work.clone(),
+        work_dir: reader.work_dir.clone(),
         name: name.into(),
         for_each_entry: dest.is_top(),
     };
-    Ok(match transfer.run(user, work)? {
+    Ok(match reader.transfer.run(&reader.user, work)? {
         MountPoints::Made(parts) => {
             summary.views.push(View { version: version.id, dest, parts });
             Served::FromCache(summary)
@@ -147,14 +170,15 @@ pub fn serve(
 
 /// `None` if the shared account does not see what the user sees, or the entry's maker is frozen.
 fn obtain(
-    transfer: &mut Transfer,
+    reader: &mut Reader,
     input: &Input,
     wanted: &Wanted,
     owner: &CacheOwner,
 ) -> Result<Option<(Version, Summary)>> {
-    let cache = Cache::open(transfer.node, transfer.scratch)?;
-    let mut fill_lock = None;
+    let cache = Cache::open(reader.transfer.node, reader.transfer.scratch)?;
+    let (mut fill_lock, mut has_waited) = (None, false);
     loop {
+        let transfer = &mut reader.transfer;
         if let Some((version, Contents { amount, space, warnings, .. })) =
             cache.take(&owner.key, wanted.fingerprint, transfer.job)?
         {
@@ -180,8 +204,12 @@ fn obtain(
             }
             transfer.reservation.end_sizing();
             transfer.pause("another job that copies the same source")?;
+            if !std::mem::replace(&mut has_waited, true) {
+                reader.let_others_go_on()?;
+            }
         }
     }
+    let transfer = &mut reader.transfer;
     transfer.set_filling(Some(owner.key.clone()));
     if owner.is_shared {
         match input.measure(transfer, &owner.user, true) {
@@ -192,12 +220,12 @@ fn obtain(
     }
     let before = transfer.reservation.snapshot();
     let earlier = cache.reusable(&owner.key)?;
-    let filled = match fill(transfer, input, wanted, owner, &cache, &earlier) {
+    let filled = match fill(reader, input, wanted, owner, &cache, &earlier) {
         // The old versions may be what fills the disk.
         Err(problem) if problem.is(Errno::ENOSPC) && !earlier.is_empty() => {
             cache.drop_unused(&owner.key, None)?;
-            transfer.reservation.roll_back(before);
-            fill(transfer, input, wanted, owner, &cache, &[])
+            reader.transfer.reservation.roll_back(before);
+            fill(reader, input, wanted, owner, &cache, &[])
         }
         filled => filled,
     };
@@ -211,7 +239,7 @@ fn obtain(
 }
 
 fn fill(
-    transfer: &mut Transfer,
+    reader: &mut Reader,
     input: &Input,
     wanted: &Wanted,
     owner: &CacheOwner,
@@ -220,52 +248,36 @@ fn fill(
 ) -> Result<(Version, Summary)> {
     // What an update needs shows only as it goes, and an archive is always unpacked whole.
     let earlier = if input.item.extract { &[] } else { earlier };
-    transfer.reserve(if earlier.is_empty() { wanted.measured.space } else { Space::default() })?;
+    reader.transfer.reserve(if earlier.is_empty() {
+        wanted.measured.space
+    } else {
+        Space::default()
+    })?;
     let about = About::unfinished(
         &input.location.real,
         &owner.user,
         owner.is_shared,
-        wanted.measured.space,
+        Space {
+            bytes: wanted.measured.space.bytes.min(reader.transfer.scratch.capacity()?),
+            ..wanted.measured.space
+        },
     )?;
     let mut version = cache.begin(&owner.key, about, &owner.user)?;
-    let work = FillCache {
+    let work = CopyIn {
         input: input.clone(),
-        data: version.data()?,
-        earlier: earlier.iter().map(Version::data).collect::<Result<_>>()?,
+        dir: version.data()?,
+        name: cache::TREE.into(),
+        earlier: Some(earlier.iter().map(Version::data).collect::<Result<_>>()?),
     };
-    let used_before = transfer.reservation.used();
-    let Copied { amount, reused_bytes, warnings } = transfer.run(&owner.user, work)?;
-    let space = if input.item.extract {
-        transfer.reservation.used() - used_before
-    } else {
-        wanted.measured.space
-    };
+    let account = owner.is_shared.then_some(&owner.user);
+    let (Copied { amount, reused_bytes, linked, warnings, .. }, used) =
+        reader.copy(work, account)?;
+    let space =
+        if input.item.extract || wanted.is_listed { used + linked } else { wanted.measured.space };
     cache.finish(
         &mut version,
         Contents { fingerprint: wanted.fingerprint, amount, space, warnings: warnings.clone() },
-        transfer.job,
+        reader.transfer.job,
     )?;
     Ok((version, Summary { staged: amount, reused_bytes, space, warnings, ..Summary::default() }))
-}
-
-/// Copies the source into a new version, linking what `earlier` ones already have.
-#[derive(Serialize, Deserialize)]
-pub struct FillCache {
-    input: Input,
-    data: Dir,
-    earlier: Vec<Dir>,
-}
-
-impl Work for FillCache {
-    type Output = Copied;
-    const FILLS_SCRATCH: bool = true;
-
-    fn doing(&self) -> String {
-        self.input.reading()
-    }
-
-    fn run(self, context: &WorkerContext) -> Result<Copied> {
-        let reuse = Reuse::new(&self.data, &self.earlier, self.input.location.stable, context)?;
-        self.input.copy(true, &self.data, cache::TREE, context, &reuse)
-    }
 }

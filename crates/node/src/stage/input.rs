@@ -1,22 +1,25 @@
 //! One source of a copy: where it really is, how big it is, and how to read it.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Fingerprint, Inspection, Stable};
+use crate::cache::{Fingerprint, Inspection, Reuse, Stable};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored;
-use sstage_files::copy::{self, Excludes, Hooks, Options, Source};
+use sstage_files::copy::listed::Stat;
+use sstage_files::copy::{self, Excludes, FileStat, Hooks, Options, Seen, Share, Source, Totals};
 use sstage_site::config::{self, Config, Kind, Volume};
 use sstage_site::request::Item;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
-use sstage_sys::{Owner, Unprivileged};
+use sstage_sys::{Descriptor, Owner, Unprivileged};
 use sstage_worker::{VolumeLimits, Work, WorkerContext};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,7 +29,11 @@ pub struct Input {
     pub wants_cache: bool,
     pub is_dataset: bool,
     pub is_immutable: bool,
-    limits: Option<VolumeLimits>,
+    pub limits: Option<VolumeLimits>,
+    /// Its number among the sources that the job's nodes pass among themselves.
+    pub exchanged: Option<usize>,
+    /// A file with this node's [`Share`], once a `split` source is divided.
+    pub share: Option<Descriptor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +54,8 @@ pub struct Measurement {
     pub space: Space,
     pub fingerprint: Fingerprint,
     pub is_public: bool,
+    /// See [`version`].
+    pub version: u64,
 }
 
 /// What a worker tells of a finished copy.
@@ -54,6 +63,14 @@ pub struct Measurement {
 pub struct Copied {
     pub amount: Amount,
     pub reused_bytes: u64,
+    /// What the reused files take on the disk.
+    pub linked: Space,
+    pub from_source: u64,
+    pub from_others: u64,
+    /// What it took of scratch for archives that go when staging ends.
+    pub packed: Space,
+    /// See [`version`].
+    pub version: u64,
     pub warnings: Vec<Problem>,
 }
 
@@ -75,6 +92,13 @@ impl Input {
         // With a DEST of its own, a directory such as `run[1]` is no glob.
         item.glob &= location.is_pattern || item.dest.is_top();
         item.settle_dest(location.is_dir)?;
+        if item.split.is_some() && !item.glob && (item.extract || !location.is_dir) {
+            return Err(Problem::new(format!(
+                "`split` shares out whole files, and {} is only one",
+                shown(&*item.source)
+            ))
+            .hint("name a directory or a glob, or leave `split` out"));
+        }
         // A link may lead off the volume, to what is not immutable.
         let volume =
             config.volume_of(&location.real, mounts).or(named.filter(|named| !named.immutable));
@@ -84,6 +108,8 @@ impl Input {
             is_dataset: is(|volume| volume.kind == Kind::Dataset),
             is_immutable: is(|volume| volume.immutable),
             limits: volume.and_then(limits_of),
+            exchanged: None,
+            share: None,
             item,
             location,
         })
@@ -100,29 +126,23 @@ impl Input {
         transfer.run(owner, Measure { input: self.clone(), for_cache, limits })
     }
 
+    /// It stands for the whole of an immutable source.
+    pub fn immutable_stamp(&self) -> Option<Fingerprint> {
+        self.location.stamp.filter(|_| self.is_immutable)
+    }
+
+    /// Whether the job's nodes must agree on it.
+    pub fn is_common(&self) -> bool {
+        self.exchanged.is_some() || self.item.split.is_some()
+    }
+
     pub fn reading(&self) -> String {
         format!("reading {}", shown(&*self.item.source))
     }
 
-    /// Makes the copy at `name` in `dir`.
-    pub fn copy(
-        &self,
-        for_cache: bool,
-        dir: &Dir,
-        name: &str,
-        context: &WorkerContext,
-        hooks: &dyn Hooks,
-    ) -> Result<Copied> {
-        context.use_volume(self.limits.as_ref());
-        let (source, options) = (self.source(for_cache), self.options()?);
-        let copy::Report { files, bytes, reused_bytes, warnings, .. } =
-            copy::run(&source, dir.as_fd(), name.as_ref(), &options, &context.control, hooks)?;
-        Ok(Copied { amount: Amount { files, bytes }, reused_bytes, warnings })
-    }
-
-    /// The cache goes by the real path, since the user could turn a link after it was checked.
-    fn source(&self, for_cache: bool) -> Source {
-        let mut source = Source::plain(if for_cache {
+    /// The cache and the exchange go by the real path, since a link could be turned meanwhile.
+    pub fn source(&self, for_cache: bool) -> Source {
+        let mut source = Source::plain(if for_cache || self.exchanged.is_some() {
             self.location.real.as_os_str()
         } else {
             &self.item.source
@@ -131,11 +151,16 @@ impl Input {
         source
     }
 
-    fn options(&self) -> Result<Options> {
+    pub fn options(&self) -> Result<Options> {
         let patterns: Vec<_> = self.item.exclude.iter().map(|pattern| &pattern.0).collect();
         let mut options = Options::default();
         options.exclude = Excludes::new(&patterns)?;
         options.parent_label = "scratch".into();
+        if let Some(file) = &self.share {
+            let mut bytes = vec![0; file.metadata().doing("read the share")?.len() as usize];
+            file.read_exact_at(&mut bytes, 0).doing("read the share")?;
+            options.share = Some(Share::from_bytes(&self.source(false), &bytes));
+        }
         Ok(options)
     }
 }
@@ -163,9 +188,55 @@ impl Work for Locate {
 
 #[derive(Serialize, Deserialize)]
 pub struct Measure {
-    input: Input,
-    for_cache: bool,
-    limits: JobLimits,
+    pub input: Input,
+    pub for_cache: bool,
+    pub limits: JobLimits,
+}
+
+pub type Visit<'a> = &'a (dyn Fn(&Seen) -> Result<()> + Sync);
+
+impl Measure {
+    /// `survey` shows each entry of the source to the visitor.
+    pub fn by(
+        &self,
+        context: &WorkerContext,
+        survey: impl FnOnce(&Source, &Options, Visit) -> Result<Totals>,
+    ) -> Result<Measurement> {
+        let (Self { input, for_cache, limits }, inspection) = (self, Inspection::default());
+        let sum = AtomicU64::new(0);
+        context.use_volume(input.limits.as_ref());
+        let totals = survey(&input.source(*for_cache), &input.options()?, &|seen| {
+            limits.check(Space { bytes: 0, inodes: context.note_file() })?;
+            sum.fetch_add(version(&input.item, seen.path, seen.stat), Relaxed);
+            match for_cache {
+                true => inspection.see(
+                    seen,
+                    Path::new(&*input.item.source),
+                    input.location.stable,
+                    context.as_user,
+                ),
+                false => Ok(()),
+            }
+        })?;
+        let (fingerprint, is_public) = inspection.finish();
+        Ok(Measurement {
+            amount: Amount { files: totals.files, bytes: totals.bytes },
+            space: Space { bytes: totals.disk_bytes, inodes: totals.inodes },
+            fingerprint,
+            is_public,
+            version: sum.into_inner(),
+        })
+    }
+}
+
+/// Summed over a source, it is equal on nodes that have the same version of each file.
+fn version(item: &Item, path: &Path, stat: &FileStat) -> u64 {
+    let is_file = stat.st_mode & libc::S_IFMT == libc::S_IFREG;
+    if is_file {
+        Stat::from(stat).version(if item.extract { Path::new("") } else { path })
+    } else {
+        0
+    }
 }
 
 impl Work for Measure {
@@ -176,37 +247,35 @@ impl Work for Measure {
     }
 
     fn run(self, context: &WorkerContext) -> Result<Measurement> {
-        let (Self { input, for_cache, limits }, inspection) = (self, Inspection::default());
-        context.use_volume(input.limits.as_ref());
-        let totals =
-            copy::survey(&input.source(for_cache), &input.options()?, &context.control, &|seen| {
-                limits.check(Space { bytes: 0, inodes: context.note_file() })?;
-                match for_cache {
-                    true => inspection.see(
-                        seen,
-                        Path::new(&*input.item.source),
-                        input.location.stable,
-                        context.as_user,
-                    ),
-                    false => Ok(()),
-                }
-            })?;
-        let (fingerprint, is_public) = inspection.finish();
-        Ok(Measurement {
-            amount: Amount { files: totals.files, bytes: totals.bytes },
-            space: Space { bytes: totals.disk_bytes, inodes: totals.inodes },
-            fingerprint,
-            is_public,
+        self.by(context, |source, options, visit| {
+            copy::survey(source, options, &context.control, visit)
         })
     }
 }
 
-/// A private copy, made at `name` in the work directory.
-#[derive(Serialize, Deserialize)]
+/// Makes the copy at `name` in `dir`.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CopyIn {
     pub input: Input,
-    pub work_dir: Dir,
+    pub dir: Dir,
     pub name: String,
+    /// For a version in the cache: the earlier ones, whose unchanged files it links.
+    pub earlier: Option<Vec<Dir>>,
+}
+
+impl CopyIn {
+    pub fn with_hooks<T>(
+        &self,
+        context: &WorkerContext,
+        copy: impl FnOnce(&dyn Hooks) -> Result<T>,
+    ) -> Result<T> {
+        match &self.earlier {
+            Some(earlier) => {
+                copy(&Reuse::new(&self.dir, earlier, self.input.location.stable, context)?)
+            }
+            None => copy(context),
+        }
+    }
 }
 
 impl Work for CopyIn {
@@ -218,7 +287,49 @@ impl Work for CopyIn {
     }
 
     fn run(self, context: &WorkerContext) -> Result<Copied> {
-        self.input.copy(false, &self.work_dir, &self.name, context, context)
+        let (Self { input, dir, name, earlier }, control) = (&self, &context.control);
+        context.use_volume(input.limits.as_ref());
+        let (source, options) = (input.source(earlier.is_some()), input.options()?);
+        self.with_hooks(context, |hooks| {
+            let hooks = Summing { hooks, item: &input.item, version: 0.into() };
+            let copy::Report { files, bytes, reused_bytes, linked, warnings, .. } =
+                copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks)?;
+            Ok(Copied {
+                amount: Amount { files, bytes },
+                reused_bytes,
+                linked,
+                from_source: control.progress().bytes.saturating_sub(reused_bytes),
+                from_others: 0,
+                packed: Space::default(),
+                version: hooks.version.into_inner(),
+                warnings,
+            })
+        })
+    }
+}
+
+struct Summing<'a> {
+    hooks: &'a dyn Hooks,
+    item: &'a Item,
+    version: AtomicU64,
+}
+
+impl Hooks for Summing<'_> {
+    fn admit(&self, disk_bytes: u64, inodes: u64) -> Result<()> {
+        self.hooks.admit(disk_bytes, inodes)
+    }
+
+    fn reuses(&self) -> bool {
+        self.hooks.reuses()
+    }
+
+    fn earlier_copy(&self, path: &Path, stat: &FileStat) -> Option<BorrowedFd<'_>> {
+        self.hooks.earlier_copy(path, stat)
+    }
+
+    fn copied(&self, path: &Path, stat: &FileStat) {
+        self.version.fetch_add(version(self.item, path, stat), Relaxed);
+        self.hooks.copied(path, stat);
     }
 }
 

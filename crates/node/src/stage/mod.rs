@@ -2,16 +2,28 @@
 //!
 //! A copy has a detached `supervisor`, which is root and touches no path of the user's. Workers
 //! that are the user read each `input` and `publish` the whole, while tasks `wait`.
+//!
+//! A job's nodes form a `group` in the barrier step. The `reader` of each then gets the sources
+//! by `exchange` with the others.
 
 mod cached;
+pub mod exchange;
+mod group;
 mod input;
+mod prolog;
 mod publish;
+mod reader;
+mod share;
+mod staging;
 mod supervisor;
+mod verdict;
 mod wait;
 
 use serde::{Deserialize, Serialize};
 
 use crate::transfer::{CopyDir, State, Status};
+pub use group::Barrier;
+pub use prolog::begin_in_prolog;
 use sstage_base::message::Result;
 use sstage_site::request::{Item, refuse_collisions};
 use sstage_state::{LockedJob, Node};
@@ -22,10 +34,11 @@ pub use wait::wait;
 
 pub const PROGRAMS: &[Registered] = &[
     spawn::register::<Supervisor>(),
+    spawn::register::<prolog::AwaitStep>(),
     sstage_worker::register::<input::Locate>(),
     sstage_worker::register::<input::Measure>(),
     sstage_worker::register::<input::CopyIn>(),
-    sstage_worker::register::<cached::FillCache>(),
+    sstage_worker::register::<share::Divide>(),
     sstage_worker::register::<crate::cache::MakeMountPoints>(),
     sstage_worker::register::<publish::Publish>(),
 ];
@@ -46,6 +59,7 @@ pub fn begin(
     job: &LockedJob,
     items: &[Item],
     step: Option<&Step>,
+    barrier: Option<Barrier>,
 ) -> Result<Vec<CopyDir>> {
     let mut copies: Vec<(CopyDir, Vec<Item>)> = Vec::new();
     for copy in CopyDir::all(job)? {
@@ -70,7 +84,7 @@ pub fn begin(
         }
         refuse_collisions(&known)?;
         let copy = CopyDir::add(job)?;
-        Supervisor::start(node, job, &copy, Status::new(new.to_vec()), step)?;
+        Supervisor::start(node, job, &copy, Status::new(new.to_vec()), step, barrier)?;
         copies.push(copy);
     }
     Ok(copies)

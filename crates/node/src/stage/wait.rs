@@ -64,6 +64,7 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: &Step) -> Result<()> {
                 copy,
                 Status { attempts: attempts + 1, ..Status::new(items) },
                 Some(step),
+                None,
             )
         }
     }

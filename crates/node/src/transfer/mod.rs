@@ -11,6 +11,9 @@ mod volume_share;
 
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::Scratch;
 use crate::cache::Key;
 pub use ledger::LedgerFile;
@@ -22,8 +25,9 @@ use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_state::{Job, Node};
 use sstage_sys::Owner;
 use sstage_sys::cgroup::TaskCgroup;
+use sstage_worker::lasting::LastingWorker;
 use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
-pub use status::{CopyDir, State, Status, Summary};
+pub use status::{CopyDir, Exchanged, State, Status, Summary};
 use status_writer::StatusWriter;
 use volume_share::VolumeShare;
 pub use volume_share::limits_of;
@@ -125,8 +129,21 @@ impl<'a> Transfer<'a> {
     }
 
     pub fn run<W: Work>(&mut self, owner: &Owner, work: W) -> Result<W::Output> {
+        self.supervise(|transfer| sstage_worker::run(owner, work, transfer.timeouts, transfer))
+    }
+
+    pub fn order<O: Serialize, T: DeserializeOwned>(
+        &mut self,
+        worker: &mut LastingWorker<O>,
+        order: O,
+        doing: &str,
+    ) -> Result<T> {
+        self.supervise(|transfer| worker.run(order, doing, transfer.timeouts, transfer))
+    }
+
+    fn supervise<T>(&mut self, watch: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.used_by_earlier_workers = self.reservation.used();
-        let result = sstage_worker::run(owner, work, self.timeouts, self);
+        let result = watch(self);
         self.reservation.note_use(self.reservation.used(), self.reservation.used());
         self.status.end_worker();
         (self.share, self.is_stopped) = (None, false);
@@ -181,7 +198,8 @@ impl<'a> Transfer<'a> {
         self.share.as_ref().is_some_and(|share| share.granted().allow_nothing())
     }
 
-    fn tick_if_due(&mut self, waiting_for: Option<&str>) -> Result<()> {
+    /// For a caller that waits by other means than [`Transfer::pause`].
+    pub fn tick_if_due(&mut self, waiting_for: Option<&str>) -> Result<()> {
         if self.direction == Direction::In && self.job.is_ending() {
             return Err(Problem::new("the job has ended").of_kind(ProblemKind::Interrupted));
         }

@@ -174,6 +174,19 @@ pub struct Summary {
     /// The entries with the places that they got, if looking at the sources changed any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settled: Vec<Item>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exchanged: Option<Exchanged>,
+    /// For each `split` source, a digest of it and one of how it was divided.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub divisions: Vec<(String, u64)>,
+}
+
+/// The bytes that all the nodes got which staged together.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exchanged {
+    pub nodes: usize,
+    pub from_source: u64,
+    pub from_others: u64,
 }
 
 impl Summary {
@@ -184,6 +197,8 @@ impl Summary {
         self.seconds = self.seconds.max(other.seconds);
         self.warnings.extend(other.warnings);
         self.views.extend(other.views);
+        self.divisions.extend(other.divisions);
+        self.exchanged = self.exchanged.or(other.exchanged);
     }
 }
 
@@ -194,6 +209,10 @@ impl fmt::Display for Summary {
         if !self.views.is_empty() {
             let read = bytes(self.staged.bytes.saturating_sub(self.reused_bytes));
             write!(f, ", reused {} from the cache, read {read}", bytes(self.reused_bytes))?;
+        }
+        if let Some(Exchanged { nodes, from_source, from_others }) = self.exchanged {
+            let (source, others) = (bytes(from_source), bytes(from_others));
+            write!(f, "; {nodes} nodes got {source} from the source and {others} from each other")?;
         }
         Ok(())
     }

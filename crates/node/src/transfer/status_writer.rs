@@ -39,7 +39,7 @@ impl<'a> StatusWriter<'a> {
             .save(&Status { state: waiting.unwrap_or_else(|| self.state()), ..self.status.clone() })
     }
 
-    fn state(&self) -> State {
+    pub fn state(&self) -> State {
         match self.status.state {
             State::Sizing { found } => State::Sizing { found: found + self.by_worker.files },
             State::Copying { done, total } => State::Copying { done: done + self.by_worker, total },

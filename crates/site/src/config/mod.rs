@@ -1,6 +1,7 @@
 //! The site's settings. Every key has a default, so the file is optional.
 
 pub mod checks;
+mod exchange;
 mod file;
 mod last_good;
 mod load;
@@ -16,6 +17,7 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+pub use exchange::ExchangeConfig;
 pub use file::DEFAULT_PATH;
 pub use last_good::{LAST_GOOD_CONFIG, state_path};
 pub use load::{as_text, read_text};
@@ -31,6 +33,7 @@ pub struct Config {
     pub slurm_bin: AbsolutePath,
     pub scratch: ScratchConfig,
     pub cache: CacheConfig,
+    pub exchange: ExchangeConfig,
     pub tmp: TmpConfig,
     #[serde(rename = "volume")]
     pub volumes: Vec<Volume>,
@@ -49,6 +52,7 @@ impl Default for Config {
             slurm_bin: AbsolutePath::known("/usr/bin"),
             scratch: ScratchConfig::default(),
             cache: CacheConfig::default(),
+            exchange: ExchangeConfig::default(),
             tmp: TmpConfig::default(),
             volumes: Vec::new(),
             checks: BTreeMap::new(),

@@ -19,6 +19,8 @@ pub struct Volume {
     pub max_requests: Option<NonZeroU32>,
     /// Bytes a second to one node, over all its jobs.
     pub max_bandwidth: Option<Size>,
+    /// Stands in for `exchange.min_nodes`.
+    pub min_nodes: Option<usize>,
     /// Groups that may write to a dataset volume.
     #[serde(default)]
     pub writers: Vec<String>,

@@ -17,6 +17,8 @@ pub enum Feature {
     StageOutFileIntoDirectory,
     /// `--stage-out=GLOB:DIR`
     StageOutGlob,
+    /// `--stage-to-scratch=SRC:DEST:split`
+    Split,
 }
 
 impl Feature {

@@ -48,6 +48,9 @@ pub struct Request {
     /// The submitter's, for the directories that are made for results.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub umask: Option<u32>,
+    /// A task follows the prolog at once, as it does for sbatch and srun but not for salloc.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_task: bool,
 }
 
 impl Format for Request {
@@ -81,6 +84,21 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     pub cache: Option<bool>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exclude: Vec<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<Split>,
+}
+
+/// Whose nodes a source is divided among.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Split {
+    Job,
+    Step,
+    /// On a node, one of the others becomes this.
+    Share {
+        rank: usize,
+        nodes: usize,
+    },
 }
 
 /// A [`Stage`] with its patterns filled in for one job on one node.
@@ -126,13 +144,20 @@ impl Request {
     /// The same request, as a step makes it.
     pub fn of_a_step(mut self) -> Self {
         self.out.iter_mut().for_each(|entry| entry.of_step = true);
+        self.stage.iter_mut().for_each(|entry| entry.split = entry.split.and(Some(Split::Step)));
         Self { of_step: self.needs_scratch(), ..self }
     }
 
-    /// A repeat counts as one with or without the slash after DEST.
+    /// A repeat counts as one with or without the slash after DEST, and from the job or a step.
     fn add_stage(&mut self, entry: Stage) {
-        if !self.stage.contains(&Stage { inside: !entry.inside, ..entry.clone() }) {
-            add_once(&mut self.stage, entry);
+        let plain = |entry: &Stage| Stage {
+            inside: false,
+            split: entry.split.and(Some(Split::Job)),
+            ..entry.clone()
+        };
+        let wanted = plain(&entry);
+        if !self.stage.iter().any(|known| known.source == entry.source && plain(known) == wanted) {
+            self.stage.push(entry);
         }
     }
 
@@ -183,7 +208,7 @@ impl Request {
             .iter()
             .filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
         known
-            .map(|Stage { source, dest, glob, extract, inside, cache, exclude }| {
+            .map(|Stage { source, dest, glob, extract, inside, cache, exclude, split }| {
                 Ok(Item {
                     source: Bytes(source.absolute(fields)?.into()),
                     dest: ScratchPath::for_staging(&dest.expand(fields))?,
@@ -192,9 +217,16 @@ impl Request {
                     inside: *inside,
                     cache: *cache,
                     exclude: exclude.clone(),
+                    split: *split,
                 })
             })
             .collect()
+    }
+
+    /// The sources that have `%N`, and so differ from node to node.
+    pub fn sources_by_node(&self, fields: &Fields) -> Vec<Bytes> {
+        let by_node = self.stage.iter().filter(|entry| entry.source.uses(b"N"));
+        by_node.map(|entry| Bytes(entry.source.expand(fields).into())).collect()
     }
 
     /// Where this node's results go, but for entries that need a field which is not known yet.

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use super::{Feature, Pattern, Prune, Request, Stage, StageOut, add_once, check_size};
+use super::{Feature, Pattern, Prune, Request, Split, Stage, StageOut, add_once, check_size};
 use crate::config::Level;
 use crate::config::prune::DEFAULT_KEEP;
 use sstage_base::message::{Problem, Result, shown};
@@ -35,7 +35,7 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache.",
+                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
@@ -128,6 +128,7 @@ impl Request {
                 if entry.inside && may_be_a_file(source) && entry.dest != Pattern::new(".") {
                     self.needs.insert(Feature::StageFileIntoDirectory);
                 }
+                self.needs.extend(entry.split.and(Some(Feature::Split)));
                 self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
@@ -170,10 +171,11 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     let misused = |cause: &str| JobOption::StageToScratch.misused(cause);
     let glob = source.as_bytes().iter().any(|byte| b"*?[".contains(byte));
     let source = place.absolute(source);
-    let (mut extract, mut cache) = (false, None);
+    let (mut extract, mut cache, mut split) = (false, None, None);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
+            "split" => split = Some(Split::Job),
             "cache" if cache != Some(false) => cache = Some(true),
             "nocache" if cache != Some(true) => cache = Some(false),
             "cache" | "nocache" => {
@@ -181,7 +183,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             }
             _ => {
                 return Err(misused(&format!(
-                    "`{flag}` is not a flag: use extract, cache or nocache"
+                    "`{flag}` is not a flag: use extract, cache, nocache or split"
                 )));
             }
         }
@@ -190,6 +192,14 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         return Err(Problem::new("`extract` stands where DEST belongs")
             .hint("write SRC::extract to unpack it, or SRC:./extract for a DEST of that name"));
     }
+    if split.is_some() && source.uses(b"N") {
+        return Err(Problem::new("`split` divides one source, and with %N each node has its own")
+            .hint("leave out one of them"));
+    }
+    if split.is_some() && extract && !glob {
+        return Err(Problem::new("`split` shares out whole archives, and SRC names only one")
+            .hint("name several, as in DIR/*.tar"));
+    }
     let inside = names_a_directory(dest) && !glob && !extract;
     let dest = match source.as_path().file_name() {
         _ if !dest.is_empty() => tidy(dest),
@@ -197,7 +207,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         Some(name) => Pattern::new(name),
         None => return Err(misused("SRC has no last name to use as DEST")),
     };
-    Ok(Stage { source, dest, glob, extract, inside, cache, exclude: Vec::new() })
+    Ok(Stage { source, dest, glob, extract, inside, cache, exclude: Vec::new(), split })
 }
 
 impl Place {

@@ -122,8 +122,8 @@ fn a_forged_or_newer_request_is_refused() {
         (r#"{"version":1,"stage":[{"source":"a","dest":"x"}]}"#, "not an absolute path"),
         (r#"{"version":1,"prune":[{"dir":"/a","keep":0}]}"#, "damaged"),
         (r#"{"version":3}"#, "version 3"),
-        (r#"{"version":2,"needs":["stage-out-glob","split"]}"#, "needs `split`, which this"),
-        (r#"{"version":3,"needs":["mount","split"],"stage":7}"#, "needs `mount` and `split`,"),
+        (r#"{"version":2,"needs":["stage-out-glob","teleport"]}"#, "needs `teleport`, which this"),
+        (r#"{"version":3,"needs":["beam","teleport"],"stage":7}"#, "needs `beam` and `teleport`,"),
     ] {
         assert!(Request::receive(text.as_bytes()).unwrap_err().cause.contains(cause), "{text}");
     }

@@ -36,4 +36,19 @@ impl Config {
         self.volume_of(path, mounts).is_some_and(|volume| volume.kind == Kind::Object)
             || mounts.holding(path).is_some_and(|mount| mount.kind() == Some(Kind::Object))
     }
+
+    /// Whether a job on this many `nodes` reads `path` once for all. Its links are resolved.
+    pub fn exchanges(&self, path: &Path, nodes: usize, mounts: &MountTable) -> bool {
+        let volume = self.volume_of(path, mounts);
+        let is_shared = match volume.map(|volume| volume.kind) {
+            Some(Kind::Pfs | Kind::Sfs | Kind::Object) => true,
+            Some(Kind::Local) => false,
+            // Some sites keep a dataset on every node's own disk.
+            Some(Kind::Dataset) | None => {
+                mounts.holding(path).is_some_and(|mount| !mount.is_local())
+            }
+        };
+        let least = volume.and_then(|volume| volume.min_nodes).unwrap_or(self.exchange.min_nodes);
+        self.exchange.enabled && is_shared && nodes >= least.max(2)
+    }
 }

@@ -36,8 +36,8 @@ pub fn estimate(
     thread::scope(|scope| {
         let readers = start_readers(scope)?;
         for path in archives {
-            let looked =
-                ArchiveFile::open(path, &context, readers.clone()).and_then(|it| tally.add(&it));
+            let looked = ArchiveFile::open(path, None, &context, readers.clone())
+                .and_then(|it| tally.add(&it));
             if tally.gave_up {
                 break;
             }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -30,6 +30,13 @@ impl<'a> ReadContext<'a> {
     }
 }
 
+/// Local copies of the archives, which are still being written, and are read in their place.
+pub trait Arriving: Sync {
+    fn path(&self, archive: usize) -> PathBuf;
+    /// Returns once the bytes from `first` to `last` are there.
+    fn wait_for(&self, archive: usize, first: u64, last: u64) -> Result<()>;
+}
+
 pub struct ReadRequest<'a> {
     file: Arc<File<'a>>,
     offset: u64,
@@ -46,6 +53,7 @@ pub fn serve(requests: Receiver<ReadRequest>) {
 struct File<'a> {
     path: &'a Path,
     opened: read::SourceFile,
+    arriving: Option<(&'a dyn Arriving, usize)>,
     context: &'a ReadContext<'a>,
     /// The bytes counted as progress.
     used: AtomicU64,
@@ -56,10 +64,17 @@ impl File<'_> {
     fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         let wanted = size(&self.opened.stat).saturating_sub(offset).min(length as u64) as usize;
         let control = self.context.meter.control;
-        control.throttle(wanted as u64);
+        match self.arriving {
+            Some((arriving, archive)) => {
+                let last = offset + (wanted as u64).saturating_sub(1);
+                arriving.wait_for(archive, offset, last).map_err(io::Error::other)?;
+            }
+            None => control.throttle(wanted as u64),
+        }
         self.context.buffers.chunk(|buffer| {
             let buffer = &mut buffer[..wanted.next_multiple_of(ALIGNMENT)];
-            match control.request(|| self.opened.read(buffer, offset, wanted)) {
+            let mut read = || self.opened.read(buffer, offset, wanted);
+            match if self.arriving.is_some() { read() } else { control.request(read) } {
                 Ok(read) if read >= wanted => Ok(wanted),
                 Ok(_) => Err(io::Error::other(changed())),
                 Err(errno) => Err(io::Error::other(problems::reading(self.path, errno))),
@@ -97,13 +112,23 @@ pub struct ArchiveFile<'a> {
 impl<'a> ArchiveFile<'a> {
     pub fn open(
         path: &'a Path,
+        arriving: Option<(&'a dyn Arriving, usize)>,
         context: &'a ReadContext,
         readers: Sender<ReadRequest<'a>>,
     ) -> Result<Self> {
-        let opened = context.meter.control.request(|| read::SourceFile::open(path));
+        let opened = match arriving {
+            Some((arriving, archive)) => {
+                arriving.wait_for(archive, 0, 0)?;
+                read::SourceFile::open(&arriving.path(archive))
+            }
+            None => context.meter.control.request(|| read::SourceFile::open(path)),
+        };
         let opened = opened.map_err(|errno| problems::reading(path, errno))?;
         require_file(path, &opened.stat)?;
-        Ok(Self { file: Arc::new(File { path, opened, context, used: 0.into() }), readers })
+        Ok(Self {
+            file: Arc::new(File { path, opened, arriving, context, used: 0.into() }),
+            readers,
+        })
     }
 
     pub fn size(&self) -> u64 {
@@ -127,6 +152,10 @@ impl<'a> ArchiveFile<'a> {
     }
 
     pub fn require_unchanged(&self) -> Result<()> {
+        // Whoever brings its pieces checks the source.
+        if self.file.arriving.is_some() {
+            return Ok(());
+        }
         match self.context().meter.control.request(|| self.file.opened.unchanged()) {
             Ok(true) => Ok(()),
             Ok(false) => Err(changed()),

@@ -30,6 +30,7 @@ use nix::fcntl::AT_FDCWD;
 use self::destination::{Cursor, UnpackTarget};
 pub use self::estimate::{Estimate, estimate};
 use self::format::ArchiveFormat;
+pub use self::input::Arriving;
 use self::input::{ArchiveFile, READ_AHEAD, ReadContext, ReadRequest};
 use self::member::{MemberSink, unreadable};
 use self::queue::MemberQueue;
@@ -45,7 +46,11 @@ const MAX_WRITERS: usize = 16;
 const WAITING_BYTES: u64 = 24 << 20;
 
 /// Unpacks `archives` into the writer's destination. Returns the files made, and their bytes.
-pub fn extract(archives: &[PathBuf], writer: &Writer) -> Result<(u64, u64)> {
+pub fn extract(
+    archives: &[PathBuf],
+    arriving: Option<&dyn Arriving>,
+    writer: &Writer,
+) -> Result<(u64, u64)> {
     let modes = [false, true].map(|merge| Options { merge, ..writer.options.clone() });
     let parent = writer.parent.place.open().map_err(writer.parent.failure(""))?;
     let with = |options| Writer::new(parent.as_fd(), writer.name, options, writer.meter);
@@ -63,11 +68,14 @@ pub fn extract(archives: &[PathBuf], writer: &Writer) -> Result<(u64, u64)> {
         side_by_side(archives, at_once, |index, _| {
             let budget = WAITING_BYTES / at_once as u64;
             let queue = MemberQueue::new(&destination, index, writers.clone(), budget);
-            ArchiveFile::open(&archives[index], &context, readers.clone())
-                .and_then(|input| {
-                    extract_one(&archives[index], &input, &writer.options.exclude, queue)
-                })
-                .map_err(|problem| destination.fail(index, problem))
+            ArchiveFile::open(
+                &archives[index],
+                arriving.map(|arriving| (arriving, index)),
+                &context,
+                readers.clone(),
+            )
+            .and_then(|input| extract_one(&archives[index], &input, &writer.options.exclude, queue))
+            .map_err(|problem| destination.fail(index, problem))
         })
     })?;
     destination.finish()?;

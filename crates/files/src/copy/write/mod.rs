@@ -5,6 +5,7 @@ mod folder;
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -16,8 +17,8 @@ use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlin
 
 pub use self::folder::Folder;
 use super::control::Meter;
-use super::{At, BLOCK, Identity, Options, Origin, problems};
-use crate::walk::{DirHandle, FileKind, retry};
+use super::{At, BLOCK, Hooks, Identity, Options, Origin, problems};
+use crate::walk::{DirHandle, FileKind, Missing, open_beneath, retry};
 use sstage_base::message::{Context, Problem, Result};
 
 /// What a copy keeps of an entry besides its content.
@@ -161,6 +162,44 @@ impl<'a> Writer<'a> {
         self.settle(&mut made, origin).map(|_| true)
     }
 
+    /// Hard-links what an earlier copy in `earlier` has at `path`, and says whether that worked.
+    pub fn link_earlier(
+        &self,
+        earlier: BorrowedFd,
+        path: &Path,
+        folder: &Folder,
+        name: &OsStr,
+    ) -> bool {
+        let old = Path::new(self.name).join(path);
+        let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
+        open_beneath(earlier, old_dir, Missing::Fail).is_ok_and(|dir| {
+            let Ok(stat) = fstatat(&dir, old_name, AtFlags::AT_SYMLINK_NOFOLLOW) else {
+                return false;
+            };
+            let is_linked =
+                self.hard_link(folder, name, (dir.as_fd(), old_name), None, None) == Ok(true);
+            is_linked.then(|| self.meter.count_linked(super::disk_bytes(&stat))).is_some()
+        })
+    }
+
+    /// Opens a file that this copy has made, to write more of it. It stays when it is dropped.
+    pub fn reopen(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        mut attributes: Attributes,
+    ) -> Result<NewFile> {
+        attributes.mode &= !(libc::S_ISUID | libc::S_ISGID);
+        let flags = OFlag::O_WRONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+        let fd = folder
+            .place
+            .with(|dir| openat(dir, name, flags, Mode::empty()))
+            .map_err(folder.failure(name))?;
+        let name =
+            NewName { folder: folder.clone(), wanted: name.into(), temporary: None, settled: true };
+        Ok(NewFile { fd, name, attributes })
+    }
+
     /// Gives what was made its name, if the placer agrees, and says whether it did.
     fn settle(&self, made: &mut NewName, origin: Option<Origin>) -> Result<bool> {
         let NewName { folder, wanted, temporary, settled } = made;
@@ -229,6 +268,14 @@ fn if_allowed(result: nix::Result<()>) -> nix::Result<()> {
 }
 
 impl NewFile {
+    /// For a file from [`Writer::reopen`]. Its mode says nothing of the umask, so the writer must not learn from it.
+    pub fn finish_reopened(self) -> Result<()> {
+        let Attributes { mode, accessed, modified } = &self.attributes;
+        let finished = if_allowed(fchmod(&self.fd, Mode::from_bits_truncate(*mode)))
+            .and_then(|()| if_allowed(futimens(&self.fd, accessed, modified)));
+        finished.map_err(|errno| self.failure(errno))
+    }
+
     pub fn write_at(&self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
         while !bytes.is_empty() {
             let written = match nix::sys::uio::pwrite(&self.fd, bytes, offset as i64) {
@@ -240,6 +287,26 @@ impl NewFile {
                 result => result.map_err(|errno| self.failure(errno))?,
             };
             (bytes, offset) = (&bytes[written..], offset + written as u64);
+        }
+        Ok(())
+    }
+
+    /// Many network file systems cannot say where the holes are, so zeros stand for them.
+    pub fn write_sparsely(&self, bytes: &[u8], offset: u64, hooks: &dyn Hooks) -> Result<()> {
+        let blocks = bytes.chunks(BLOCK as usize);
+        let holes: Vec<bool> =
+            blocks.map(|block| *block == [0; BLOCK as usize][..block.len()]).collect();
+        let mut start = 0;
+        for run in holes.chunk_by(PartialEq::eq) {
+            let length = run.len() * BLOCK as usize;
+            if !run[0] {
+                hooks.admit(length as u64, 0)?;
+                self.write_at(
+                    &bytes[start..bytes.len().min(start + length)],
+                    offset + start as u64,
+                )?;
+            }
+            start += length;
         }
         Ok(())
     }

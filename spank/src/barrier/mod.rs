@@ -1,22 +1,29 @@
 //! Waits until all nodes have their data, by running one short step on each. Its tasks wait for
-//! the data like any other task.
+//! the data like any other task, and meanwhile send `reports`.
 
+pub mod reports;
+
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::os::fd::IntoRawFd;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::os::fd::{IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::{self, Format};
 use sstage_site::request::{JobNames, Request};
+use sstage_sys::channel::Channel;
 use sstage_sys::command;
 
 use crate::{carry, slurm};
+use reports::Reports;
 
 const OPTIONS: &str = "--overlap --ntasks-per-node=1 --cpus-per-task=1 --mem=0 --gres=none --mpi=none \
     --chdir=/ --kill-on-bad-exit=1 --wait=0 --quiet --disable-status --job-name=sstage";
@@ -29,7 +36,9 @@ const REPORT: &str = r#"case $SSTAGE_DIR in
     "") echo "off $SLURMD_NODENAME" ;;
     "$0") echo "absent $SLURMD_NODENAME"; sleep 1; exit 1 ;;
 esac"#;
-const MOST_NODES_NAMED: usize = 8;
+/// The value of [`carry::IS_BARRIER`] from a barrier that answers reports. The first release's was 1.
+pub const GATHERS: &str = "gathers";
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
 pub enum Nodes {
@@ -100,16 +109,16 @@ impl Barrier {
         }
 
         let mut srun = self.slurm_command("srun");
-        srun.env(carry::REQUEST, self.request.encode()).env(carry::IS_BARRIER, "1");
+        srun.env(carry::REQUEST, self.request.encode()).env(carry::IS_BARRIER, GATHERS);
         srun.args([
             format!("--jobid={}", self.job),
             format!("--nodes={count}"),
             format!("--ntasks={count}"),
         ]);
-        srun.args(node_list.map(|list| format!("--nodelist={list}")))
+        srun.args(node_list.iter().map(|list| format!("--nodelist={list}")))
             .args(OPTIONS.split_whitespace());
         srun.args(["/bin/sh", "-c", REPORT, UNTOUCHED]).env("SSTAGE_DIR", UNTOUCHED);
-        judge(&srun.stdin(Stdio::null()).stderr(Stdio::inherit()).output().doing("run srun")?)?;
+        self.run(srun, count)?;
         // Without the line, the next step only passes the barrier again.
         if let Some(mut list) =
             list.and_then(|list| File::options().append(true).create(true).open(list).ok())
@@ -117,6 +126,39 @@ impl Barrier {
             let _ = list.write_all(line.as_bytes());
         }
         Ok(())
+    }
+
+    fn run(&self, mut srun: Command, count: u32) -> Result<()> {
+        let (input, its_input) = UnixStream::pair().doing("make a socket pair")?;
+        let (output, its_output) = UnixStream::pair().doing("make a socket pair")?;
+        srun.stdin(OwnedFd::from(its_input)).stdout(OwnedFd::from(its_output));
+        let mut step = srun.spawn().doing("run srun")?;
+        drop(srun);
+        // It has no timeout, since srun reads nothing until the last node's prolog is over.
+        let input = Channel::from(OwnedFd::from(input));
+        let reports =
+            Reports::gather(count as usize, output, &input, |nodes| self.addresses(nodes));
+        drop(input);
+        let status = step.wait().doing("wait for srun")?;
+        judge(&reports.doing("hear from srun")?, status)
+    }
+
+    /// One request for all. A node that the controller does not show is reached by its name.
+    fn addresses(&self, nodes: &[&str]) -> BTreeMap<String, IpAddr> {
+        let shown = self
+            .ask("scontrol", &["--all", "--oneliner", "show", "node", &nodes.join(",")])
+            .unwrap_or_default();
+        let field =
+            |record, key: &str| str::split(record, ' ').find_map(|field| field.strip_prefix(key));
+        let hosts: BTreeMap<_, _> = shown
+            .lines()
+            .filter_map(|record| field(record, "NodeName=").zip(field(record, "NodeAddr=")))
+            .collect();
+        let resolve = |node: &&str| {
+            let found = (*hosts.get(node).unwrap_or(node), 0).to_socket_addrs().ok()?;
+            Some((node.to_string(), found.map(|address| address.ip()).min()?))
+        };
+        nodes.iter().filter_map(resolve).collect()
     }
 
     fn line(&self, node_list: Option<&str>) -> String {
@@ -148,8 +190,8 @@ impl Barrier {
     }
 
     fn ask(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        let limit = Duration::from_secs(120);
-        let answer = command::run(self.slurm_command(program).args(arguments), b"", limit)?;
+        let answer =
+            command::run(self.slurm_command(program).args(arguments), b"", CONTROLLER_TIMEOUT)?;
         Ok(String::from_utf8_lossy(&answer.stdout).into_owned())
     }
 
@@ -165,24 +207,23 @@ impl Barrier {
     }
 }
 
-fn judge(step: &Output) -> Result<()> {
-    let reports = String::from_utf8_lossy(&step.stdout);
-    let nodes = |report: &str| {
-        let mut names: Vec<_> = reports.lines().filter_map(|l| l.strip_prefix(report)).collect();
-        names.sort_unstable();
-        let more = if names.len() > MOST_NODES_NAMED { " and others" } else { "" };
-        names.truncate(MOST_NODES_NAMED);
-        (!names.is_empty()).then(|| format!("{}{more}", shown(&names.join(", "))))
-    };
-    if let Some(nodes) = nodes("absent ") {
+fn judge(reports: &Reports, status: ExitStatus) -> Result<()> {
+    reports.failures().iter().for_each(|problem| slurm::say(&problem.as_error()));
+    if let Some(nodes) = reports.nodes_that_said("absent ") {
         let cause = format!("the sstage plugin is not loaded on {nodes}, so nothing was started");
         return Err(Problem::new(cause)
             .hint("an admin must run `sstage doctor` there; until then, avoid it with --exclude"));
     }
-    if !step.status.success() {
+    if !status.success() {
         return Err(Problem::new("not every node got the job's data, so nothing was started"));
     }
-    if let Some(nodes) = nodes("off ") {
+    if !reports.do_shares_fit() {
+        return Err(Problem::new(
+            "a source changed while the nodes divided it, so their shares do not fit together",
+        )
+        .hint("wait until nothing writes to it, and submit the job again"));
+    }
+    if let Some(nodes) = reports.nodes_that_said("off ") {
         let cause = format!("sstage is switched off on {nodes}, and staged nothing there");
         slurm::say(&Problem::new(cause).as_warning());
     }

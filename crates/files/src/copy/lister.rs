@@ -1,0 +1,82 @@
+//! Writes what a survey sees into a listing.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::sync::Mutex;
+
+use nix::errno::Errno;
+
+use super::hard_links::MAX_REMEMBERED;
+use super::listing::{Entry, EntryKind, Listing, PAGE_ENTRIES};
+use super::scan::{Action, SourceEntry};
+use super::{FileStat, Identity, identity, problems};
+use crate::walk::{FileKind, lock};
+use sstage_base::message::Result;
+
+pub struct Lister(Mutex<Pages>);
+
+struct Pages {
+    listing: Listing,
+    open: Vec<Entry>,
+    first_names: HashMap<Identity, OsString>,
+}
+
+impl Lister {
+    pub fn new(listing: Listing) -> Self {
+        Self(Mutex::new(Pages { listing, open: Vec::new(), first_names: HashMap::new() }))
+    }
+
+    /// Fails with `ENAMETOOLONG` on an entry that only a walk can reach.
+    pub fn add(
+        &self,
+        entry: &SourceEntry<impl Action>,
+        stat: &FileStat,
+        link: Option<&OsStr>,
+    ) -> Result<()> {
+        let (source, path) = (entry.source().into_os_string(), entry.path().into_os_string());
+        if source.len() >= libc::PATH_MAX as usize - 64 {
+            return Err(problems::reading(&entry.label(), Errno::ENAMETOOLONG));
+        }
+        entry.warn_if_python();
+        link.inspect(|target| entry.warn_if_dangling(target));
+        let mut pages = lock(&self.0);
+        let kind = match (link, FileKind::of_mode(stat.st_mode)) {
+            (Some(target), _) => EntryKind::Link(target.into()),
+            (None, FileKind::Directory) => EntryKind::Directory,
+            (None, FileKind::File) if stat.st_nlink > 1 && !entry.name.follow => {
+                pages.name_among_several(stat, &path)
+            }
+            (None, FileKind::File) => EntryKind::File,
+            _ => return Err(problems::changing(&entry.label())),
+        };
+        pages.open.push(Entry { source, path, kind, stat: stat.into() });
+        if pages.open.len() == PAGE_ENTRIES { pages.close_page() } else { Ok(()) }
+    }
+
+    pub fn finish(self) -> Result<Listing> {
+        let mut pages = self.0.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if !pages.open.is_empty() {
+            pages.close_page()?;
+        }
+        Ok(pages.listing)
+    }
+}
+
+impl Pages {
+    fn name_among_several(&mut self, stat: &FileStat, path: &OsStr) -> EntryKind {
+        if let Some(first) = self.first_names.get(&identity(stat)) {
+            return EntryKind::HardLink(first.clone());
+        }
+        if self.first_names.len() < MAX_REMEMBERED {
+            self.first_names.insert(identity(stat), path.into());
+        }
+        EntryKind::File
+    }
+
+    /// Many threads walk at once. Sorting brings a directory's files together again.
+    fn close_page(&mut self) -> Result<()> {
+        let mut entries = std::mem::take(&mut self.open);
+        entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
+        self.listing.add_entries(&entries)
+    }
+}
