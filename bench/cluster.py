@@ -41,11 +41,15 @@ def cluster(
     data: Path = REPOSITORY,
     inodes: int = 500_000,
     plugstack: str = "",
+    nodes: int = 2,
+    own_networks: bool = False,
 ) -> Iterator[Cluster]:
     """`data` shows at /lab."""
     settings = {
         "PROFILE": profile,
         "PLUGSTACK": plugstack,
+        "NODES": str(nodes),
+        "NETWORKS": "1" if own_networks else "",
         "LAB": str(data),
         "TOOLS": str(bench.target / "tools"),
         "DISKS": str(bench.work),

@@ -21,7 +21,7 @@ def fill(tree: Path, files: int, width: int) -> None:
         (tree / str(first)).mkdir(parents=True)
         directory = os.open(tree / str(first), os.O_RDONLY)
         for number in range(first, min(files, first + width)):
-            os.mknod(f"sample_{number:08}.bin", dir_fd=directory)
+            os.mknod(f"sample_{number:08}.bin", 0o644, dir_fd=directory)
         os.close(directory)
 
 
