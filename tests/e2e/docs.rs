@@ -96,8 +96,9 @@ fn an_admin_switches_sstage_on_and_off_under_a_running_job() {
 }
 
 #[test]
-fn the_readme_shows_the_job_that_the_demo_runs() {
+fn the_docs_show_the_jobs_that_the_examples_run() {
     assert!(read("README.md").contains(&read("examples/demo/job.sbatch")));
+    assert!(read("docs/many-nodes.md").contains(&read("examples/split/job.sbatch")));
 }
 
 #[test]
