@@ -3,20 +3,23 @@
 //! It lies in a file, in compressed pages, so its length costs no memory. A page may come from
 //! another node, so each is checked whenever it is read.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::FileStat;
-use crate::walk::FileKind;
+use crate::walk::{FileKind, lock};
 use sstage_base::message::{Context, Problem, Result};
 
 pub const PAGE_ENTRIES: usize = 512;
+const RECENT_PAGES: usize = 16;
 /// Three paths an entry, each as long as the kernel takes them.
 pub const MAX_PAGE_BYTES: usize = PAGE_ENTRIES * (3 * libc::PATH_MAX as usize + 256);
 
@@ -128,12 +131,14 @@ pub struct Listing {
     /// Where each page ends.
     ends: Vec<u64>,
     digest: u64,
+    /// The pieces that are under way at any time lie in a few pages.
+    recent: Mutex<VecDeque<(usize, Arc<[Entry]>)>>,
 }
 
 impl Listing {
     /// `file` is empty, and on a local disk.
     pub fn new(file: File) -> Self {
-        Self { file, ends: Vec::new(), digest: 0 }
+        Self { file, ends: Vec::new(), digest: 0, recent: Mutex::default() }
     }
 
     pub fn pages(&self) -> usize {
@@ -170,6 +175,17 @@ impl Listing {
         let mut bytes = vec![0; (end - start) as usize];
         self.file.read_exact_at(&mut bytes, start).doing("read the list of files from scratch")?;
         Ok(bytes)
+    }
+
+    /// As [`Listing::page`], for one that is likely to be wanted again soon.
+    pub fn shared_page(&self, page: usize) -> Result<Arc<[Entry]>> {
+        if let Some((_, entries)) = lock(&self.recent).iter().find(|(number, _)| *number == page) {
+            return Ok(entries.clone());
+        }
+        let (entries, mut recent) = (Arc::<[Entry]>::from(self.page(page)?), lock(&self.recent));
+        recent.truncate(RECENT_PAGES - 1);
+        recent.push_front((page, entries.clone()));
+        Ok(entries)
     }
 
     pub fn page(&self, page: usize) -> Result<Vec<Entry>> {

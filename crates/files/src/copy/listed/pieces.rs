@@ -13,8 +13,8 @@ use crate::copy::share::Loads;
 use sstage_base::message::{Problem, Result};
 
 /// Enough that reading, sending and writing overlap for most of the time.
-const PIECES_FOR_EACH_NODE: u64 = 64;
-const SHORTEST_RUN: u64 = 128 << 10;
+const PIECES_FOR_EACH_NODE: u64 = 32;
+const SHORTEST_RUN: u64 = 256 << 10;
 pub const LONGEST: u64 = 4 * CHUNK;
 /// It bounds memory, and allows 128 TiB.
 const MAX_PIECES: usize = 32 << 20;
@@ -128,9 +128,10 @@ impl Pieces {
 
     pub(super) fn parts(&self, listing: &Listing, piece: usize) -> Result<Vec<Part>> {
         let (wanted, offset) = (self.entries(piece), self.all[piece].offset);
-        let entries = numbered(listing, wanted.start / PAGE_ENTRIES)?;
-        let files = entries
-            .filter(|(number, entry)| wanted.contains(number) && entry.kind == EntryKind::File);
+        let page = listing.shared_page(wanted.start / PAGE_ENTRIES)?;
+        let entries =
+            wanted.filter_map(|number| Some((number, page.get(number % PAGE_ENTRIES)?.clone())));
+        let files = entries.filter(|(_, entry)| entry.kind == EntryKind::File);
         let part = |(number, entry): (usize, Entry)| {
             let range = offset..entry.stat.size.min(offset + self.range_bytes);
             Part { number, entry, range }
