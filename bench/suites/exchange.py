@@ -11,8 +11,8 @@ from ..runner import REPOSITORY, Bench, Run, call, files_in, touch_memory
 from .scale import fill
 
 NODES = 16
-SCALES = {"small": 0.05, "one": 1 / 32}
-SOURCE_MB_A_SECOND = 12
+SCALES = {"small": 0.1, "one": 0.125}
+SOURCE_MB_A_SECOND = 25
 SLOWFS = f"delay_us=500,total_mbps={SOURCE_MB_A_SECOND},server=/pfs/server"
 FILES = 2_000_000
 SENT = "awk '/^ *n[0-9]+:/ { print $2 }' /proc/net/dev"
@@ -92,7 +92,7 @@ def many_nodes(bench: Bench) -> Iterator[Table]:
         }
         for name, cell in cells.items():
             rows.setdefault(name, []).append(cell)
-    table = Table("exchange", title, ["", *(f"{kind} x {scale:.2g}" for kind, scale in SCALES.items())])
+    table = Table("exchange", title, ["", *(f"{kind} x {scale:g}" for kind, scale in SCALES.items())])
     for name, row in rows.items():
         table.add(name, *row)
     yield table
