@@ -4,6 +4,8 @@
 pub const REQUEST: &str = "SLURM_SSTAGE_REQUEST";
 /// Marks the barrier's own srun.
 pub const IS_BARRIER: &str = "SLURM_SSTAGE_BARRIER";
+/// The job and step whose tasks were launched before their barrier was passed.
+pub const LAUNCHED_EARLY: &str = "SLURM_SSTAGE_LAUNCHED_EARLY";
 /// Names the file that lists the barriers which the job has passed.
 pub const PASSED: &str = "SLURM_SSTAGE_PASSED";
 /// The job's `--storage-checks`.

@@ -207,6 +207,12 @@ pub fn wait_for_all_nodes(spank: &SpankHandle) -> Result<()> {
         _ => Nodes::All(count),
     };
     let barrier = Barrier::if_needed(request.clone(), JobId(job), nodes, variable);
-    barrier.map_or(Ok(()), Barrier::pass).unwrap_or_else(|problem| refuse(&problem));
+    let step = spank.job_stepid().map_err(failed)?;
+    if !barrier
+        .map_or(Ok(true), |barrier| barrier.pass_soon(step))
+        .unwrap_or_else(|problem| refuse(&problem))
+    {
+        set_client_variable(carry::LAUNCHED_EARLY, Some(format!("{job}.{step}").as_ref()));
+    }
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! The SPANK plugin: the life of a job, in order. It has no threads, and leaves all work that
-//! could block to child processes.
+//! The SPANK plugin: the life of a job, in order. It leaves all work that could block to child
+//! processes, and its only thread is the one with which srun follows a barrier.
 #![allow(unsafe_code)]
 
 mod barrier;

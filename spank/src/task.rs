@@ -1,9 +1,10 @@
 //! In each task, before it becomes the user's program: it waits here until its data is whole.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::process::Child;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slurm_spank::SpankHandle;
 use sstage_base::JobId;
@@ -51,6 +52,13 @@ fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     Barrier::if_needed(request, JobId(spank.job_id().ok()?), Nodes::All(nodes), get)
 }
 
+/// What the task must wait for, if srun launched it before the barrier was passed.
+fn go_file(spank: &SpankHandle) -> Option<PathBuf> {
+    let (job, step) = (spank.job_id().ok()?, spank.job_stepid().ok()?);
+    let is_early = variable(spank, carry::LAUNCHED_EARLY)? == *format!("{job}.{step}");
+    Some(SCRATCH.get().filter(|_| is_early)?.join(barrier::go_file(step)))
+}
+
 /// This task's number, if it is one of a barrier that hears reports.
 fn reporter(spank: &SpankHandle) -> Option<u32> {
     variable(spank, carry::IS_BARRIER)
@@ -95,7 +103,7 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
         None if name == "SLURM_JOB_RESTART_COUNT" => variable(spank, "SLURM_RESTART_COUNT"),
         None => variable(spank, name),
     })?;
-    let defers = barrier(spank).is_some();
+    let defers = barrier(spank).is_some() || go_file(spank).is_some();
     let groups = spank.job_supplementary_gids().map_err(failed)?;
     channel.send(&Task {
         job: JobInfo { groups, ..job },
@@ -136,6 +144,12 @@ pub fn wait_for_data(spank: &SpankHandle) -> Result<()> {
         let helper = started?;
         if let Some(barrier) = barrier(spank) {
             barrier.pass()?;
+            helper.channel.send(&());
+        } else if let Some(go) = go_file(spank) {
+            let began = Instant::now();
+            while !go.exists() {
+                std::thread::sleep(command::poll_interval(began));
+            }
             helper.channel.send(&());
         }
         listen(

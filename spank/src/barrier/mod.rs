@@ -12,13 +12,14 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, SendError};
 use std::time::Duration;
 
 use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::{self, Format};
-use sstage_site::request::{JobNames, Request};
+use sstage_site::request::{JobNames, Request, TMP_DIR};
 use sstage_sys::channel::Channel;
 use sstage_sys::command;
 
@@ -39,6 +40,19 @@ esac"#;
 /// The value of [`carry::IS_BARRIER`] from a barrier that answers reports. The first release's was 1.
 pub const GATHERS: &str = "gathers";
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A credential lives for 120 s by default.
+const WAIT_BEFORE_LAUNCH: Duration = Duration::from_secs(10);
+const LET_GO: &str =
+    r#"[ -z "$SSTAGE_DIR" ] || { mkdir -p "$SSTAGE_DIR/${0%/*}" && : >"$SSTAGE_DIR/$0"; }"#;
+
+/// How many nodes, and which unless they are all the job's.
+type NodeList = (u32, Option<String>);
+
+/// Its path in the job's scratch.
+pub fn go_file(step: u32) -> String {
+    format!("{TMP_DIR}/.sstage-go-{step}")
+}
 
 #[derive(Clone, Copy)]
 pub enum Nodes {
@@ -87,6 +101,54 @@ impl Barrier {
     }
 
     pub fn pass(self) -> Result<()> {
+        self.pass_or_skip().map(drop)
+    }
+
+    /// For srun, whose `step` Slurm has made already. Its credential would expire during a long
+    /// wait, so then this returns false, and the step's tasks must wait for their [`go_file`].
+    pub fn pass_soon(self, step: u32) -> Result<bool> {
+        let (passed, heard) = mpsc::sync_channel(0);
+        let pass = move || {
+            let Err(SendError(outcome)) = passed.send(self.pass_or_skip()) else { return };
+            if let Err(problem) = outcome.and_then(|step_on_each| self.let_go(step, step_on_each)) {
+                slurm::say(&problem.as_error());
+                let _ = self.ask("scancel", &[&format!("{}.{step}", self.job)]);
+            }
+        };
+        std::thread::Builder::new().spawn(pass).doing("start a thread")?;
+        heard.recv_timeout(WAIT_BEFORE_LAUNCH).map_or(Ok(false), |outcome| outcome.map(|_| true))
+    }
+
+    fn let_go(&self, step: u32, (count, node_list): NodeList) -> Result<()> {
+        let mut srun = self.on_each(count, node_list.as_deref());
+        srun.env(carry::IS_BARRIER, "1").stdin(Stdio::null()).args([
+            "/bin/sh",
+            "-c",
+            LET_GO,
+            &go_file(step),
+        ]);
+        match srun.status().doing("run srun")?.success() {
+            true => Ok(()),
+            false => {
+                Err(Problem::new("the nodes have their data, but their tasks could not be told")
+                    .hint("run the step again"))
+            }
+        }
+    }
+
+    fn on_each(&self, count: u32, node_list: Option<&str>) -> Command {
+        let mut srun = self.slurm_command("srun");
+        srun.args([
+            format!("--jobid={}", self.job),
+            format!("--nodes={count}"),
+            format!("--ntasks={count}"),
+        ]);
+        srun.args(node_list.map(|list| format!("--nodelist={list}")))
+            .args(OPTIONS.split_whitespace());
+        srun
+    }
+
+    fn pass_or_skip(&self) -> Result<NodeList> {
         // The path holds salloc's process id, which on another machine may be another program's.
         let is_list = |path: &&PathBuf| {
             !path.starts_with("/proc")
@@ -96,27 +158,19 @@ impl Barrier {
         };
         let list = self.list.as_ref().filter(is_list);
         let passed = list.and_then(|list| std::fs::read_to_string(list).ok()).unwrap_or_default();
-        if passed.contains(&self.line(None)) {
-            return Ok(());
-        }
         let (count, node_list) = match self.nodes {
-            Nodes::All(count) => (count, None),
-            Nodes::OfStep { step, count } => (count, Some(self.nodes_of(step)?)),
+            Nodes::OfStep { step, count } if !passed.contains(&self.line(None)) => {
+                (count, Some(self.nodes_of(step)?))
+            }
+            Nodes::All(count) | Nodes::OfStep { count, .. } => (count, None),
         };
         let line = self.line(node_list.as_deref());
         if passed.contains(&line) {
-            return Ok(());
+            return Ok((count, node_list));
         }
 
-        let mut srun = self.slurm_command("srun");
+        let mut srun = self.on_each(count, node_list.as_deref());
         srun.env(carry::REQUEST, self.request.encode()).env(carry::IS_BARRIER, GATHERS);
-        srun.args([
-            format!("--jobid={}", self.job),
-            format!("--nodes={count}"),
-            format!("--ntasks={count}"),
-        ]);
-        srun.args(node_list.iter().map(|list| format!("--nodelist={list}")))
-            .args(OPTIONS.split_whitespace());
         srun.args(["/bin/sh", "-c", REPORT, UNTOUCHED]).env("SSTAGE_DIR", UNTOUCHED);
         self.run(srun, count)?;
         // Without the line, the next step only passes the barrier again.
@@ -125,7 +179,7 @@ impl Barrier {
         {
             let _ = list.write_all(line.as_bytes());
         }
-        Ok(())
+        Ok((count, node_list))
     }
 
     fn run(&self, mut srun: Command, count: u32) -> Result<()> {

@@ -191,3 +191,25 @@ fn archives_that_are_held_for_the_others_give_way_to_the_next_source() {
     cluster.logs("n2", "the archives that it holds may be in the way");
     cluster.assert_clean();
 }
+
+#[test]
+fn a_wait_that_outlasts_the_steps_credential_still_starts_all_tasks_or_none() {
+    let cluster =
+        site(2).slurm_conf("AuthInfo=cred_expire=15").config("exchange.enabled = false").start();
+    fill(&cluster, "mkdir set; echo hello >set/a; head -c 9M /dev/zero >set/b");
+    let srun = format!(
+        "srun --storage-checks=off -N2 -n4 {STAGE} sh -c 'echo ran $(cat $SSTAGE_DIR/set/a)'"
+    );
+    for (fault, ran) in [("", 4), ("fail=read", 0)] {
+        cluster.root().write("/pfs/faults-n2", "hang=read");
+        let step = cluster.alice().spawn(&srun);
+        cluster.node("n2").eventually("sstage status --json | grep -q copying");
+        std::thread::sleep(std::time::Duration::from_secs(17));
+        assert_count(&step.output(), "ran hello", 0);
+        cluster.root().write("/pfs/faults-n2", fault);
+        let ended = step.wait();
+        assert_count(&ended.stdout, "ran hello", ran);
+        let _ = if ran == 0 { ended.fails().says("node n2: cannot read") } else { ended.ok() };
+    }
+    cluster.assert_clean();
+}
