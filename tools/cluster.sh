@@ -46,6 +46,9 @@ make_dev() {
         mount --bind /dev/$device dev/$device
     done
     mknod -m 666 dev/fuse c 10 229
+    mknod -m 600 dev/loop-control c 10 237
+    # The kernel makes a loop device when it is asked for, but nothing here makes its name.
+    python3 -c 'import os; [os.mknod(f"dev/loop{n}", 0o60600, os.makedev(7, n)) for n in range(512)]'
     mkdir dev/pts dev/shm dev/mqueue
     mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
     ln -s pts/ptmx dev/ptmx

@@ -4,7 +4,7 @@
 #   loaders.sh OUT
 set -euo pipefail
 python=$(readlink "${SLURM_ROOT:-}/usr/bin/python3")
-packages=(webdataset==1.0.2)
+packages=(grain==0.2.19 webdataset==1.0.2)
 if [ "$(cat "$1/installed" 2>/dev/null)" = "$python ${packages[*]}" ]; then exit; fi
 rm -rf "$1"
 python3 -m pip install -q --disable-pip-version-check --root-user-action=ignore --target "$1" \

@@ -15,11 +15,11 @@ for job in "$@"; do
     build) packages+=(build-essential libclang-dev pkg-config) ;;
     cluster) packages+=(e2fsprogs iproute2 procps python3 sudo ${SUITE:+debootstrap debian-archive-keyring}) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
-    test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap fuse3 git libfuse3-dev man-db strace xz-utils zip zstd) ;;
+    test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev man-db squashfs-tools squashfuse strace xz-utils zip zstd) ;;
     apptainer) ;;
     loaders) packages+=(python3-pip) ;;
     vm) packages+=(openssh-client qemu-system-x86 qemu-utils) ;;
-    bench) packages+=(fuse3 libfuse3-dev openssl python3 rclone rsync time unzip zip zstd) ;;
+    bench) packages+=(fuse3 libfuse3-dev openssl python3 rclone rsync squashfs-tools squashfuse time unzip zip zstd) ;;
     lint) packages+=(git python3-venv shellcheck) ;;
     deb) packages+=(dpkg-dev lintian) ;;
     rpm) packages+=(rpm) ;;

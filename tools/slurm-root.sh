@@ -6,7 +6,8 @@
 set -euo pipefail
 suite=$1 root=$2
 packages=(slurmctld slurmd slurm-client libslurm-dev munge
-    sudo fuse3 iproute2 procps python3 acl attr zstd xz-utils bzip2 zip strace "${@:3}")
+    sudo fuse3 iproute2 procps python3 acl attr zstd xz-utils bzip2 zip strace squashfs-tools squashfuse erofs-utils "${@:3}")
+if [ "$suite" != bookworm ]; then packages+=(erofsfuse); fi
 
 mkdir -p "$(dirname "$root")"
 exec 9>"$root.lock"

@@ -35,6 +35,8 @@ pub enum Wanted {
         entry: usize,
         offset: u64,
     },
+    /// Nothing, from a node that will ask for nothing more of any source.
+    Done,
 }
 
 impl Wanted {
@@ -43,6 +45,7 @@ impl Wanted {
             Self::Head => "head".into(),
             Self::Page(page) => format!("page/{page}"),
             Self::Cached => "cached".into(),
+            Self::Done => "done".into(),
             Self::Piece(piece) => format!("piece/{piece}"),
             Self::StandIn(piece) => format!("stand-in/{piece}"),
             Self::Changes(page) => format!("changes/{page}"),
@@ -59,6 +62,7 @@ impl Wanted {
             ["head"] => Self::Head,
             ["page", page] => Self::Page(page.parse().ok()?),
             ["cached"] => Self::Cached,
+            ["done"] => Self::Done,
             ["piece", piece] => Self::Piece(piece.parse().ok()?),
             ["stand-in", piece] => Self::StandIn(piece.parse().ok()?),
             ["changes", page] => Self::Changes(page.parse().ok()?),
@@ -139,6 +143,7 @@ pub struct Offers {
     recent: Mutex<VecDeque<((usize, usize), Content)>>,
     /// It wakes the requests that wait for something.
     pub changed: Notify,
+    pub is_done: AtomicBool,
 }
 
 /// What is left of an answer when it has to come from the disk.
@@ -179,9 +184,13 @@ impl Offers {
 
     pub fn find(self: &Arc<Self>, source: usize, digest: u64, wanted: Wanted) -> Answer<Found> {
         let in_memory = |bytes: Vec<u8>| Answer::Is(Found::InMemory(Bytes::from(bytes).into()));
+        if wanted == Wanted::Done && self.is_done.load(SeqCst) {
+            return in_memory(Vec::new());
+        }
         let Some(offer) = self.get(source) else { return Answer::NotYet };
         let supply = lock(&offer.supply).clone();
         match (wanted, supply) {
+            (Wanted::Done, _) => Answer::NotYet,
             (Wanted::Head, _) => in_memory(stored::json(&offer.head).into()),
             _ if digest != offer.head.digest => Answer::Never,
             (Wanted::Page(page), _) => {

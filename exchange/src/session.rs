@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::copy::{self, Copy};
-use crate::offer::{Offer, Offers, Supply};
+use crate::offer::{Offer, Offers, Supply, Wanted};
 use crate::peers::Peers;
 use crate::tls::Key;
 use crate::{archives, changes, listing, pieces, server};
@@ -65,6 +66,10 @@ impl Orders for Session {
                 json!(group.copy(&work, &holders, context))
             }
             (Order::Serve { number, tree }, Self::Met(group)) => json!(group.serve(number, tree)?),
+            (Order::Linger, Self::Met(group)) => {
+                group.linger(context);
+                Value::Null
+            }
             (Order::Report, Self::Met(group)) => json!(group.peers.missed()),
             _ => return Err(out_of_order()),
         })
@@ -162,6 +167,14 @@ impl Group {
             }
             Ok(())
         })
+    }
+
+    fn linger(&self, context: &WorkerContext) {
+        self.offers.is_done.store(true, SeqCst);
+        let (rank, nodes) = (self.peers.rank, self.peers.count());
+        for other in (rank + 1..nodes).chain(0..rank) {
+            self.peers.wait_for(other, &Wanted::Done.path(0, 0), || context.note_wait());
+        }
     }
 
     fn serve(&self, source: usize, tree: Option<Descriptor>) -> Result<()> {

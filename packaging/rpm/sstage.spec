@@ -10,6 +10,7 @@ Release: 1.slurm@RELEASE@%{?dist}
 Summary: Stage Slurm jobs' data to node-local disks
 License: MIT OR Apache-2.0
 Requires: slurm >= @RELEASE@, slurm < @BEYOND@
+Recommends: squashfs-tools, squashfuse
 Suggests: sudo
 
 %description

@@ -117,7 +117,7 @@ fn stage_for(
     let (mut whole, mut news) = (Summary::default(), None::<Summary>);
     let mut last_report = Instant::now();
     for copy in &copies {
-        let outcome = stage::wait(node, &job, copy, &step, |state| {
+        let outcome = stage::wait(node, &job, copy, Some(&step), |state| {
             relay.pass_on(plugin);
             let is_due = last_report.elapsed() >= PROGRESS_EVERY;
             if is_due {

@@ -155,11 +155,14 @@ fn checked_request(is_step: bool) -> Result<Request> {
     if submission::check(&request, &config).is_err() {
         std::process::exit(1);
     }
-    if !request.out.is_empty() {
+    if !request.out.is_empty() || request.stage.iter().any(|entry| entry.background) {
         let log = if is_sbatch() { Some(log_of_batch_job(&place)) } else { own_log() };
         // A terminal is gone when the epilog runs, and nobody reads /dev/null.
         let log = log.filter(|log| !log.as_path().starts_with("/dev"));
-        request.log = Some(log.unwrap_or_else(|| in_work_dir(&place, "slurm-%j.out".into())));
+        request.log = log;
+    }
+    if !request.out.is_empty() {
+        request.log.get_or_insert_with(|| in_work_dir(&place, "slurm-%j.out".into()));
         request.umask = sstage_sys::umask();
     }
     Ok(request)

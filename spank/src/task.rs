@@ -44,6 +44,12 @@ fn needs_scratch(spank: &SpankHandle) -> bool {
     })
 }
 
+fn has_mounts(spank: &SpankHandle) -> bool {
+    variable(spank, carry::REQUEST).is_some_and(|text| {
+        Request::receive(text.as_bytes()).is_ok_and(|request| request.has_mounts())
+    })
+}
+
 fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     let get = |name: &str| variable(spank, name);
     let request =
@@ -83,6 +89,10 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
     let mut process = command::silenced(command::clean(&path).arg(FOR_TASK).stdin(far))
         .spawn()
         .on("run", &path)?;
+    if let Some(scratch) = SCRATCH.get().filter(|_| protects && has_mounts(spank)) {
+        sstage_site::volume::share_mount_of(scratch)
+            .unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
     let is_isolated = protects
         && sstage_site::volume::isolate_mounts()
             .inspect_err(|problem| log::warn!("datasets stay writable: {problem}"))

@@ -4,8 +4,6 @@ use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::mpsc;
-use std::time::Instant;
 
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
@@ -47,18 +45,9 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let mut options = Options::default();
     (options.exclude, options.merge, options.parent_label) = (exclude, merge, parent);
 
-    let progress = CopyProgress {
-        source: &source,
-        options: &options,
-        control: &control,
-        began: Instant::now(),
-    };
-    let report = std::thread::scope(|scope| {
-        let (_copying, ended) = mpsc::channel();
-        // Without a thread to spare, the copy matters more than its progress.
-        let _ = std::thread::Builder::new().spawn_scoped(scope, || progress.show(ended));
-        copy::run(&source, parent_fd.as_fd(), &name, &options, &control, &())
-    })?;
+    let progress = CopyProgress::new("copying", &source, &options, &control);
+    let report = progress
+        .during(|| copy::run(&source, parent_fd.as_fd(), &name, &options, &control, &()))?;
     for warning in &report.warnings {
         eprintln!("{}", warning.as_warning());
     }

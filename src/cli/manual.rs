@@ -110,7 +110,9 @@ fn options_page() -> Roff {
          and the others go to DEST.conflicts.",
         "A job's nodes read each source once in all, and pass it among themselves. With the flag \
          split, each node gets only its share of a glob's matches or of a tree's files.",
-        "No task starts until every node has its data. If a copy fails, the job fails, and its \
+        "With the flag background, the job starts at once: DEST shows SRC, read-only, and then its \
+         copy. With mount, SRC is an image from sstage pack, which is mounted read-only at DEST.",
+        "Otherwise no task starts until every node has its data. If a copy fails, the job fails, and its \
          output says why. Steps use the job's data and may ask for more. A nested sbatch inherits \
          nothing.",
     ];

@@ -8,6 +8,7 @@ mod doctor;
 mod fetch;
 mod manual;
 mod on_nodes;
+mod pack;
 mod plan;
 mod progress;
 mod prune;
@@ -52,6 +53,7 @@ impl Global {
 enum Command {
     Copy(copy::Args),
     Plan(plan::Args),
+    Pack(pack::Args),
     Status(status::Args),
     Fetch(fetch::Args),
     Clean(clean::Args),
@@ -81,6 +83,7 @@ pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome: Result<ExitCode> = match command {
         Command::Copy(args) => copy::run(args, &global),
+        Command::Pack(args) => pack::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Status(args) => status::run(args, &global),
         Command::Fetch(args) => fetch::run(args, &global),

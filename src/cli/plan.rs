@@ -14,11 +14,9 @@ use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
 use sstage_site::config::ScratchConfig;
+use sstage_site::image::{MANY_FILES, how_to_pack};
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
-
-/// Fewer files than this stage within seconds, however they are kept.
-const MANY_FILES: u64 = 10_000;
 
 /// Show what staging would take: files, bytes, time and room
 #[derive(clap::Args)]
@@ -55,6 +53,8 @@ struct Part {
     need: Need,
     /// The number of files costs more time than their size.
     pack: bool,
+    #[serde(skip)]
+    is_glob: bool,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -104,7 +104,7 @@ impl Part {
         let seconds = ((seconds_for_files + seconds_for_bytes) * 1000.0).round() / 1000.0;
         let need = Need { files, bytes, inodes, disk_bytes, estimated: !is_exact, seconds };
         let pack = !source.extract && files >= MANY_FILES && seconds_for_files > seconds_for_bytes;
-        Self { path: source.path, need, pack }
+        Self { path: source.path, need, pack, is_glob: source.glob }
     }
 }
 
@@ -196,8 +196,9 @@ impl fmt::Display for Plan {
             write!(
                 f,
                 "\nadvice: {} takes longer for the number of its files than for their size\n\
-                 hint: pack it once with `tar -cf DATA.tar DIR`, and stage DATA.tar::extract",
-                shown(&part.path)
+                 hint: {}",
+                shown(&part.path),
+                how_to_pack(&part.path, part.is_glob)
             )
         })
     }

@@ -1,9 +1,9 @@
-//! The progress of `sstage copy`: a bar on a terminal, and elsewhere a rare line.
+//! The progress of `sstage copy` and `sstage pack`: a bar on a terminal, and elsewhere a rare line.
 
 use std::io::IsTerminal;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,21 +14,40 @@ use sstage_files::copy::{self, Control, Options, Seen, Source};
 const SIZE_AFTER: Duration = Duration::from_secs(1);
 
 pub struct CopyProgress<'a> {
-    pub source: &'a Source,
-    pub options: &'a Options,
-    pub control: &'a Control,
-    pub began: Instant,
+    doing: &'static str,
+    source: &'a Source,
+    options: &'a Options,
+    control: &'a Control,
+    began: Instant,
 }
 
-impl CopyProgress<'_> {
+impl<'a> CopyProgress<'a> {
+    pub fn new(
+        doing: &'static str,
+        source: &'a Source,
+        options: &'a Options,
+        control: &'a Control,
+    ) -> Self {
+        Self { doing, source, options, control, began: Instant::now() }
+    }
+
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        thread::scope(|scope| {
+            let (_working, ended) = mpsc::channel();
+            // Without a thread to spare, the work matters more than its progress.
+            let _ = thread::Builder::new().spawn_scoped(scope, || self.show(ended));
+            work()
+        })
+    }
+
     /// Returns once `ended` is hung up.
-    pub fn show(&self, ended: Receiver<()>) {
+    fn show(&self, ended: Receiver<()>) {
         let goes_on_after = |pause| ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
         if std::io::stderr().is_terminal() {
             return self.show_bar(goes_on_after);
         }
         while goes_on_after(Duration::from_secs(30)) {
-            eprintln!("sstage: copying: {}", self.so_far());
+            eprintln!("sstage: {}: {}", self.doing, self.so_far());
         }
     }
 
@@ -50,7 +69,7 @@ impl CopyProgress<'_> {
                 }
                 let part =
                     total.get().map(|&all| self.control.progress().bytes as f64 / all as f64);
-                eprint!("{}", progress_bar(&format!("copying: {}", self.so_far()), part));
+                eprint!("{}", progress_bar(&format!("{}: {}", self.doing, self.so_far()), part));
             }
             has_ended.store(true, Relaxed);
         });

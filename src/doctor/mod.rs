@@ -3,6 +3,7 @@
 mod cgroups;
 mod exchange;
 mod finding;
+mod images;
 mod job_container;
 mod job_container_conf;
 mod optional;
@@ -82,6 +83,7 @@ pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosi
         Err(problem) => findings.push(Finding::of_problem("slurm", problem)),
     }
     findings.extend(site.is(Role::Worker).then(|| exchange::check(&site)));
+    findings.extend(site.is(Role::Worker).then(|| images::check(&site)));
     findings.extend(storage::check(&site)?);
     Ok(Diagnosis { host, roles: site.roles, findings })
 }

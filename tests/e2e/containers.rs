@@ -231,3 +231,22 @@ fn a_bind_path_of_the_site_takes_the_place_of_ours() {
         alice.sbatch(options, &script).wait().completed().says("in-a");
     }
 }
+
+#[test]
+fn apptainer_sees_an_image_and_the_switch_to_the_local_copy() {
+    let cluster = with_apptainer().start();
+    let (alice, slow) = (cluster.alice(), crate::slow::Slow::gated(&cluster));
+    alice.run("mkdir packed; echo in-image >packed/file; sstage pack packed packed.sqsh").ok();
+    cluster.root().run("cp --parents -L /bin/sleep /pfs/image").ok();
+    // Once the source has changed, only the local copy still says "first".
+    let look = "cat $SSTAGE_DIR/packed/file /data/a; echo waiting; until test -e /b/go; do sleep 0.1; done; cat /data/a $SSTAGE_DIR/set/a";
+    let script =
+        format!("apptainer exec -B /common/b:/b,$SSTAGE_DIR/set:/data /pfs/image sh -ec '{look}'");
+    let job = alice.sbatch("--stage-to-scratch=/slow/set::background,packed.sqsh::mount", &script);
+    job.wait_for("in-image\nfirst\nwaiting");
+    slow.release();
+    job.wait_for("now reads set");
+    alice.run("echo changed >data/set/a; touch /common/b/go").ok();
+    job.wait().completed().says("first\nfirst");
+    cluster.assert_clean();
+}

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 
+mod background;
 mod bystanders;
 mod cache;
 mod checks;
@@ -16,6 +17,7 @@ mod faults;
 mod fetch;
 mod harness;
 mod helpers;
+mod images;
 mod limits;
 mod loaders;
 mod no_loss;

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
+use nix::mount::{MntFlags, umount2};
 use nix::sys::statvfs::fstatvfs;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,8 @@ use sstage_state::{Dir, Lock, LockedJob, Node, Record, absent_is_none};
 use sstage_sys::channel::Channel;
 use sstage_sys::spawn::{self, Program};
 
+/// It comes before the name of a copy in the work directory that is mounted in its job's.
+pub const MOUNTED: &str = "mounted.";
 const OWN: &str = ".sstage";
 const TRASH_LOCK: &str = "trash.lock";
 
@@ -206,10 +209,13 @@ impl Scratch {
 
     pub fn discard_work(&self, prefix: &str) -> Result<()> {
         let work = self.work()?;
-        work.names()?
-            .iter()
-            .filter(|name| name.starts_with(prefix))
-            .try_for_each(|name| self.discard(&work, name))
+        work.names()?.iter().filter(|name| name.starts_with(prefix)).try_for_each(|name| {
+            // A killed supervisor may have left a mount there.
+            while umount2(&work.entry(name), MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
+                .is_ok()
+            {}
+            self.discard(&work, name)
+        })
     }
 
     /// Moves `name` to the trash, if it exists.

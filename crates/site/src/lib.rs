@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod container;
+pub mod image;
 pub mod request;
 pub mod submission;
 pub mod volume;

@@ -6,6 +6,7 @@
 mod dir;
 mod job;
 mod node;
+pub mod noted;
 pub mod processes;
 mod record;
 mod run;

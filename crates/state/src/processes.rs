@@ -51,7 +51,7 @@ fn processes() -> Result<impl Iterator<Item = PathBuf>> {
 }
 
 /// The real uid, unless the process is dead.
-fn live_uid(process: &Path) -> Option<u32> {
+pub(crate) fn live_uid(process: &Path) -> Option<u32> {
     let status = fs::read(process.join("status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     let field = |name: &str| {

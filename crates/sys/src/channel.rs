@@ -83,6 +83,17 @@ impl Channel {
         Ok(())
     }
 
+    /// For a channel that carries nothing else. It never waits.
+    pub fn send_file(&self, file: File) -> Result<()> {
+        crate::descriptor::send(self, &[file.into()]).doing("hand a file over")
+    }
+
+    pub fn receive_file(&self) -> Result<Descriptor> {
+        let received = crate::descriptor::receive(self)
+            .and_then(|mut files| files.pop().ok_or(ErrorKind::UnexpectedEof.into()));
+        received.doing("take a file over")
+    }
+
     /// Waits for about `timeout`, which is not zero.
     pub fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Received<T> {
         let room = self.max_message_bytes - self.unfinished.len() as u64;

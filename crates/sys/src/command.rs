@@ -3,17 +3,40 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
+use std::os::fd::IntoRawFd;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
 
 use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Whether [`clean`] would find `program`.
+pub fn exists(program: &str) -> bool {
+    std::env::split_paths(PATH).any(|dir| dir.join(program).is_file())
+}
+
+/// A path to `file` for the programs that this process goes on to run. The descriptor stays open.
+pub fn inherited(file: &File) -> Result<String> {
+    let copy = nix::unistd::dup(file).doing("pass a file on")?;
+    Ok(format!("/dev/fd/{}", copy.into_raw_fd()))
+}
+
+/// Has the kernel kill the command when the thread that starts it ends.
+pub fn dependent(command: &mut Command) -> &mut Command {
+    // SAFETY: prctl is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) }
+}
 
 /// A command whose environment holds only the way to slurm.conf.
 pub fn clean(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin");
+    command.env_clear().env("PATH", PATH);
     for name in ["SLURM_CONF", "SLURM_CONF_SERVER"] {
         command.envs(std::env::var_os(name).map(|value| (name, value)));
     }

@@ -8,6 +8,7 @@ pub mod command;
 mod descriptor;
 pub mod installed;
 pub mod logging;
+pub mod loop_device;
 pub mod network;
 mod owner;
 pub mod process;

@@ -13,7 +13,13 @@ pub struct Owner {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
+    /// See [`Owner::for_programs`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    runs_programs: bool,
 }
+
+/// The id that stands for no group.
+const NO_GROUP: u32 = 65534;
 
 /// Proof that this process can no longer act as anyone but its [`Owner`].
 #[derive(Clone, Copy)]
@@ -44,12 +50,18 @@ impl Owner {
         groups.push(gid);
         groups.sort_unstable();
         groups.dedup();
-        Self { uid, gid, groups }
+        Self { uid, gid, groups, runs_programs: false }
     }
 
     /// Without further groups, for work on the user's own files.
     pub fn alone(uid: u32, gid: u32) -> Self {
-        Self { uid, gid, groups: Vec::new() }
+        Self { uid, gid, groups: Vec::new(), runs_programs: false }
+    }
+
+    /// For a process that goes on to run another program outside the job's cgroup. Its real and
+    /// effective gids differ, so the user cannot trace that program either.
+    pub fn for_programs(&self) -> Self {
+        Self { runs_programs: true, ..self.clone() }
     }
 
     pub fn named(name: &str) -> Result<Self> {
@@ -64,13 +76,14 @@ impl Owner {
         let groups: Vec<Gid> = self.groups.iter().copied().map(Gid::from).collect();
         let doing = format!("become uid {uid}");
         unistd::setgroups(&groups).doing(&doing)?;
-        unistd::setresgid(gid, gid, gid).doing(&doing)?;
+        let real_gid = if self.runs_programs { NO_GROUP.into() } else { gid };
+        unistd::setresgid(real_gid, gid, gid).doing(&doing)?;
         unistd::setresuid(uid, uid, uid).doing(&doing)?;
         // The user's other processes must not borrow our descriptors through ptrace or /proc.
         nix::sys::prctl::set_dumpable(false).doing(&doing)?;
         let (uids, gids) = (unistd::getresuid().doing(&doing)?, unistd::getresgid().doing(&doing)?);
         let switched = [uids.real, uids.effective, uids.saved] == [uid; 3]
-            && [gids.real, gids.effective, gids.saved] == [gid; 3];
+            && [gids.real, gids.effective, gids.saved] == [real_gid, gid, gid];
         if !switched || (!uid.is_root() && unistd::setuid(Uid::from_raw(0)).is_ok()) {
             return Err(Problem::new(format!("cannot {doing}: root's rights remained")));
         }

@@ -36,8 +36,7 @@ struct Message<O> {
 impl<O: Serialize> LastingWorker<O> {
     /// The `main` of `program` calls [`serve`].
     pub fn start(program: &Path, owner: &Owner, cgroup: Option<TaskCgroup>) -> Result<Self> {
-        let silence =
-            if cgroup.is_some() { Silence::IsSuspension } else { Silence::IsDeath(SILENCE) };
+        let silence = if cgroup.is_some() { Silence::Suspension } else { Silence::Death(SILENCE) };
         let mut child =
             Child::start_in(command::clean(program), &Start(Identity::new(owner, cgroup)))?;
         match child.channel.receive(SILENCE) {

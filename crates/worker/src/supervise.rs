@@ -71,7 +71,7 @@ pub fn run<W: Work>(
     monitor: &mut dyn Monitor,
 ) -> Result<W::Output> {
     let (doing, cgroup) = (work.doing(), monitor.cgroup().filter(|_| W::FILLS_SCRATCH));
-    let silence = if cgroup.is_some() { Silence::IsSuspension } else { Silence::IsStall };
+    let silence = if cgroup.is_some() { Silence::Suspension } else { Silence::Stall };
     let identity = Identity::new(owner, cgroup);
     let mut worker = Child::start(&Worker { identity, quota: monitor.quota(), work })?;
     worker.channel.max_message_bytes = W::MAX_OUTPUT_BYTES;
@@ -81,11 +81,11 @@ pub fn run<W: Work>(
 /// What it means when a worker sends no heartbeats.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Silence {
-    IsStall,
+    Stall,
     /// It is in the job's cgroup, and freezes with it.
-    IsSuspension,
+    Suspension,
     /// After this long it counts as killed, since another can do its work.
-    IsDeath(Duration),
+    Death(Duration),
 }
 
 /// The worker has been given the monitor's present quota.
@@ -107,9 +107,9 @@ pub(crate) fn watch<T: DeserializeOwned>(
                 let before = std::mem::replace(&mut activity, heartbeat.activity);
                 monitor.heartbeat(&heartbeat)? || activity != before
             }
-            Received::Nothing if !matches!(silence, Silence::IsDeath(after) if silent > after) => {
+            Received::Nothing if !matches!(silence, Silence::Death(after) if silent > after) => {
                 silent += POLL;
-                silence == Silence::IsSuspension && silent > STOPPED_AFTER
+                silence == Silence::Suspension && silent > STOPPED_AFTER
             }
             Received::Nothing | Received::Closed => {
                 return Err(Problem::new("the process that did it was killed")

@@ -34,6 +34,13 @@ fn under_job_container_tasks_see_their_data_and_a_private_tmp() {
     let step = "srun --stage-to-scratch=set:late:cache sh -c 'diff -r set $SSTAGE_DIR/late'";
     let job = cluster.alice().sbatch("", &format!("test ! -e /tmp/of-the-node; {step}; {step}"));
     job.wait().completed();
+
+    let alice = cluster.alice();
+    alice.run("sstage pack set set.sqsh").ok();
+    let script = "diff -r set $SSTAGE_DIR/image; until test $(stat -f -c %T $SSTAGE_DIR/set) = xfs; do diff -r set $SSTAGE_DIR/set; done
+        srun sh -c 'diff -r set $SSTAGE_DIR/image; stat -f -c %T $SSTAGE_DIR/set'";
+    let job = alice.sbatch("--stage-to-scratch=set::background,set.sqsh:image:mount", script);
+    job.wait().completed().says("xfs").never_says("warning");
     cluster.assert_clean();
 }
 

@@ -1,8 +1,12 @@
 //! Decides whether a symbolic link is copied as a link or as what it points to.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
+
+use std::time::{Duration, Instant};
 
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat};
@@ -29,6 +33,35 @@ pub fn leaves_tree(dir: BorrowedFd, mut depth: usize, target: &OsStr) -> bool {
         so_far.push(component);
     }
     false
+}
+
+/// Looks through the tree at `top` for such a link, for no longer than `limit`.
+/// It goes down as well as across, since a large level would take all the time.
+pub fn first_that_leaves(top: &Path, limit: Duration) -> Option<PathBuf> {
+    const ENTRIES_OF_A_DIRECTORY: usize = 200;
+    let (began, mut waiting) = (Instant::now(), VecDeque::from([PathBuf::new()]));
+    for turn in 0.. {
+        let below = if turn % 2 == 0 { waiting.pop_front() } else { waiting.pop_back() }?;
+        let Ok(dir) = File::open(top.join(&below)) else { continue };
+        for entry in
+            path_of(&dir).read_dir().into_iter().flatten().flatten().take(ENTRIES_OF_A_DIRECTORY)
+        {
+            let (name, depth) = (entry.file_name(), below.iter().count());
+            match entry.file_type() {
+                _ if began.elapsed() > limit => return None,
+                Ok(kind) if kind.is_dir() => waiting.push_back(below.join(name)),
+                Ok(kind)
+                    if kind.is_symlink()
+                        && readlinkat(&dir, &*name)
+                            .is_ok_and(|to| leaves_tree(dir.as_fd(), depth, &to)) =>
+                {
+                    return Some(below.join(name));
+                }
+                _ => {}
+            }
+        }
+    }
+    None
 }
 
 /// What becomes of a link that would dangle once a directory around the source is deleted.

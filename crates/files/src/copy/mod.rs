@@ -36,6 +36,8 @@ use std::path::{Path, PathBuf};
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
 pub use glob::{matches as glob_matches, top as glob_top};
+#[doc(hidden)]
+pub use links::first_that_leaves;
 pub use nix::sys::stat::FileStat;
 #[doc(hidden)]
 pub use placer::{At, Origin, Placer};
@@ -128,6 +130,9 @@ pub struct Seen<'a> {
     pub path: &'a Path,
     /// For a link whose content is copied, that of the content.
     pub stat: &'a FileStat,
+    /// It is a link below the top, whose content is copied as it leads out of the tree.
+    #[doc(hidden)]
+    pub leaves_tree: bool,
 }
 
 /// The caller's say in a copy. Paths are below the destination name. Any thread may call.

@@ -62,6 +62,7 @@ impl Survey<'_> {
             name: &entry.name.source,
             path: &entry.path(),
             stat,
+            leaves_tree: entry.name.follow && entry.dir.parent().is_some(),
         })
     }
 }

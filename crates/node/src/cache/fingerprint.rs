@@ -29,6 +29,7 @@ impl Key {
         is_shared: bool,
         real: &Path,
         item: &Item,
+        is_trusted_image: bool,
     ) -> Self {
         let facts = (
             owner.uid,
@@ -40,7 +41,12 @@ impl Key {
             &item.exclude,
         );
         let share = item.split.map(|share| stored::json(&share)).unwrap_or_default();
-        Self(Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts) + &share)).into())
+        // Any other entry of the same file may hold bytes that came from another node.
+        let trust = if is_trusted_image { "trusted" } else { "" };
+        Self(
+            Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts) + &share + trust))
+                .into(),
+        )
     }
 }
 

@@ -19,7 +19,7 @@ use sstage_base::message::{Context, Result, bytes, shown};
 use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
 use sstage_sys::Owner;
 pub use version::{About, Contents, TREE, Version, VersionId};
-pub use view::{MakeMountPoints, MountPoints, View, hide, show, try_mounting};
+pub use view::{MakeMountPoints, MountPoints, View, handle, hide, is_of_cache, show, try_mounting};
 
 const FILL_LOCK: &str = "turn";
 const USES: &str = "uses-";

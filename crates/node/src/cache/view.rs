@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nix::mount::{MntFlags, umount2};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde::{Deserialize, Serialize};
 
 use super::version::{TREE, Version, VersionId};
@@ -17,7 +17,7 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::{Missing, open_beneath};
 use sstage_site::request::ScratchPath;
-use sstage_site::volume::{MountTable, bind, make_read_only};
+use sstage_site::volume::{Mount, MountTable, bind, make_read_only};
 use sstage_state::{Dir, Lock, Node, Record};
 use sstage_sys::{Descriptor, path_of};
 use sstage_worker::{Work, WorkerContext};
@@ -42,14 +42,20 @@ impl View {
     }
 }
 
-/// Makes an empty mount point for `tree` at `name` in the work directory.
+/// Makes an empty mount point at `name` in the work directory.
 #[derive(Serialize, Deserialize)]
 pub struct MakeMountPoints {
-    pub tree: Descriptor,
+    /// For a tree that lands in the top of scratch, so that each entry in it needs one.
+    pub entries_of: Option<Descriptor>,
+    pub is_dir: bool,
     pub work_dir: Dir,
     pub name: String,
-    /// The tree lands in the top of scratch, so each entry in it needs one.
-    pub for_each_entry: bool,
+}
+
+impl MakeMountPoints {
+    pub fn one(work_dir: Dir, name: String, is_dir: bool) -> Self {
+        Self { entries_of: None, is_dir, work_dir, name }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,12 +78,12 @@ impl Work for MakeMountPoints {
             true => fs::DirBuilder::new().mode(0o0).create(path),
             false => File::options().write(true).create_new(true).mode(0o0).open(path).map(drop),
         };
-        let (tree, top) = (path_of(&self.tree), self.work_dir.entry(&self.name));
+        let top = self.work_dir.entry(&self.name);
         let make = || -> std::io::Result<MountPoints> {
-            if !self.for_each_entry {
-                return mount_point(&top, tree.metadata()?.is_dir())
+            let Some(tree) = self.entries_of.as_ref().map(path_of) else {
+                return mount_point(&top, self.is_dir)
                     .map(|()| MountPoints::Made(vec![Bytes::default()]));
-            }
+            };
             let entries =
                 fs::read_dir(&tree)?.take(MAX_PARTS + 1).collect::<std::io::Result<Vec<_>>>()?;
             if entries.len() > MAX_PARTS {
@@ -141,29 +147,32 @@ pub fn show(node: &Node, record: &Record, views: &[View]) -> Result<()> {
 }
 
 /// Unmounts all that the cache shows in `job_dir`, wherever it was moved, and removes the mount points.
-pub fn hide(job_dir: &Dir, views: &[View]) -> Result<()> {
+/// `others` are the places of images and of sources. It never touches those, as they may hang.
+pub fn hide(job_dir: &Dir, views: &[View], others: &[ScratchPath]) -> Result<()> {
     let top = fs::read_link(path_of(job_dir)).on("locate", &job_dir.path)?;
     let mounts = MountTable::read()?;
-    let is_cached = |root: &Path| {
-        root.iter().any(|name| name == ".sstage") && root.iter().any(|name| name == "sealed")
-    };
+    let is_other =
+        |mount: &Mount| ["ro", "nosuid", "nodev"].iter().all(|flag| mount.has_flag(flag));
     let shown = mounts
         .iter()
-        .filter(|mount| is_cached(&mount.root))
+        .filter(|mount| is_of_cache(mount) || is_other(mount))
         .filter_map(|mount| mount.point.strip_prefix(&top).ok());
     let recorded = views.iter().flat_map(|view| view.places().map(|(_, place)| place));
-    for place in shown.map(Path::to_owned).chain(recorded) {
-        if let Ok(mounted) = handle(job_dir, &place) {
-            let _ = umount2(&path_of(&mounted), MntFlags::MNT_DETACH);
-        }
-        if let Ok((parent, name)) = parent_of(job_dir, &place)
-            && handle(job_dir, &place).is_ok_and(|found| is_mount_point(&found))
-        {
-            let entry = path_of(&parent).join(name);
+    for place in
+        shown.chain(others.iter().map(|place| &**place)).map(Path::to_owned).chain(recorded)
+    {
+        let Ok((parent, name)) = parent_of(job_dir, &place) else { continue };
+        let entry = path_of(&parent).join(name);
+        while umount2(&entry, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {}
+        if handle(job_dir, &place).is_ok_and(|found| is_mount_point(&found)) {
             let _ = fs::remove_dir(&entry).or_else(|_| fs::remove_file(&entry));
         }
     }
     Ok(())
+}
+
+pub fn is_of_cache(mount: &Mount) -> bool {
+    [".sstage", "sealed"].iter().all(|wanted| mount.root.iter().any(|name| name == *wanted))
 }
 
 /// Runs `work` on a read-only mount of `dir`.
@@ -180,6 +189,10 @@ fn with_read_only_mount(
     clear();
     parent.ensure(TEMPORARY_MOUNT, 0o700)?;
     let result = bind(&path_of(dir), &point, false)
+        // Left in the peer group of scratch, a mount over one job's view would cover the version for all.
+        .and_then(|()| {
+            mount(None::<&Path>, &point, None::<&Path>, MsFlags::MS_PRIVATE, None::<&Path>)
+        })
         .doing("make a bind mount")
         .and_then(|()| make_read_only(&point, true).doing("make a mount read-only"))
         .and_then(|()| work(&parent.child(TEMPORARY_MOUNT)?));
@@ -194,7 +207,7 @@ fn parent_of<'p>(top: &Dir, path: &'p Path) -> std::io::Result<(std::os::fd::Own
 }
 
 /// A handle on what is at `path` below `top`, reached through no link.
-fn handle(top: &Dir, path: &Path) -> std::io::Result<File> {
+pub fn handle(top: &Dir, path: &Path) -> std::io::Result<File> {
     let (parent, name) = parent_of(top, path)?;
     File::options()
         .read(true)

@@ -3,13 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::kept::{self, Kept};
+use super::mounts::{self, Mounts};
 use super::results::{self, Holding, Unfinished};
 use super::{inputs, reminder};
 use crate::Scratch;
-use crate::cache::{self, View};
+
 use crate::stage_out::RunInfo;
-use crate::transfer::{CopyDir, State};
+use crate::transfer::CopyDir;
 use sstage_base::message::{Problem, Result, shown};
+use sstage_site::request::ScratchPath;
 use sstage_state::{Job, Node, NodeLock, Record};
 use sstage_sys::command::poll_interval;
 
@@ -31,6 +33,7 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
     let copies = stop_copies(job)?;
     match Scratch::open(&record.scratch_root, &node.config) {
         Ok(scratch) => free_scratch(node, job, &scratch, record, &copies, end)
+            .and_then(|()| mounts::free(job, &scratch))
             .and_then(|()| scratch.drop_backup(job.id))?,
         Err(problem) if record.scratch_inode.is_some() => return Err(problem),
         Err(_) => {}
@@ -87,11 +90,11 @@ fn free_scratch(
         }
         return Ok(());
     };
-    let views = cached_views(copies);
+    let mounts = Mounts::of(&dir, copies);
     // Links among the results may lead into cached data, so it stays unless it would be copied too.
-    let is_copied = |view: &View| record.outputs.iter().any(|out| out.may_overlap(&view.dest));
-    if views.iter().any(is_copied) {
-        cache::hide(&dir, &views)?;
+    let is_copied = |place: &ScratchPath| record.outputs.iter().any(|out| out.may_overlap(place));
+    if mounts.places().any(is_copied) {
+        mounts.hide()?;
     }
     let unfinished = match end {
         End::OnTime => {
@@ -107,7 +110,7 @@ fn free_scratch(
             Unfinished::all(&record.outputs, reason)
         }),
     };
-    cache::hide(&dir, &views)?;
+    mounts.hide()?;
     let unfinished = match unfinished {
         // Its steps may have named results that are now forgotten, so none counts as known.
         unfinished if record.rebuilt => {
@@ -138,12 +141,4 @@ pub fn report_no_results(node: &Node, record: &Record, holding: Holding) {
     if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, holding) {
         run.log().tell(&unfinished.reason.as_warning());
     }
-}
-
-fn cached_views(copies: &[CopyDir]) -> Vec<View> {
-    let views = copies.iter().filter_map(|copy| match copy.status().ok()?.state {
-        State::Ready { summary } => Some(summary.views),
-        _ => None,
-    });
-    views.flatten().collect()
 }

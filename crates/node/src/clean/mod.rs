@@ -8,6 +8,7 @@ mod fullness;
 mod inputs;
 mod kept;
 mod leftovers;
+mod mounts;
 mod reminder;
 mod results;
 #[cfg(test)]
@@ -25,6 +26,7 @@ use sstage_sys::spawn::{self, Registered};
 pub use tmp::Sweep;
 
 pub const PROGRAMS: &[Registered] = &[
+    sstage_sys::spawn::register::<mounts::Mounts>(),
     spawn::register::<collector::Collector>(),
     spawn::register::<crate::scratch::EmptyTrash>(),
     spawn::register::<reminder::Reminder>(),

@@ -69,6 +69,8 @@ impl Fixture {
         let (owner, dest) = (Self::owner(), ScratchPath::new("set".as_ref()).unwrap());
         let item = Item {
             split: None,
+            background: false,
+            mount: false,
             source: source.into(),
             dest,
             glob: false,
@@ -77,7 +79,7 @@ impl Fixture {
             cache: None,
             exclude: Vec::new(),
         };
-        let key = Key::new(&owner, None, false, source.as_ref(), &item);
+        let key = Key::new(&owner, None, false, source.as_ref(), &item, false);
         let (cache, space) =
             (Cache::open(&self.node, &self.scratch).unwrap(), Space { bytes: 600, inodes: 1 });
         let _fill_lock = cache.try_fill_lock(&key).unwrap().unwrap();

@@ -10,7 +10,7 @@ use crate::cache::{
 };
 use crate::transfer::{Summary, Transfer};
 use sstage_base::amount::Space;
-use sstage_base::message::{Problem, ProblemKind, Result};
+use sstage_base::message::{Context, Problem, ProblemKind, Result};
 use sstage_site::request::Item;
 use sstage_sys::Owner;
 
@@ -79,6 +79,15 @@ impl Wanted {
         Ok((Cached::Nothing, None))
     }
 
+    /// Whether the cache has the version, as of now.
+    pub fn is_cached(&self, transfer: &Transfer) -> Result<bool> {
+        let cache = Cache::open(transfer.node, transfer.scratch)?;
+        Ok(self
+            .owners
+            .iter()
+            .any(|owner| cache.fingerprints(&owner.key).contains(&self.fingerprint)))
+    }
+
     /// `listed` is what another node may have found. The user could have forged that, so it is
     /// believed only for their own entries.
     pub fn identify(
@@ -110,7 +119,14 @@ fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
     let owner = |user: Owner, is_shared: bool| {
         // With no walk to check each file, other groups must mean another entry.
         let groups = input.immutable_stamp().map(|_| &user.groups[..]);
-        let key = Key::new(&user, groups, is_shared, &input.location.real, &input.item);
+        let key = Key::new(
+            &user,
+            groups,
+            is_shared,
+            &input.location.real,
+            &input.item,
+            input.trusted_image.is_some(),
+        );
         CacheOwner { key, user, is_shared }
     };
     // A share is the user's own work.
@@ -136,28 +152,35 @@ pub enum Served {
     NeedsPrivateCopy(Problem),
 }
 
-/// Leaves the places where the version will be mounted at `name` in the work directory.
-pub fn serve(reader: &mut Reader, input: &Input, wanted: Wanted, name: &str) -> Result<Served> {
-    let mut found = None;
+/// The inner error says why a private copy is needed.
+pub fn version(
+    reader: &mut Reader,
+    input: &Input,
+    wanted: Wanted,
+) -> Result<Result<(Version, Summary)>> {
     for owner in &wanted.owners {
-        found = obtain(reader, input, &wanted, owner)?;
+        let found = obtain(reader, input, &wanted, owner)?;
         reader.transfer.set_filling(None);
-        if found.is_some() {
-            break;
+        if let Some((version, summary)) = found {
+            reader.serve(input, &version.tree()?.into())?;
+            return Ok(Ok((version, summary)));
         }
     }
-    let Some((version, mut summary)) = found else {
-        return Ok(Served::NeedsPrivateCopy(Problem::new(
-            "the job that is copying it into the cache is suspended",
-        )));
+    Ok(Err(Problem::new("the job that is copying it into the cache is suspended")))
+}
+
+/// Leaves the places where the version will be mounted at `name` in the work directory.
+pub fn serve(reader: &mut Reader, input: &Input, wanted: Wanted, name: &str) -> Result<Served> {
+    let (version, mut summary) = match version(reader, input, wanted)? {
+        Ok(found) => found,
+        Err(why) => return Ok(Served::NeedsPrivateCopy(why)),
     };
-    let (tree, dest) = (version.tree()?.into(), input.item.dest.clone());
-    reader.serve(input, &tree)?;
+    let (tree, dest) = (version.tree()?, input.item.dest.clone());
     let work = MakeMountPoints {
-        tree,
+        is_dir: tree.metadata().doing("open the cache")?.is_dir(),
+        entries_of: dest.is_top().then(|| tree.into()),
         work_dir: reader.work_dir.clone(),
         name: name.into(),
-        for_each_entry: dest.is_top(),
     };
     Ok(match reader.transfer.run(&reader.user, work)? {
         MountPoints::Made(parts) => {

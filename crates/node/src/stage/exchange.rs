@@ -36,6 +36,8 @@ pub enum Order {
     Copy { work: CopyIn, holders: Vec<usize> },
     /// Hands out pieces of a copy that is whole already. With none, the others must not wait.
     Serve { number: usize, tree: Option<Descriptor> },
+    /// Goes on serving until every other node is done too, for copies that outlast the barrier.
+    Linger,
     /// Gives the [`Missed`] nodes.
     Report,
 }

@@ -83,6 +83,27 @@ impl Group {
         Ok(Self { channel, nodes, sources_by_node, addresses, digest, peers, absent })
     }
 
+    pub fn would_exchange(&self, input: &Input, transfer: &Transfer, mounts: &MountTable) -> bool {
+        self.channel.is_some()
+            && !self.sources_by_node.contains(&input.item.source)
+            && transfer.node.config.exchanges(&input.location.real, self.nodes.len(), mounts)
+    }
+
+    /// `None` outside a barrier.
+    pub fn first_node(&self) -> Option<&str> {
+        self.nodes.first().map(String::as_str)
+    }
+
+    /// What this node alone knows, for a copy that outlasts the barrier.
+    pub fn own_verdict(&self, reader: &mut Reader, node: &str) -> Result<Option<Verdict>> {
+        let own = (self.peers.len() > 1).then(|| self.outcome(reader, node, 0)).transpose()?;
+        Ok(own.map(|own| Verdict::of(&[own], &[])))
+    }
+
+    fn outcome(&self, reader: &mut Reader, node: &str, version: u64) -> Result<Outcome> {
+        Outcome::of(reader, node, version, |rank| Some(self.peers.get(rank)?.node.clone()))
+    }
+
     /// Numbers the inputs that are exchanged, and has the reader meet the other nodes' readers.
     pub fn meet(
         &mut self,
@@ -93,14 +114,7 @@ impl Group {
     ) -> Result<()> {
         let mut exchanged = Vec::new();
         for (input, cached) in inputs.iter_mut() {
-            let is_shared = reader.transfer.node.config.exchanges(
-                &input.location.real,
-                self.nodes.len(),
-                mounts,
-            );
-            if self.channel.is_some()
-                && is_shared
-                && !self.sources_by_node.contains(&input.item.source)
+            if self.would_exchange(input, &reader.transfer, mounts) && input.trusted_image.is_none()
             {
                 input.exchanged = Some(exchanged.len());
                 exchanged.push(*cached);
@@ -109,8 +123,14 @@ impl Group {
         let common = inputs.iter().map(|(input, _)| input).filter(|input| input.is_common());
         let facts: Vec<_> = common
             .map(|Input { item, location, wants_cache, is_immutable, exchanged, .. }| {
-                let flags =
-                    [item.glob, item.extract, item.split.is_some(), *wants_cache, *is_immutable];
+                let flags = [
+                    item.glob,
+                    item.extract,
+                    item.split.is_some(),
+                    item.background,
+                    *wants_cache,
+                    *is_immutable,
+                ];
                 (Bytes::from(&location.real), flags, &item.exclude, exchanged)
             })
             .collect();
@@ -182,10 +202,8 @@ impl Group {
         if self.channel.is_none() {
             return Ok(None);
         }
-        let own =
-            Outcome::of(reader, node, version, |rank| Some(self.peers.get(rank)?.node.clone()))?;
+        let own = self.outcome(reader, node, version)?;
         let (outcomes, _) = self.gather(&mut reader.transfer, &own)?;
-        reader.go_on_alone(None);
         Ok((!outcomes.is_empty()).then(|| Verdict::of(&outcomes, &self.absent)))
     }
 

@@ -16,10 +16,11 @@ use sstage_base::stored;
 use sstage_files::copy::listed::Stat;
 use sstage_files::copy::{self, Excludes, FileStat, Hooks, Options, Seen, Share, Source, Totals};
 use sstage_site::config::{self, Config, Kind, Volume};
+use sstage_site::image::ImageFormat;
 use sstage_site::request::Item;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
-use sstage_sys::{Descriptor, Owner, Unprivileged};
+use sstage_sys::{Descriptor, Owner, Unprivileged, path_of};
 use sstage_worker::{VolumeLimits, Work, WorkerContext};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +35,10 @@ pub struct Input {
     pub exchanged: Option<usize>,
     /// A file with this node's [`Share`], once a `split` source is divided.
     pub share: Option<Descriptor>,
+    /// What it is, if it is to be mounted.
+    pub format: Option<ImageFormat>,
+    /// An image whose copy the kernel may mount. That is read from this very file, and from no other node.
+    pub trusted_image: Option<Descriptor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,7 +46,7 @@ pub struct Location {
     /// With links resolved; in a glob, as far as its first wildcard.
     #[serde(with = "stored::path")]
     pub real: PathBuf,
-    is_dir: bool,
+    pub is_dir: bool,
     is_pattern: bool,
     /// Of the top alone, if the user may read it.
     pub stamp: Option<Fingerprint>,
@@ -56,6 +61,8 @@ pub struct Measurement {
     pub is_public: bool,
     /// See [`version`].
     pub version: u64,
+    /// The links whose content is copied, as they lead out of the tree.
+    pub outside_links: u64,
 }
 
 /// What a worker tells of a finished copy.
@@ -110,6 +117,8 @@ impl Input {
             limits: volume.and_then(limits_of),
             exchanged: None,
             share: None,
+            format: None,
+            trusted_image: None,
             item,
             location,
         })
@@ -142,6 +151,9 @@ impl Input {
 
     /// The cache and the exchange go by the real path, since a link could be turned meanwhile.
     pub fn source(&self, for_cache: bool) -> Source {
+        if let Some(image) = &self.trusted_image {
+            return Source::plain(path_of(image));
+        }
         let mut source = Source::plain(if for_cache || self.exchanged.is_some() {
             self.location.real.as_os_str()
         } else {
@@ -149,6 +161,17 @@ impl Input {
         });
         (source.glob, source.extract) = (self.item.glob, self.item.extract);
         source
+    }
+
+    /// Puts the source's name where a problem has the path of its descriptor.
+    fn named<T>(&self, result: Result<T>) -> Result<T> {
+        let Some(path) = self.trusted_image.as_ref().map(path_of) else { return result };
+        result.map_err(|problem| {
+            let cause = problem
+                .cause
+                .replace(&*path.to_string_lossy(), &shown(&*self.item.source).to_string());
+            problem.reworded(cause)
+        })
     }
 
     pub fn options(&self) -> Result<Options> {
@@ -203,10 +226,11 @@ impl Measure {
         survey: impl FnOnce(&Source, &Options, Visit) -> Result<Totals>,
     ) -> Result<Measurement> {
         let (Self { input, for_cache, limits }, inspection) = (self, Inspection::default());
-        let sum = AtomicU64::new(0);
+        let (sum, outside_links) = (AtomicU64::new(0), AtomicU64::new(0));
         context.use_volume(input.limits.as_ref());
         let totals = survey(&input.source(*for_cache), &input.options()?, &|seen| {
             limits.check(Space { bytes: 0, inodes: context.note_file() })?;
+            outside_links.fetch_add(seen.leaves_tree.into(), Relaxed);
             sum.fetch_add(version(&input.item, seen.path, seen.stat), Relaxed);
             match for_cache {
                 true => inspection.see(
@@ -217,7 +241,8 @@ impl Measure {
                 ),
                 false => Ok(()),
             }
-        })?;
+        });
+        let totals = input.named(totals)?;
         let (fingerprint, is_public) = inspection.finish();
         Ok(Measurement {
             amount: Amount { files: totals.files, bytes: totals.bytes },
@@ -225,6 +250,7 @@ impl Measure {
             fingerprint,
             is_public,
             version: sum.into_inner(),
+            outside_links: outside_links.into_inner(),
         })
     }
 }
@@ -292,8 +318,8 @@ impl Work for CopyIn {
         let (source, options) = (input.source(earlier.is_some()), input.options()?);
         self.with_hooks(context, |hooks| {
             let hooks = Summing { hooks, item: &input.item, version: 0.into() };
-            let copy::Report { files, bytes, reused_bytes, linked, warnings, .. } =
-                copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks)?;
+            let copy::Report { files, bytes, reused_bytes, linked, warnings, .. } = input
+                .named(copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks))?;
             Ok(Copied {
                 amount: Amount { files, bytes },
                 reused_bytes,

@@ -5,11 +5,17 @@
 //!
 //! A job's nodes form a `group` in the barrier step. The `reader` of each then gets the sources
 //! by `exchange` with the others.
+//!
+//! Where DEST is a mount, the user has to `open` the source for root's `mounter`. That shows an
+//! `image`, or the source itself while a second copy runs in the background.
 
 mod cached;
 pub mod exchange;
 mod group;
+mod image;
 mod input;
+mod mounter;
+mod open;
 mod prolog;
 mod publish;
 mod reader;
@@ -17,7 +23,6 @@ mod share;
 mod staging;
 mod supervisor;
 mod verdict;
-mod wait;
 
 use serde::{Deserialize, Serialize};
 
@@ -30,10 +35,16 @@ use sstage_state::{LockedJob, Node};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::spawn::{self, Registered};
 use supervisor::Supervisor;
-pub use wait::wait;
+pub use supervisor::wait;
 
 pub const PROGRAMS: &[Registered] = &[
     spawn::register::<Supervisor>(),
+    spawn::register::<supervisor::Watch>(),
+    spawn::register::<mounter::Mount>(),
+    spawn::register::<image::ServeByFuse>(),
+    sstage_worker::register::<image::Look>(),
+    sstage_worker::register::<image::Unpack>(),
+    sstage_worker::register::<open::Open>(),
     spawn::register::<prolog::AwaitStep>(),
     sstage_worker::register::<input::Locate>(),
     sstage_worker::register::<input::Measure>(),
@@ -68,6 +79,7 @@ pub fn begin(
             copy.first_listener().is_some_and(|first| step.is_some_and(|step| step.id != first));
         match copy.status() {
             Ok(Status { state: State::Failed { .. }, .. }) if was_told => {}
+            Ok(Status { in_background: true, .. }) => {}
             Ok(status) => copies.push((copy, status.items)),
             Err(problem) => log::warn!("{problem}"),
         }

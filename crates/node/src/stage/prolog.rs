@@ -24,7 +24,12 @@ pub fn begin_in_prolog(
     record: &Record,
     request: &Request,
 ) -> Result<()> {
-    let (items, nodes) = (record.items(request, None)?, record.job.all_nodes().len());
+    let (mut items, nodes) = (record.items(request, None)?, record.job.all_nodes().len());
+    // Under job_container, only what a task begins is in the job's mount namespace.
+    if request.has_mounts() && request.has_task {
+        return Ok(());
+    }
+    items.retain(|item| !item.background && !item.mount);
     // A heterogeneous job has no barrier.
     if items.is_empty() || nodes < 2 || record.job.het_job.is_some() {
         return super::begin(node, job, &items, None, None).map(drop);

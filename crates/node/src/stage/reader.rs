@@ -83,6 +83,14 @@ impl<'a> Reader<'a> {
         self.listed.clear();
     }
 
+    pub fn has_peers(&self) -> bool {
+        self.worker.is_some()
+    }
+
+    pub fn linger(&mut self) -> Result<()> {
+        self.tell(Order::Linger).map(|_: Option<()>| ())
+    }
+
     pub fn missed(&mut self) -> Result<&Missed> {
         if let Some(missed) = self.tell(Order::Report)? {
             self.missed = missed;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::transfer::{CopyDir, State, Status};
+use crate::transfer::{CopyDir, State};
 use sstage_base::stored::Bytes;
 use sstage_site::request::ScratchPath;
 use sstage_state::Record;
@@ -29,12 +29,14 @@ impl Staged {
             record.request.as_ref().and_then(|request| request.items(&record.fields(request)).ok());
         let of_job = &of_job.unwrap_or_default();
         let of_copy = |copy: &CopyDir| {
-            let Status { items, state: State::Ready { summary }, .. } = copy.status().ok()? else {
-                return None;
-            };
-            let settled = if summary.settled.is_empty() { items.clone() } else { summary.settled };
+            let status =
+                copy.status().ok().filter(|status| matches!(status.state, State::Ready { .. }))?;
+            let (settled, items) = (status.settled_items().to_vec(), status.items);
             let period = copy.period()?;
-            Some(items.into_iter().zip(settled).map(move |(asked, item)| Self {
+            // A mount is gone before results are copied, and its source may hang.
+            let copied =
+                items.into_iter().zip(settled).filter(|(_, item)| !item.background && !item.mount);
+            Some(copied.map(move |(asked, item)| Self {
                 of_step: !of_job.contains(&asked),
                 shares_place: item.lands_inside(),
                 period: period.clone(),

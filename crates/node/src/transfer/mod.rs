@@ -28,7 +28,7 @@ use sstage_sys::cgroup::TaskCgroup;
 use sstage_worker::lasting::LastingWorker;
 use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
 pub use status::{CopyDir, Exchanged, State, Status, Summary};
-use status_writer::StatusWriter;
+pub(crate) use status_writer::StatusWriter;
 use volume_share::VolumeShare;
 pub use volume_share::limits_of;
 
@@ -49,7 +49,7 @@ pub struct Transfer<'a> {
     pub job: &'a Job,
     pub scratch: &'a Scratch,
     pub reservation: Reservation<'a>,
-    pub status: StatusWriter<'a>,
+    pub status: StatusWriter,
     /// See [`Monitor::cgroup`].
     pub cgroup: Option<TaskCgroup>,
     direction: Direction,
@@ -68,7 +68,7 @@ impl<'a> Transfer<'a> {
         node: &'a Node,
         job: &'a Job,
         scratch: &'a Scratch,
-        copy: &'a CopyDir,
+        copy: &CopyDir,
         status: Status,
         limits: JobLimits,
     ) -> Result<Self> {
@@ -80,7 +80,7 @@ impl<'a> Transfer<'a> {
         node: &'a Node,
         job: &'a Job,
         scratch: &'a Scratch,
-        status: StatusWriter<'a>,
+        status: StatusWriter,
         limits: JobLimits,
         entry: LedgerEntry,
     ) -> Self {

@@ -36,7 +36,7 @@ impl JobLimits {
                 "the job stages more than {} files, the limit for one node",
                 self.max_files
             ))
-            .hint("pack them into archives, and stage and read those without `extract`"));
+            .hint("pack them once with `sstage pack DIR data.sqsh`, and stage that with `--stage-to-scratch=data.sqsh::mount`"));
         }
         match self.memory {
             Some(memory) if total.bytes > memory => Err(Problem::new(format!(
@@ -248,7 +248,7 @@ impl<'a> Reservation<'a> {
                 "too few inodes in {root}: needed {}, free {}",
                 needed.inodes, free.inodes
             ))
-            .hint("stage fewer files, or pack them into archives and read those")
+            .hint("stage fewer files, or pack them with `sstage pack` and stage the image with the flag `mount`")
         };
         problem.errno(Errno::ENOSPC)
     }

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::cache::View;
 use sstage_base::amount::Amount;
 use sstage_base::amount::Space;
-use sstage_base::message::{Problem, Result, bytes, counted};
+use sstage_base::message::{Problem, Result, bytes, counted, listed};
 use sstage_base::stored::Format;
-use sstage_site::request::Item;
+use sstage_site::request::{Item, ScratchPath};
 use sstage_state::{Dir, Job, Lock, LockedJob};
 
 const STATUS: &str = "status.json";
@@ -102,6 +102,9 @@ pub struct Status {
     pub items: Vec<Item>,
     /// How often a supervisor has been started.
     pub attempts: u32,
+    /// No task waits for it. Another copy has shown the sources of its items in their places.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_background: bool,
     #[serde(flatten)]
     pub state: State,
 }
@@ -112,8 +115,16 @@ impl Format for Status {
 }
 
 impl Status {
+    /// With the places and flags that they got, once the copy is whole.
+    pub fn settled_items(&self) -> &[Item] {
+        match &self.state {
+            State::Ready { summary } if !summary.settled.is_empty() => &summary.settled,
+            _ => &self.items,
+        }
+    }
+
     pub(crate) fn new(items: Vec<Item>) -> Self {
-        Self { items, attempts: 1, state: State::Sizing { found: 0 } }
+        Self { items, attempts: 1, in_background: false, state: State::Sizing { found: 0 } }
     }
 }
 
@@ -179,6 +190,9 @@ pub struct Summary {
     /// For each `split` source, a digest of it and one of how it was divided.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub divisions: Vec<(String, u64)>,
+    /// The places that show their source, while another copy is made in the background.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub showing_source: Vec<ScratchPath>,
 }
 
 /// The bytes that all the nodes got which staged together.
@@ -198,21 +212,40 @@ impl Summary {
         self.warnings.extend(other.warnings);
         self.views.extend(other.views);
         self.divisions.extend(other.divisions);
+        self.showing_source.extend(other.showing_source);
         self.exchanged = self.exchanged.or(other.exchanged);
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let places: Vec<String> = self.showing_source.iter().map(ToString::to_string).collect();
+        if !places.is_empty() {
+            write!(
+                f,
+                "{} will be read from the source until the copy is whole",
+                listed(places.iter().map(String::as_str).collect())
+            )?;
+            if self.staged == Amount::default() {
+                return Ok(());
+            }
+            f.write_str("; ")?;
+        }
         let rate = bytes((self.staged.bytes as f64 / self.seconds.max(0.001)) as u64);
         write!(f, "staged {} in {:.2} s ({rate}/s)", self.staged, self.seconds)?;
-        if !self.views.is_empty() {
+        if !self.views.is_empty() || self.reused_bytes > 0 {
             let read = bytes(self.staged.bytes.saturating_sub(self.reused_bytes));
             write!(f, ", reused {} from the cache, read {read}", bytes(self.reused_bytes))?;
         }
         if let Some(Exchanged { nodes, from_source, from_others }) = self.exchanged {
             let (source, others) = (bytes(from_source), bytes(from_others));
-            write!(f, "; {nodes} nodes got {source} from the source and {others} from each other")?;
+            match nodes {
+                1 => write!(f, "; it got {source} from the source and {others} from other nodes")?,
+                _ => write!(
+                    f,
+                    "; {nodes} nodes got {source} from the source and {others} from each other"
+                )?,
+            }
         }
         Ok(())
     }

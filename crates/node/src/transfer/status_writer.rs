@@ -4,16 +4,16 @@ use super::status::{CopyDir, State, Status};
 use sstage_base::amount::Amount;
 use sstage_base::message::Result;
 
-pub struct StatusWriter<'a> {
-    copy: &'a CopyDir,
+pub struct StatusWriter {
+    copy: CopyDir,
     /// As it was before the running worker began.
     status: Status,
     by_worker: Amount,
 }
 
-impl<'a> StatusWriter<'a> {
-    pub fn new(copy: &'a CopyDir, status: Status) -> Self {
-        Self { copy, status, by_worker: Amount::default() }
+impl StatusWriter {
+    pub fn new(copy: &CopyDir, status: Status) -> Self {
+        Self { copy: copy.clone(), status, by_worker: Amount::default() }
     }
 
     /// It shows from the next [`StatusWriter::save`] on.

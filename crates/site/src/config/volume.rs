@@ -29,6 +29,9 @@ pub struct Volume {
     /// Nothing here ever changes, so a cached copy needs no check.
     #[serde(default)]
     pub immutable: bool,
+    /// The kernel may mount the images here. It does not promise to withstand a hostile one.
+    #[serde(default)]
+    pub trusted_images: bool,
 }
 
 impl Volume {

@@ -19,6 +19,10 @@ pub enum Feature {
     StageOutGlob,
     /// `--stage-to-scratch=SRC:DEST:split`
     Split,
+    /// The flag of that name.
+    Background,
+    /// The flag of that name.
+    Mount,
 }
 
 impl Feature {

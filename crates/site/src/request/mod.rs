@@ -86,6 +86,32 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     pub exclude: Vec<Bytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub split: Option<Split>,
+    /// DEST shows the source until the copy is whole.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub background: bool,
+    /// The source is an image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mount: bool,
+}
+
+impl Stage {
+    fn refuse_contradictions(&self) -> Result<()> {
+        let (cause, fix) = match self {
+            Self { split: Some(_), background: true, .. } => (
+                "`split` and `background` do not go together, as the source cannot stand in for a share",
+                "leave out one of them",
+            ),
+            Self { split: Some(_), mount: true, .. } => {
+                ("`split` cannot divide the one image that `mount` takes", "leave out one of them")
+            }
+            Self { extract: true, mount: true, .. } => (
+                "`mount` and `extract` do not go together",
+                "use `mount` for a squashfs or erofs image, and `extract` for an archive",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Problem::new(cause).hint(fix))
+    }
 }
 
 /// Whose nodes a source is divided among.
@@ -122,6 +148,11 @@ impl Request {
 
     pub fn asks_for_nothing(&self) -> bool {
         !self.needs_scratch() && self.prune.is_empty()
+    }
+
+    /// Whether a DEST will be a mount that a copy's supervisor makes.
+    pub fn has_mounts(&self) -> bool {
+        self.stage.iter().any(|entry| entry.background || entry.mount)
     }
 
     pub fn needs_scratch(&self) -> bool {
@@ -195,6 +226,7 @@ impl Request {
             .hint("name a directory or a glob instead of each file"));
         }
         check_size(self.encode().len())?;
+        self.stage.iter().try_for_each(Stage::refuse_contradictions)?;
         let placeholders = Fields::placeholders();
         self.outputs(&placeholders, false)?;
         self.prune.iter().try_for_each(|prune| prune.dir.absolute(&placeholders).map(drop))?;
@@ -208,18 +240,33 @@ impl Request {
             .iter()
             .filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
         known
-            .map(|Stage { source, dest, glob, extract, inside, cache, exclude, split }| {
-                Ok(Item {
-                    source: Bytes(source.absolute(fields)?.into()),
-                    dest: ScratchPath::for_staging(&dest.expand(fields))?,
-                    glob: *glob,
-                    extract: *extract,
-                    inside: *inside,
-                    cache: *cache,
-                    exclude: exclude.clone(),
-                    split: *split,
-                })
-            })
+            .map(
+                |Stage {
+                     source,
+                     dest,
+                     glob,
+                     extract,
+                     inside,
+                     cache,
+                     exclude,
+                     split,
+                     background,
+                     mount,
+                 }| {
+                    Ok(Item {
+                        source: Bytes(source.absolute(fields)?.into()),
+                        dest: ScratchPath::for_staging(&dest.expand(fields))?,
+                        glob: *glob,
+                        extract: *extract,
+                        inside: *inside,
+                        cache: *cache,
+                        exclude: exclude.clone(),
+                        split: *split,
+                        background: *background,
+                        mount: *mount,
+                    })
+                },
+            )
             .collect()
     }
 

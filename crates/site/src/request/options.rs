@@ -35,7 +35,7 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share).",
+                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
@@ -129,6 +129,8 @@ impl Request {
                     self.needs.insert(Feature::StageFileIntoDirectory);
                 }
                 self.needs.extend(entry.split.and(Some(Feature::Split)));
+                self.needs.extend(entry.background.then_some(Feature::Background));
+                self.needs.extend(entry.mount.then_some(Feature::Mount));
                 self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
@@ -171,10 +173,13 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     let misused = |cause: &str| JobOption::StageToScratch.misused(cause);
     let glob = source.as_bytes().iter().any(|byte| b"*?[".contains(byte));
     let source = place.absolute(source);
-    let (mut extract, mut cache, mut split) = (false, None, None);
+    let (mut extract, mut cache, mut split, mut background, mut mount) =
+        (false, None, None, false, false);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
+            "background" => background = true,
+            "mount" => mount = true,
             "split" => split = Some(Split::Job),
             "cache" if cache != Some(false) => cache = Some(true),
             "nocache" if cache != Some(true) => cache = Some(false),
@@ -183,7 +188,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             }
             _ => {
                 return Err(misused(&format!(
-                    "`{flag}` is not a flag: use extract, cache, nocache or split"
+                    "`{flag}` is not a flag: use extract, cache, nocache, split, background or mount"
                 )));
             }
         }
@@ -200,14 +205,33 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         return Err(Problem::new("`split` shares out whole archives, and SRC names only one")
             .hint("name several, as in DIR/*.tar"));
     }
-    let inside = names_a_directory(dest) && !glob && !extract;
+    if mount && source.as_path().as_os_str().as_bytes().iter().any(|byte| b"*?".contains(byte)) {
+        return Err(Problem::new("`mount` takes one image, and SRC is a glob")
+            .hint("give each image an entry of its own"));
+    }
+    let inside = names_a_directory(dest) && !glob && !extract && !mount;
+    let is_for_image = mount && (dest.is_empty() || dest == "." || names_a_directory(dest));
     let dest = match source.as_path().file_name() {
+        Some(name) if is_for_image => {
+            tidy(Path::new(dest).join(Path::new(name).file_stem().unwrap_or(name)).as_os_str())
+        }
         _ if !dest.is_empty() => tidy(dest),
         _ if glob || extract => Pattern::new("."),
         Some(name) => Pattern::new(name),
         None => return Err(misused("SRC has no last name to use as DEST")),
     };
-    Ok(Stage { source, dest, glob, extract, inside, cache, exclude: Vec::new(), split })
+    Ok(Stage {
+        source,
+        dest,
+        glob,
+        extract,
+        inside,
+        cache,
+        exclude: Vec::new(),
+        split,
+        background,
+        mount,
+    })
 }
 
 impl Place {

@@ -1,6 +1,7 @@
 //! The kernel's list of mounts, which answers without touching any of them.
 
 use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -52,6 +53,10 @@ impl Mount {
 
     pub fn is_local(&self) -> bool {
         self.kind() == Some(Kind::Local)
+    }
+
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.split(',').any(|own| own == flag)
     }
 
     pub fn is_ram(&self) -> bool {
@@ -111,6 +116,16 @@ impl MountTable {
     /// Every mount, also those that a later one covers.
     pub fn iter(&self) -> impl Iterator<Item = &Mount> {
         self.0.iter()
+    }
+
+    /// The mount on which `file` was opened, whatever has become of its path since.
+    pub fn of_open(&self, file: impl AsFd) -> Option<&Mount> {
+        let about =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_fd().as_raw_fd()))
+                .ok()?;
+        let id: u64 =
+            about.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim().parse().ok()?;
+        self.iter().find(|mount| mount.id == id)
     }
 
     /// The mounts that no other covers.

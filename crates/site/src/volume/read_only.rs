@@ -30,6 +30,16 @@ pub fn make_read_only(point: &Path, without_privileges: bool) -> nix::Result<()>
     mount(NONE, point, NONE, flags, NONE)
 }
 
+/// Has later mounts below `path` reach the namespaces that are made from this one, as systemd does for all.
+pub fn share_mount_of(path: &Path) -> Result<()> {
+    let mounts = MountTable::read()?;
+    let holding =
+        mounts.holding(&mounts.resolve_local_links(path)).ok_or(nix::errno::Errno::ENOENT);
+    holding
+        .and_then(|holding| mount(NONE, &holding.point, NONE, MsFlags::MS_SHARED, NONE))
+        .on("share the mount of", path)
+}
+
 /// Gives this process its own mount namespace, to which the node's mounts still propagate.
 pub fn isolate_mounts() -> Result<()> {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).doing("make a mount namespace")?;

@@ -150,7 +150,13 @@ pub fn survey(
         let stat = stat.map_err(|errno| problems::reading(path, errno))?;
         input::require_file(path, &stat)?;
         *lock(&bytes) += size(&stat);
-        visit(&Seen { dir: AT_FDCWD, name: path.as_os_str(), path: label(path), stat: &stat })
+        visit(&Seen {
+            dir: AT_FDCWD,
+            name: path.as_os_str(),
+            path: label(path),
+            stat: &stat,
+            leaves_tree: false,
+        })
     })?;
     let (files, bytes) = (archives.len() as u64, *lock(&bytes));
     // Headers and padding take room in an archive only.

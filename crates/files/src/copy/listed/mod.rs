@@ -10,6 +10,7 @@ mod packed;
 mod pieces;
 mod source;
 mod stock;
+mod tar_stream;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ pub use assembly::{Assembled, Assembly, assemble};
 pub use packed::unpack;
 pub use pieces::Pieces;
 pub use stock::Stock;
+pub use tar_stream::write_tar;
 
 use super::control::Meter;
 use super::lister::Lister;

@@ -1,25 +1,44 @@
 //! One copy from start to end: size, reserve, copy where no task can see, compare, and publish.
 
+mod mounts;
+
+use std::time::{Duration, Instant};
+
 use super::cached::{self, Served, Wanted};
 use super::group::{Cached, Group};
 use super::input::{Copied, CopyIn, Input, Measurement};
+use super::mounter::Point;
 use super::publish::{Publish, StagedTree};
 use super::reader::Reader;
-use crate::transfer::{State, Summary, Transfer};
+use crate::transfer::{State, Summary};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, Result, counted, shown};
 use sstage_base::stored;
-use sstage_site::request::{Item, Split, refuse_collisions};
+use sstage_site::image::{MANY_FILES, how_to_pack};
+use sstage_site::request::{Item, ScratchPath, Split, refuse_collisions};
 use sstage_site::volume::MountTable;
-use sstage_state::Record;
+use sstage_state::{Dir, Record};
+
+/// A job that has waited this long for small files is told how to pack them.
+const LONG: Duration = Duration::from_secs(20);
+const SMALL_FILE_BYTES: u64 = 256 << 10;
 
 pub struct Staging<'a> {
-    reader: Reader<'a>,
+    pub reader: Reader<'a>,
     group: &'a mut Group,
     record: &'a Record,
     summary: Summary,
     /// Of the sources that the group's nodes must agree on.
     version: u64,
+    /// The names that it takes in scratch's work directory begin so.
+    pub prefix: String,
+    names_taken: usize,
+    /// What goes on the mount points, once those are published.
+    mounts: Vec<(Point, ScratchPath)>,
+    /// The directories of private copies that are mounted, and so must stay.
+    mounted_dirs: Vec<String>,
+    /// The sources that are copied once the job runs. One that came from the cache is only served to the other nodes.
+    later: Vec<Input>,
 }
 
 enum Route {
@@ -37,8 +56,25 @@ impl Route {
 }
 
 impl<'a> Staging<'a> {
-    pub fn new(reader: Reader<'a>, group: &'a mut Group, record: &'a Record) -> Self {
-        Self { reader, group, record, summary: Summary::default(), version: 0 }
+    pub fn new(
+        reader: Reader<'a>,
+        group: &'a mut Group,
+        record: &'a Record,
+        prefix: String,
+    ) -> Self {
+        let (summary, version, names_taken, mounts, mounted_dirs, later) = Default::default();
+        Self {
+            reader,
+            group,
+            record,
+            summary,
+            version,
+            prefix,
+            names_taken,
+            mounts,
+            mounted_dirs,
+            later,
+        }
     }
 
     fn node(&self) -> String {
@@ -63,28 +99,76 @@ impl<'a> Staging<'a> {
 
     fn copy_all(&mut self, items: &[Item], all_items: &[Item]) -> Result<Vec<StagedTree>> {
         let mounts = MountTable::read()?;
-        let (mut inputs, mut known) = (Vec::new(), Vec::new());
+        let (mut inputs, mut known, mut stand_ins) = (Vec::new(), Vec::new(), Vec::new());
         for item in items {
             let neighbours: Vec<Item> =
                 all_items.iter().filter(|other| *other != item).cloned().collect();
             let Reader { transfer, user, .. } = &mut self.reader;
             let mut input = Input::locate(transfer, user, item.clone(), &mounts)?;
+            let opened = self.open(&mut input, &mounts)?;
             let (cached, wanted) = self.look_in_cache(&mut input, &neighbours)?;
+            stand_ins.push(self.stand_in(&mut input, opened, cached)?);
             inputs.push((input, cached));
             known.push(wanted);
         }
-        let settled: Vec<Item> = inputs.iter().map(|(input, _)| input.item.clone()).collect();
+        let mut settled: Vec<Item> = inputs.iter().map(|(input, _)| input.item.clone()).collect();
         refuse_collisions(&settled)?;
-        if settled != items {
-            self.summary.settled = settled;
-        }
+
         let node = self.node();
         self.group.meet(&mut self.reader, &node, &mut inputs, &mounts)?;
 
+        let (mut trees, mut now) = (Vec::new(), Vec::new());
+        for (((mut input, _), known), stand_in) in inputs.into_iter().zip(known).zip(stand_ins) {
+            if input.item.background {
+                self.later.push(input.clone());
+                // The other nodes will ask for it only once the job runs.
+                input.exchanged = None;
+            }
+            match stand_in {
+                Some(point) => {
+                    self.summary.showing_source.push(input.item.dest.clone());
+                    trees.push(self.mount_point(point, &input)?);
+                }
+                None => now.push((input, known)),
+            }
+        }
+        let (routes, total) = self.plan(now)?;
+        for (route, input) in routes {
+            self.reader.transfer.status.set(State::Copying { done: self.summary.staged, total });
+            let (as_measured, began) = (route.measured(), Instant::now());
+            trees.push(if input.item.mount {
+                self.copy_image(route, &input)?
+            } else {
+                self.copy_one(route, &input)?
+            });
+            let version = self.reader.version.take().unwrap_or(as_measured.version);
+            if input.item.split.is_none() {
+                self.add_version(&input, version);
+            }
+            self.advise(&input, as_measured.amount, began);
+        }
+        // The job's end treats what is not mounted after all as any other copy.
+        for item in settled
+            .iter_mut()
+            .filter(|item| !self.mounts.iter().any(|(_, dest)| *dest == item.dest))
+        {
+            (item.background, item.mount) = (false, false);
+        }
+        if settled != items {
+            self.summary.settled = settled;
+        }
+        Ok(trees)
+    }
+
+    /// Sizes the sources, and reserves the room for their private copies.
+    fn plan(
+        &mut self,
+        inputs: Vec<(Input, Option<Wanted>)>,
+    ) -> Result<(Vec<(Route, Input)>, Amount)> {
         let mut routes = Vec::new();
         let (mut total, mut space, mut private) =
             (Amount::default(), Space::default(), Space::default());
-        for ((mut input, _), known) in inputs.into_iter().zip(known) {
+        for (mut input, known) in inputs {
             let route = self.route(&mut input, known)?;
             let measured = route.measured();
             if matches!(route, Route::Private(_)) {
@@ -97,18 +181,27 @@ impl<'a> Staging<'a> {
         if private != Space::default() {
             self.reader.transfer.reserve(private)?;
         }
+        Ok((routes, total))
+    }
 
-        let mut trees = Vec::new();
-        for (index, (route, input)) in routes.into_iter().enumerate() {
-            self.reader.transfer.status.set(State::Copying { done: self.summary.staged, total });
-            let as_measured = route.measured().version;
-            trees.push(self.copy_one(route, &input, index.to_string())?);
-            let version = self.reader.version.take().unwrap_or(as_measured);
-            if input.item.split.is_none() {
-                self.add_version(&input, version);
-            }
+    fn advise(&mut self, input: &Input, Amount { files, bytes }: Amount, began: Instant) {
+        let Item { source, glob, extract, .. } = &input.item;
+        if !extract
+            && files >= MANY_FILES
+            && bytes / files < SMALL_FILE_BYTES
+            && began.elapsed() >= LONG
+        {
+            let cause =
+                format!("{} took long to stage, as it has {files} small files", shown(&**source));
+            self.summary
+                .warnings
+                .push(Problem::new(cause).hint(how_to_pack(source.as_ref(), *glob)));
         }
-        Ok(trees)
+    }
+
+    fn next_name(&mut self) -> String {
+        self.names_taken += 1;
+        format!("{}{}", self.prefix, self.names_taken)
     }
 
     /// A node that has an immutable source in its cache never learns its version.
@@ -180,8 +273,9 @@ impl<'a> Staging<'a> {
     }
 
     /// Leaves the copy, or the places where a cached one will be mounted, in the work directory.
-    fn copy_one(&mut self, route: Route, input: &Input, name: String) -> Result<StagedTree> {
-        let (dest, merges) = (input.item.dest.clone(), input.item.lands_inside());
+    fn copy_one(&mut self, route: Route, input: &Input) -> Result<StagedTree> {
+        let (name, dest, merges) =
+            (self.next_name(), input.item.dest.clone(), input.item.lands_inside());
         if let Route::Cached(wanted) = route {
             match cached::serve(&mut self.reader, input, wanted, &name)? {
                 Served::FromCache(summary) => {
@@ -191,15 +285,15 @@ impl<'a> Staging<'a> {
                 Served::NeedsPrivateCopy(why) => self.warn_of_private_copy(input, why),
             }
         }
-        let work = CopyIn {
-            input: input.clone(),
-            dir: self.reader.work_dir.clone(),
-            name: name.clone(),
-            earlier: None,
-        };
+        self.copy_privately(input, self.reader.work_dir.clone(), &name)?;
+        Ok(StagedTree { name, dest, merges })
+    }
+
+    fn copy_privately(&mut self, input: &Input, dir: Dir, name: &str) -> Result<()> {
+        let work = CopyIn { input: input.clone(), dir, name: name.into(), earlier: None };
         let (Copied { amount, warnings, .. }, space) = self.reader.copy(work, None)?;
         self.summary.absorb(Summary { staged: amount, space, warnings, ..Summary::default() });
-        Ok(StagedTree { name, dest, merges })
+        Ok(())
     }
 
     /// Waits for the group's other nodes. False if all must read again.
@@ -220,19 +314,32 @@ impl<'a> Staging<'a> {
             );
         }
         self.summary.warnings.extend(verdict.warning);
-        self.summary.exchanged = Some(verdict.exchanged).filter(|exchanged| exchanged.nodes > 1);
+        self.summary.exchanged = Some(verdict.exchanged)
+            .filter(|exchanged| exchanged.nodes > 1 && self.summary.staged != Amount::default());
         Ok(true)
     }
 
-    pub fn publish(self, trees: Vec<StagedTree>) -> Result<(Transfer<'a>, Summary)> {
-        let Reader { mut transfer, user, work_dir, .. } = self.reader;
-        let job_dir = transfer.scratch.job_dir(self.record).ok_or_else(|| {
-            Problem::new(format!("{} is gone", shown(&self.record.scratch_path())))
-                .hint("do not move or remove $SSTAGE_DIR itself")
-        })?;
+    pub fn publish(&mut self, trees: Vec<StagedTree>) -> Result<Summary> {
+        if self.later.is_empty() {
+            self.reader.go_on_alone(None);
+        }
+        let (job_dir, Reader { transfer, user, work_dir, .. }) =
+            (self.job_dir()?, &mut self.reader);
         transfer.status.set(State::Publishing);
         transfer.status.save(None)?;
-        transfer.run(&user, Publish { trees, work_dir, job_dir })?;
-        Ok((transfer, self.summary))
+        transfer.run(user, Publish { trees, work_dir: work_dir.clone(), job_dir })?;
+        self.show_mounts()?;
+        self.later.retain(|input| {
+            self.summary.showing_source.contains(&input.item.dest)
+                || (input.exchanged.is_some() && self.reader.has_peers())
+        });
+        Ok(std::mem::take(&mut self.summary))
+    }
+
+    fn job_dir(&self) -> Result<Dir> {
+        self.reader.transfer.scratch.job_dir(self.record).ok_or_else(|| {
+            Problem::new(format!("{} is gone", shown(&self.record.scratch_path())))
+                .hint("do not move or remove $SSTAGE_DIR itself")
+        })
     }
 }

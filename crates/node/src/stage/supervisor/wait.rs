@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::Step;
-use super::supervisor::Supervisor;
+use super::Supervisor;
+use crate::stage::Step;
 use crate::transfer::{CopyDir, State, Status, Summary};
 use sstage_base::message::{Problem, Result};
 use sstage_state::{Job, Node};
@@ -16,7 +16,7 @@ pub fn wait(
     node: &Node,
     job: &Job,
     copy: &CopyDir,
-    step: &Step,
+    step: Option<&Step>,
     mut report: impl FnMut(&State) -> Result<()>,
 ) -> Result<Summary> {
     let began = Instant::now();
@@ -35,7 +35,7 @@ pub fn wait(
     }
 }
 
-fn revive(node: &Node, job: &Job, copy: &CopyDir, step: &Step) -> Result<()> {
+fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Option<&Step>) -> Result<()> {
     if job.is_ending() {
         return Err(Problem::new("the job ended before its data was staged"));
     }
@@ -43,16 +43,16 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: &Step) -> Result<()> {
     if copy.is_alive() {
         return Ok(());
     }
-    let Status { items, attempts, state } = copy.status()?;
+    let Status { items, attempts, state, in_background } = copy.status()?;
     match state {
         State::Ready { .. } | State::Failed { .. } => Ok(()),
         // Part of it may be in the job's directory, where a new copy would collide with it.
         _ if state == State::Publishing || attempts >= MAX_ATTEMPTS => {
-            let problem = Problem::new("the copy was killed before it finished").hint(match step.cgroup {
+            let problem = Problem::new("the copy was killed before it finished").hint(match step.and_then(|step| step.cgroup.as_ref()) {
                 Some(_) => "scratch is RAM here, so the job may have run out of memory: raise --mem, or stage less",
                 None => "submit the job again; if this repeats, an admin should look for the cause in syslog",
             });
-            copy.save(&Status { items, attempts, state: State::Failed { problem } })
+            copy.save(&Status { items, attempts, in_background, state: State::Failed { problem } })
         }
         _ => {
             if attempts > 0 {
@@ -62,8 +62,8 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: &Step) -> Result<()> {
                 node,
                 job,
                 copy,
-                Status { attempts: attempts + 1, ..Status::new(items) },
-                Some(step),
+                Status { attempts: attempts + 1, in_background, ..Status::new(items) },
+                step,
                 None,
             )
         }
