@@ -12,6 +12,7 @@ from .runner import REPOSITORY, Bench
 
 NOW = "date +%s.%N"
 IDLE = 'while [ -n "$(squeue -h)" ]; do sleep 0.05; done; sleep 0.1'
+QUIET = "while pgrep -x 'prolog|epilog' >/dev/null; do sleep 0.05; done"
 
 
 @dataclass
@@ -27,6 +28,13 @@ class Cluster:
         if not said:
             sys.exit(f"bench: this failed in the cluster: {script}")
         return said.strip()
+
+    def mount_slowfs(self, source: str) -> None:
+        """Shows `source` at /slow, cold, once the last job's files are deleted."""
+        options = f"source={source},delay_us=500,mbps=200"
+        self.output(
+            f"{QUIET}; umount -q -l /slow || :; slowfs -o {options} /slow >/dev/null"
+        )
 
     def seconds(self, script: str) -> float:
         """From the script's start to the last time that it prints."""

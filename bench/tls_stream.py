@@ -1,5 +1,6 @@
 """One plain TLS stream between two nodes: `receive PEM OUT` on one, `send HOST FILE` on the other."""
 
+import io
 import os
 import socket
 import ssl
@@ -15,7 +16,7 @@ def receive(pem: str, out: str) -> None:
     with socket.create_server(("", PORT)) as server, open(out, "wb") as file:
         stream = tls.wrap_socket(server.accept()[0], server_side=True)
         buffer, began = memoryview(bytearray(CHUNK)), time.monotonic()
-        reader = stream.makefile("rb", buffering=CHUNK)
+        reader = io.BufferedReader(stream.makefile("rb", buffering=0), CHUNK)
         while count := reader.readinto(buffer):
             file.write(buffer[:count])
     print(time.monotonic() - began)
