@@ -148,6 +148,14 @@ fn checked_request(is_step: bool) -> Result<Request> {
         }
         return Ok(Request::default());
     }
+    // Such a DEST is valid, and was so before these were flags.
+    for flag in ["background", "mount", "split"] {
+        if request.stage.iter().any(|entry| entry.dest == Pattern::new(flag)) {
+            let cause = format!("`{flag}` stands where DEST belongs, so it only names the copy");
+            let hint = format!("write SRC::{flag} for the flag");
+            slurm::say(&Problem::new(cause).hint(hint).as_warning());
+        }
+    }
     if is_step && !request.prune.is_empty() {
         return Err(Problem::new("--prune-checkpoints belongs to a job, not to one of its steps")
             .hint("give it to sbatch or salloc"));

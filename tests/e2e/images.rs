@@ -143,6 +143,8 @@ fn without_fuse_it_is_unpacked_and_what_is_no_image_is_refused() {
         .ok()
         .stdout_is("7");
 
+    alice.run("srun --stage-to-scratch=set.sqsh:mount true").ok().says("write SRC::mount");
+
     cluster
         .node("n1")
         .run("sstage doctor")
