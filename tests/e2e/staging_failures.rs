@@ -89,12 +89,12 @@ fn too_little_room_on_one_node_fails_the_whole_job() {
 }
 
 #[test]
-fn a_job_past_max_files_is_pointed_to_archives() {
+fn a_job_past_max_files_is_told_how_to_pack_them() {
     let cluster = Cluster::builder().config("[scratch]\nmax_files = 100").start();
     cluster.alice().run("mkdir many; touch many/{1..200}; tar czf many.tgz many").ok();
     for source in ["many", "many.tgz::extract"] {
         fails_with(&cluster, &format!("--stage-to-scratch={source}"), "more than 100 files")
-            .says("archives");
+            .says("sstage pack");
     }
     cluster.assert_clean();
 }
