@@ -126,7 +126,7 @@ vm-build:
 	rm -rf "$(TARGET)/vm/package"
 	packaging/build.sh deb "$(BUILT)" "$(TARGET)/vm/package"
 
-$(TARGET)/vm/image/memory: $(TARGET)/tools/slowfs $(wildcard tools/vm*.sh tools/cluster-*.sh)
+$(TARGET)/vm/image/memory: $(TARGET)/tools/slowfs $(wildcard tools/vm*.sh tools/cluster-*.sh) tools/slurm-root.sh
 	$(AS_ROOT) tools/vm-image.sh "$(TARGET)/tools" "$(@D)"
 
 released-build: test-build
