@@ -9,7 +9,6 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
-use nix::mount::{MntFlags, umount2};
 use nix::sys::statvfs::fstatvfs;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +19,7 @@ use sstage_files::remove;
 use sstage_site::config::Config;
 use sstage_site::config::units::Share;
 use sstage_site::request::TMP_DIR;
-use sstage_site::volume::{Kind, MountTable};
+use sstage_site::volume::{Kind, MountTable, detach_all};
 use sstage_slurm::JobInfo;
 use sstage_state::{Dir, Lock, LockedJob, Node, Record, absent_is_none};
 use sstage_sys::channel::Channel;
@@ -211,9 +210,7 @@ impl Scratch {
         let work = self.work()?;
         work.names()?.iter().filter(|name| name.starts_with(prefix)).try_for_each(|name| {
             // A killed supervisor may have left a mount there.
-            while umount2(&work.entry(name), MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
-                .is_ok()
-            {}
+            detach_all(&work.entry(name));
             self.discard(&work, name)
         })
     }

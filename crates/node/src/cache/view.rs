@@ -8,7 +8,6 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde::{Deserialize, Serialize};
 
 use super::version::{TREE, Version, VersionId};
@@ -17,7 +16,7 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::{Missing, open_beneath};
 use sstage_site::request::ScratchPath;
-use sstage_site::volume::{Mount, MountTable, bind, make_read_only};
+use sstage_site::volume::{Mount, MountTable, bind, detach_all, make_private, make_read_only};
 use sstage_state::{Dir, Lock, Node, Record};
 use sstage_sys::{Descriptor, path_of};
 use sstage_worker::{Work, WorkerContext};
@@ -163,7 +162,7 @@ pub fn hide(job_dir: &Dir, views: &[View], others: &[ScratchPath]) -> Result<()>
     {
         let Ok((parent, name)) = parent_of(job_dir, &place) else { continue };
         let entry = path_of(&parent).join(name);
-        while umount2(&entry, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {}
+        detach_all(&entry);
         if handle(job_dir, &place).is_ok_and(|found| is_mount_point(&found)) {
             let _ = fs::remove_dir(&entry).or_else(|_| fs::remove_file(&entry));
         }
@@ -184,19 +183,15 @@ fn with_read_only_mount(
 ) -> Result<()> {
     let parent = scratch.work()?;
     let point = parent.entry(TEMPORARY_MOUNT);
-    let clear =
-        || while umount2(&point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {};
-    clear();
+    detach_all(&point);
     parent.ensure(TEMPORARY_MOUNT, 0o700)?;
     let result = bind(&path_of(dir), &point, false)
         // Left in the peer group of scratch, a mount over one job's view would cover the version for all.
-        .and_then(|()| {
-            mount(None::<&Path>, &point, None::<&Path>, MsFlags::MS_PRIVATE, None::<&Path>)
-        })
+        .and_then(|()| make_private(&point))
         .doing("make a bind mount")
         .and_then(|()| make_read_only(&point, true).doing("make a mount read-only"))
         .and_then(|()| work(&parent.child(TEMPORARY_MOUNT)?));
-    clear();
+    detach_all(&point);
     let _ = fs::remove_dir(&point);
     result
 }

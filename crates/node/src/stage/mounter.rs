@@ -17,7 +17,7 @@ use crate::transfer::Transfer;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_site::image::ImageFormat;
 use sstage_site::request::ScratchPath;
-use sstage_site::volume::{MountTable, bind, share_mount_of};
+use sstage_site::volume::{MountTable, bind, make_private, share_mount_of};
 use sstage_state::Dir;
 use sstage_sys::channel::{Channel, Received};
 use sstage_sys::loop_device::LoopDevice;
@@ -142,7 +142,7 @@ impl Mount {
         let point = &self.work.entry(&self.name);
         // A bind joins the peer group of its source. Left there, a mount on top of it would cover
         // the source itself, for everyone.
-        let set_apart = || mount(NONE, point, NONE, MsFlags::MS_PRIVATE, NONE);
+        let set_apart = || make_private(point);
         match &self.what {
             What::Bind { source, is_noexec } => {
                 let mut flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | RESTRICTED;

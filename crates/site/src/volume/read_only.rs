@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Group;
 
@@ -18,6 +18,16 @@ const NONE: Option<&Path> = None;
 pub fn bind(source: &Path, target: &Path, with_submounts: bool) -> nix::Result<()> {
     let depth = if with_submounts { MsFlags::MS_REC } else { MsFlags::empty() };
     mount(Some(source), target, NONE, MsFlags::MS_BIND | depth, NONE)
+}
+
+/// Takes one mount out of its peer group, so that a mount on top of it shows nowhere else.
+pub fn make_private(point: &Path) -> nix::Result<()> {
+    mount(NONE, point, NONE, MsFlags::MS_PRIVATE, NONE)
+}
+
+/// Detaches every mount that is stacked on `point`, and follows no link there.
+pub fn detach_all(point: &Path) {
+    while umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW).is_ok() {}
 }
 
 /// Changes this one mount, not its file system, and keeps its other restrictions.
