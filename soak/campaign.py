@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from random import Random
 
-from .cluster import output, run, within
+from .cluster import ask_slurm, run, within
 from .jobs import Job
 from .site import Site
 
@@ -59,7 +59,7 @@ class Campaign:
         if not self.live:
             return 0
         ids = ",".join(map(str, self.live))
-        for line in output(
+        for line in ask_slurm(
             "squeue", "-h", "-t", "all", "-j", ids, "-o", "%i %T %r"
         ).splitlines():
             job_id, state, reason = line.split(" ", 2)
@@ -98,7 +98,7 @@ class Campaign:
 
     def look_at_nodes(self) -> None:
         self.next_look_at_nodes = time.monotonic() + 3
-        for line in output(
+        for line in ask_slurm(
             "sinfo", "-h", "-N", "-t", "drain,down", "-o", "%N %E"
         ).splitlines():
             self.drains.append(line)

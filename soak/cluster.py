@@ -5,6 +5,7 @@ import pwd
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,16 @@ def output(*command: str) -> str:
     if ran.returncode:
         raise RuntimeError(f"{' '.join(command)} failed: {ran.stderr}")
     return ran.stdout
+
+
+def ask_slurm(*command: str) -> str:
+    """The controller drops requests while it reads its config again, so this asks for a while."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with suppress(RuntimeError):
+            return output(*command)
+        time.sleep(0.5)
+    return output(*command)
 
 
 def run_on(node: str, *command: str) -> Ran:

@@ -13,7 +13,18 @@ from random import Random
 
 from . import site
 from .campaign import Campaign
-from .cluster import NODES, Process, helpers, on, output, run, syslog, text, within
+from .cluster import (
+    NODES,
+    Process,
+    ask_slurm,
+    helpers,
+    on,
+    output,
+    run,
+    syslog,
+    text,
+    within,
+)
 from .jobs import Job
 
 Fault = Callable[[Campaign, Random], int]
@@ -73,14 +84,14 @@ def kill(is_target: Callable[[Process], bool], _: Campaign, random: Random) -> i
 
 def restart_slurmd(campaign: Campaign, random: Random) -> int:
     node = random.choice(NODES)
-    was_busy = bool(output("squeue", "-h", "-w", node))
+    was_busy = bool(ask_slurm("squeue", "-h", "-w", node))
     output("cluster-host", "stop-slurmd", node)
     output("cluster-host", "start-slurmd", node)
     return was_busy
 
 
 def reconfigure(campaign: Campaign, _: Random) -> int:
-    output("scontrol", "reconfigure")
+    ask_slurm("scontrol", "reconfigure")
     return bool(running(campaign))
 
 
