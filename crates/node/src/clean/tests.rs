@@ -67,18 +67,7 @@ impl Fixture {
     /// Caches a source of 600 bytes for `job`.
     fn fill_cache(&self, source: &str, job: &Job) -> Key {
         let (owner, dest) = (Self::owner(), ScratchPath::new("set".as_ref()).unwrap());
-        let item = Item {
-            split: None,
-            background: false,
-            mount: false,
-            source: source.into(),
-            dest,
-            glob: false,
-            extract: false,
-            inside: false,
-            cache: None,
-            exclude: Vec::new(),
-        };
+        let item = Item::new(source.into(), dest);
         let key = Key::new(&owner, None, false, source.as_ref(), &item, false);
         let (cache, space) =
             (Cache::open(&self.node, &self.scratch).unwrap(), Space { bytes: 600, inodes: 1 });

@@ -87,6 +87,9 @@ pub struct ScratchConfig {
     pub keep_failed: Span,
     /// Of one user's results whose copy-out failed.
     pub max_kept: Share,
+    /// How often `live` looks for finished files.
+    #[serde(deserialize_with = "units::longer_than_zero")]
+    pub live_interval: Span,
 }
 
 impl Default for ScratchConfig {
@@ -99,6 +102,7 @@ impl Default for ScratchConfig {
             stage_out_timeout: Span::minutes(30),
             keep_failed: Span::days(3),
             max_kept: Share::Percent(25.0),
+            live_interval: Span::minutes(1),
         }
     }
 }

@@ -23,6 +23,12 @@ pub enum Feature {
     Background,
     /// The flag of that name.
     Mount,
+    /// The flag of that name.
+    Optional,
+    /// The flag of that name.
+    Resume,
+    /// The flag of that name.
+    Live,
 }
 
 impl Feature {

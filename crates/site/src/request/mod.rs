@@ -12,7 +12,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Level;
+use crate::config::{Level, SavePattern};
 pub use feature::Feature;
 pub use options::{JobOption, Place, names_a_directory};
 pub use output::{Output, StageOut};
@@ -51,6 +51,9 @@ pub struct Request {
     /// A task follows the prolog at once, as it does for sbatch and srun but not for salloc.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_task: bool,
+    /// The sources that the step itself names.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub named_by_step: Vec<Pattern>,
 }
 
 impl Format for Request {
@@ -92,6 +95,34 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     /// The source is an image.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mount: bool,
+    /// A missing source is no error.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+    /// The source is the DEST of a `--stage-out` with this flag. No entry of a request has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resume: bool,
+}
+
+impl<Source, Dest> Stage<Source, Dest> {
+    /// With no flag.
+    pub fn new(source: Source, dest: Dest) -> Self {
+        let (glob, extract, inside, background, mount, optional, resume) = Default::default();
+        let (cache, exclude, split) = Default::default();
+        Self {
+            source,
+            dest,
+            glob,
+            extract,
+            inside,
+            cache,
+            exclude,
+            split,
+            background,
+            mount,
+            optional,
+            resume,
+        }
+    }
 }
 
 impl Stage {
@@ -108,6 +139,9 @@ impl Stage {
                 "`mount` and `extract` do not go together",
                 "use `mount` for a squashfs or erofs image, and `extract` for an archive",
             ),
+            Self { resume: true, .. } => {
+                ("`resume` is a flag of --stage-out", "write --stage-out=SRC:DEST:resume")
+            }
             _ => return Ok(()),
         };
         Err(Problem::new(cause).hint(fix))
@@ -132,9 +166,11 @@ pub type Item = Stage<Bytes, ScratchPath>;
 
 /// One entry of `--prune-checkpoints`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Prune {
-    pub dir: Pattern,
+pub struct Prune<Dir = Pattern> {
+    pub dir: Dir,
     pub keep: NonZeroU32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<SavePattern>,
 }
 
 impl Request {
@@ -155,6 +191,21 @@ impl Request {
         self.stage.iter().any(|entry| entry.background || entry.mount)
     }
 
+    /// Whether every node must have the job's directory before any task starts.
+    pub fn needs_all_nodes(&self) -> bool {
+        !self.stage.is_empty() || self.out.iter().any(|entry| entry.resume || entry.live)
+    }
+
+    /// The entries to stage, with one for each DEST that is resumed.
+    pub fn sources(&self) -> Vec<Stage> {
+        let resumed = self.out.iter().filter(|entry| entry.resume).map(|entry| Stage {
+            cache: Some(false),
+            resume: true,
+            ..Stage::new(entry.dest.clone(), entry.source.clone())
+        });
+        self.stage.iter().cloned().chain(resumed).collect()
+    }
+
     pub fn needs_scratch(&self) -> bool {
         !self.stage.is_empty() || !self.out.is_empty()
     }
@@ -169,6 +220,7 @@ impl Request {
         self.log = self.log.take().or(later.log);
         self.umask = self.umask.or(later.umask);
         self.of_step |= later.of_step;
+        later.named_by_step.into_iter().for_each(|entry| add_once(&mut self.named_by_step, entry));
         self.validate()
     }
 
@@ -176,7 +228,8 @@ impl Request {
     pub fn of_a_step(mut self) -> Self {
         self.out.iter_mut().for_each(|entry| entry.of_step = true);
         self.stage.iter_mut().for_each(|entry| entry.split = entry.split.and(Some(Split::Step)));
-        Self { of_step: self.needs_scratch(), ..self }
+        let named_by_step = self.stage.iter().map(|entry| entry.source.clone()).collect();
+        Self { of_step: self.needs_scratch(), named_by_step, ..self }
     }
 
     /// A repeat counts as one with or without the slash after DEST, and from the job or a step.
@@ -227,6 +280,7 @@ impl Request {
         }
         check_size(self.encode().len())?;
         self.stage.iter().try_for_each(Stage::refuse_contradictions)?;
+        self.out.iter().try_for_each(StageOut::refuse_contradictions)?;
         let placeholders = Fields::placeholders();
         self.outputs(&placeholders, false)?;
         self.prune.iter().try_for_each(|prune| prune.dir.absolute(&placeholders).map(drop))?;
@@ -235,39 +289,25 @@ impl Request {
 
     /// The entries to stage, but for those that need a field which is not known yet.
     pub fn items(&self, fields: &Fields) -> Result<Vec<Item>> {
-        let known = self
-            .stage
-            .iter()
-            .filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
-        known
-            .map(
-                |Stage {
-                     source,
-                     dest,
-                     glob,
-                     extract,
-                     inside,
-                     cache,
-                     exclude,
-                     split,
-                     background,
-                     mount,
-                 }| {
-                    Ok(Item {
-                        source: Bytes(source.absolute(fields)?.into()),
-                        dest: ScratchPath::for_staging(&dest.expand(fields))?,
-                        glob: *glob,
-                        extract: *extract,
-                        inside: *inside,
-                        cache: *cache,
-                        exclude: exclude.clone(),
-                        split: *split,
-                        background: *background,
-                        mount: *mount,
-                    })
-                },
-            )
-            .collect()
+        let mut known = self.sources();
+        known.retain(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
+        let on_node = |entry: Stage| {
+            Ok(Item {
+                source: Bytes(entry.source.absolute(fields)?.into()),
+                dest: ScratchPath::for_staging(&entry.dest.expand(fields))?,
+                glob: entry.glob,
+                extract: entry.extract,
+                inside: entry.inside,
+                cache: entry.cache,
+                exclude: entry.exclude,
+                split: entry.split,
+                background: entry.background,
+                mount: entry.mount,
+                optional: entry.optional,
+                resume: entry.resume,
+            })
+        };
+        known.into_iter().map(on_node).collect()
     }
 
     /// The sources that have `%N`, and so differ from node to node.
@@ -280,7 +320,16 @@ impl Request {
     pub fn outputs(&self, fields: &Fields, several_nodes: bool) -> Result<Vec<Output>> {
         let known =
             self.out.iter().filter(|entry| fields.fill(&entry.source) && fields.fill(&entry.dest));
-        known.map(|entry| entry.on_node(fields, several_nodes)).collect()
+        let pruned = self.prune.iter().filter(|prune| fields.fill(&prune.dir));
+        let pruned = pruned.map(|Prune { dir, keep, pattern }| {
+            Ok(Prune {
+                dir: Bytes::from(&dir.absolute(fields)?),
+                keep: *keep,
+                pattern: pattern.clone(),
+            })
+        });
+        let pruned = pruned.collect::<Result<Vec<_>>>()?;
+        known.map(|entry| entry.on_node(fields, several_nodes, &pruned)).collect()
     }
 }
 

@@ -5,8 +5,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::{Feature, Pattern, Prune, Request, Split, Stage, StageOut, add_once, check_size};
-use crate::config::Level;
 use crate::config::prune::DEFAULT_KEEP;
+use crate::config::{Level, SavePattern};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_base::wildcards::has_wildcards;
@@ -35,18 +35,18 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack).",
+                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
                 c"stage-out",
-                c"SRC:DEST[:merge],...",
-                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N or merge is given.",
+                c"SRC:DEST[:FLAGS],...",
+                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N. FLAGS, joined by +: merge (all nodes write to DEST itself), resume (SRC starts as what DEST holds; implies merge), live (finished files and checkpoints go to DEST while the job runs).",
             ],
             Self::PruneCheckpoints => [
                 c"prune-checkpoints",
-                c"DIR[:KEEP],...",
-                c"When the job ends, keep the newest KEEP (default 3) saves of each series under DIR.",
+                c"DIR[:KEEP[:PATTERN]],...",
+                c"When the job ends, keep the newest KEEP (default 3) saves of each series under DIR. PATTERN, such as model_{n}.pt, names saves that sstage does not know.",
             ],
             Self::StorageChecks => [c"storage-checks", c"deny|warn|off", c"Soften the storage checks made at submission."],
         }
@@ -131,29 +131,33 @@ impl Request {
                 self.needs.extend(entry.split.and(Some(Feature::Split)));
                 self.needs.extend(entry.background.then_some(Feature::Background));
                 self.needs.extend(entry.mount.then_some(Feature::Mount));
+                self.needs.extend(entry.optional.then_some(Feature::Optional));
                 self.add_stage(entry);
             }
-            (JobOption::StageOut, [source, dest, flag @ ..]) if !dest.is_empty() => {
-                let merge = match flag {
-                    [] => false,
-                    [flag] if flag.eq_ignore_ascii_case("merge") => true,
-                    _ => return Err(option.misused("the only flag is `merge`")),
-                };
-                let inside = names_a_directory(dest);
+            (JobOption::StageOut, [source, dest, flags @ ..])
+                if !dest.is_empty() && flags.len() <= 1 =>
+            {
+                let entry = stage_out(source, dest, flags.first().copied().unwrap_or(none), place)?;
                 if has_wildcards(source) {
                     self.needs.insert(Feature::StageOutGlob);
-                } else if inside && may_be_a_file(source) {
+                } else if entry.inside && may_be_a_file(source) {
                     self.needs.insert(Feature::StageOutFileIntoDirectory);
                 }
-                let (source, dest) = (tidy(source), place.absolute(dest));
-                add_once(&mut self.out, StageOut { source, dest, merge, inside, of_step: false });
+                self.needs.extend(entry.resume.then_some(Feature::Resume));
+                self.needs.extend(entry.live.then_some(Feature::Live));
+                add_once(&mut self.out, entry);
             }
-            (JobOption::PruneCheckpoints, [dir, keep @ ..]) if keep.len() <= 1 => {
-                let keep =
-                    keep.first().map_or(Ok(DEFAULT_KEEP), |keep| keep.to_string_lossy().parse());
+            (JobOption::PruneCheckpoints, [dir, rest @ ..]) if rest.len() <= 2 => {
+                let keep = match rest {
+                    [] => Ok(DEFAULT_KEEP),
+                    [keep, _] if keep.is_empty() => Ok(DEFAULT_KEEP),
+                    [keep, ..] => keep.to_string_lossy().parse(),
+                };
                 let keep =
                     keep.map_err(|_| option.misused("KEEP must be a whole number, 1 or more"))?;
-                add_once(&mut self.prune, Prune { dir: place.absolute(dir), keep });
+                let pattern = rest.get(1).map(|text| text.to_string_lossy().parse::<SavePattern>());
+                let (dir, pattern) = (place.absolute(dir), pattern.transpose()?);
+                add_once(&mut self.prune, Prune { dir, keep, pattern });
             }
             (JobOption::StorageChecks, [level]) => {
                 let level = Level::try_from(level.to_string_lossy().into_owned());
@@ -171,15 +175,17 @@ impl Request {
 
 fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<Stage> {
     let misused = |cause: &str| JobOption::StageToScratch.misused(cause);
-    let glob = source.as_bytes().iter().any(|byte| b"*?[".contains(byte));
+    let holds = |any: &[u8]| source.as_bytes().iter().any(|byte| any.contains(byte));
+    let (glob, is_surely_glob) = (holds(b"*?["), holds(b"*?"));
     let source = place.absolute(source);
-    let (mut extract, mut cache, mut split, mut background, mut mount) =
-        (false, None, None, false, false);
+    let (mut extract, mut background, mut mount, mut optional) = (false, false, false, false);
+    let (mut cache, mut split) = (None, None);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
             "background" => background = true,
             "mount" => mount = true,
+            "optional" => optional = true,
             "split" => split = Some(Split::Job),
             "cache" if cache != Some(false) => cache = Some(true),
             "nocache" if cache != Some(true) => cache = Some(false),
@@ -188,7 +194,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             }
             _ => {
                 return Err(misused(&format!(
-                    "`{flag}` is not a flag: use extract, cache, nocache, split, background or mount"
+                    "`{flag}` is not a flag: use extract, cache, nocache, split, background, mount or optional"
                 )));
             }
         }
@@ -205,7 +211,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         return Err(Problem::new("`split` shares out whole archives, and SRC names only one")
             .hint("name several, as in DIR/*.tar"));
     }
-    if mount && source.as_path().as_os_str().as_bytes().iter().any(|byte| b"*?".contains(byte)) {
+    if mount && is_surely_glob {
         return Err(Problem::new("`mount` takes one image, and SRC is a glob")
             .hint("give each image an entry of its own"));
     }
@@ -221,17 +227,34 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         None => return Err(misused("SRC has no last name to use as DEST")),
     };
     Ok(Stage {
-        source,
-        dest,
         glob,
         extract,
         inside,
         cache,
-        exclude: Vec::new(),
         split,
         background,
         mount,
+        optional,
+        ..Stage::new(source, dest)
     })
+}
+
+fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<StageOut> {
+    let (mut merge, mut resume, mut live) = (false, false, false);
+    for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
+        match flag {
+            "merge" => merge = true,
+            "resume" => (merge, resume) = (true, true),
+            "live" => live = true,
+            _ => {
+                let cause =
+                    format!("`{flag}` is not a flag: use merge, resume or live, joined by +");
+                return Err(JobOption::StageOut.misused(&cause));
+            }
+        }
+    }
+    let (source, inside, dest) = (tidy(source), names_a_directory(dest), place.absolute(dest));
+    Ok(StageOut { source, dest, merge, inside, of_step: false, resume, live })
 }
 
 impl Place {

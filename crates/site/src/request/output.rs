@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fields, Pattern, ScratchPath, TMP_DIR};
-use sstage_base::message::Result;
+use super::{Fields, Pattern, Prune, ScratchPath, TMP_DIR};
+use sstage_base::message::{Problem, Result};
 use sstage_base::stored::{self, Bytes};
-use sstage_base::wildcards::name_may_match;
+use sstage_base::wildcards::{has_wildcards, name_may_match};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StageOut {
@@ -21,6 +21,12 @@ pub struct StageOut {
     /// A step asked for it, so some of the job's nodes may not know of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub of_step: bool,
+    /// SRC starts as what DEST holds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resume: bool,
+    /// Results go home while the job runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub live: bool,
 }
 
 /// A [`StageOut`] with its patterns filled in for one job on one node.
@@ -44,10 +50,41 @@ pub struct Output {
     /// In a job on several nodes: the name by which they all know this entry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entry: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resume: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub live: bool,
+    /// With `resume` or `live`: the job's `--prune-checkpoints`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pruned: Vec<Prune<Bytes>>,
 }
 
 impl StageOut {
-    pub(super) fn on_node(&self, fields: &Fields, several_nodes: bool) -> Result<Output> {
+    pub(super) fn refuse_contradictions(&self) -> Result<()> {
+        let (cause, fix) = if self.resume && has_wildcards(self.source.as_path().as_os_str()) {
+            (
+                "`resume` fills a directory, and SRC is a glob",
+                "name the directory that holds the saves",
+            )
+        } else if self.resume && (self.source.uses(b"N") || self.dest.uses(b"N")) {
+            (
+                "`resume` cannot go by %N, as the next run may get other nodes",
+                "leave %N out: every node gets all of DEST",
+            )
+        } else if self.resume && !self.merge {
+            ("`resume` needs `merge`", "submit the job again")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::new(cause).hint(fix))
+    }
+
+    pub(super) fn on_node(
+        &self,
+        fields: &Fields,
+        several_nodes: bool,
+        pruned: &[Prune<Bytes>],
+    ) -> Result<Output> {
         let mut dest = self.dest.absolute(fields)?;
         let per_node = several_nodes && !self.merge && !self.dest.uses(b"N");
         if per_node {
@@ -63,6 +100,9 @@ impl StageOut {
             entry: several_nodes.then(|| {
                 format!("{:.16}", stored::digest(stored::json(&(&self.source, &self.dest))))
             }),
+            resume: self.resume,
+            live: self.live,
+            pruned: if self.resume || self.live { pruned.into() } else { Vec::new() },
         })
     }
 }
@@ -77,7 +117,15 @@ impl Output {
             common: None,
             step_nodes: None,
             entry: None,
+            resume: false,
+            live: false,
+            pruned: Vec::new(),
         }
+    }
+
+    /// Whether its saves must reach DEST whole or not at all.
+    pub fn has_saves(&self) -> bool {
+        self.resume || self.live
     }
 
     /// Whether SRC, which may be a glob, can lie inside `place` or hold it.
