@@ -5,6 +5,8 @@
 #   cluster-host run HOST USER COMMAND [ARG...]   on ctl or a node, as from a fresh login
 #   cluster-host stop-slurmd NODE
 #   cluster-host start-slurmd NODE
+#   cluster-host kill-node NODE    ends its processes at once, loses its disks, and marks it down
+#   cluster-host boot-node NODE    brings a killed node back, empty and in service
 set -euo pipefail
 
 run() {
@@ -55,20 +57,74 @@ boot() {
     # As under systemd. The mounts stay slaves of the controller's too.
     mount --make-rshared /
     start_services
-    bash -ec "$2"
+    bash -e /etc/cluster/node-setup
     mkdir /run/slurmd
     slurmd -N "$1"
     while :; do sleep infinity || :; done
 }
 
+# Each node's disk must be at /disks/NODE. It gets no variable, terminal or ignored signal of ours.
+power_on() {
+    local node network
+    for node in "$@"; do
+        network=()
+        if [ -e "/run/netns/$node" ]; then network=(nsenter --net="/run/netns/$node"); fi
+        setsid env -i --default-signal PATH="$PATH" "${network[@]}" \
+            unshare --mount --uts --pid --fork --propagation slave \
+            cluster-host boot "$node" </dev/null &>"/var/log/slurm/$node.boot" &
+        echo $! >"/etc/cluster/$node.pid"
+    done
+}
+
+# The kernel kills all of a PID namespace with its PID 1, and the node's mounts go with them.
+kill_node() {
+    local parent
+    parent=$(<"/etc/cluster/$1.pid")
+    kill -KILL "$(pgrep -P "$parent")"
+    scontrol update NodeName="$1" State=DOWN Reason=killed
+    while [ -e "/proc/$parent/ns/mnt" ]; do sleep 0.02; done
+    rm "/etc/cluster/$1.pid"
+}
+
+boot_node() {
+    local node=$1 image
+    if [ -e "/etc/cluster/$node.pid" ]; then echo "$node is running" >&2 && exit 1; fi
+    if [ -e "/etc/cluster/$node.tmpfs" ]; then
+        mount -t tmpfs -o "$(<"/etc/cluster/$node.tmpfs")" tmpfs "/disks/$node"
+    else
+        image=$(mktemp -p /run)
+        cp --sparse=always "/etc/cluster/$node.ext4" "$image"
+        mount -t ext4 -o loop,noinit_itable "$image" "/disks/$node"
+        rm "$image"
+        rmdir "/disks/$node/lost+found"
+    fi
+    power_on "$node"
+    wait_for_slurmd "$node"
+    umount "/disks/$node"
+    scontrol update NodeName="$node" State=RESUME
+    # A star marks a node that has not answered the controller yet.
+    until [[ $(sinfo -h -N -n "$node" -o %t) =~ ^(idle|mix|alloc|comp|plnd)-?$ ]]; do sleep 0.05; done
+}
+
+wait_for_slurmd() {
+    local listening
+    listening=$(printf ':%X 0*:0000 0A' $((7000 + ${1#n})))
+    until grep -q "$listening" "/proc/$(<"/etc/cluster/$1.pid")/net/tcp"; do
+        if grep -qs '^boot failed' "/var/log/slurm/$1.boot"; then cat "/var/log/slurm/$1.boot" >&2 && exit 1; fi
+        sleep 0.05
+    done
+}
+
 case ${1:-} in
 run) run "${@:2}" ;;
-boot) boot "$2" "$3" ;;
+power-on) power_on "${@:2}" ;;
+boot) boot "$2" ;;
+kill-node) kill_node "$2" ;;
+boot-node) boot_node "$2" ;;
 start-services) start_services ;;
 start-slurmd)
     (run "$2" root slurmd -N "$2")
-    listening=$(printf ':%X 0*:0000 0A' $((7000 + ${2#n})))
-    until grep -q "$listening" "/proc/$(<"/etc/cluster/$2.pid")/net/tcp"; do sleep 0.05; done
+    wait_for_slurmd "$2"
     ;;
 stop-slurmd)
     # shellcheck disable=SC2016 # expands on the node

@@ -25,7 +25,7 @@
 # All hosts share /pfs, /common and /datasets, a read-only view of /pfs/datasets, and the nodes
 # see whatever the controller mounts later. Each node has its own processes, /tmp, /dev/shm, /run,
 # /scratch and /var/lib/sstage. Logs, and each host's syslog, are in /var/log/slurm.
-# `cluster-host` (tools/cluster-host.sh) runs a command on a node or as a user.
+# `cluster-host` (tools/cluster-host.sh) runs a command on a node or as a user, and kills and boots nodes.
 set -euo pipefail
 if [ "${CLUSTER_INSIDE:-}" != 1 ]; then
     CLUSTER_INSIDE=1 exec unshare --mount --net --pid --uts --ipc --fork --kill-child \
@@ -59,17 +59,20 @@ make_dev() {
     ln -s /run/syslog dev/log
 }
 
+# What a node needs to get a new, empty disk is left in /etc/cluster: the root may have no mkfs.
 make_disk() {
     local node=$1 own=SCRATCH_${1^^} kind size inodes image
     IFS=: read -r kind size inodes <<<"${!own:-${SCRATCH:-ext4:512M:65536}}"
     mkdir -p "disks/$node"
     if [ "$kind" = tmpfs ]; then
-        mount -t tmpfs -o "mode=755,size=$size,nr_inodes=$inodes" tmpfs "disks/$node"
+        echo "mode=755,size=$size,nr_inodes=$inodes" >"etc/cluster/$node.tmpfs"
+        mount -t tmpfs -o "$(<"etc/cluster/$node.tmpfs")" tmpfs "disks/$node"
         return
     fi
     image=$(mktemp -p "${DISKS:-$work}")
     truncate -s "$size" "$image"
     mkfs.ext4 -q -b 4096 -m 0 -N "$inodes" -O ^has_journal -E nodiscard "$image"
+    cp --sparse=always "$image" "etc/cluster/$node.ext4"
     # mount makes the loop device clear itself at the last unmount.
     mount -t ext4 -o loop,noinit_itable "$image" "disks/$node"
     rm "$image"
@@ -126,7 +129,7 @@ if [ "${PROFILE:-}" != none ]; then
 fi
 cd $work/root
 rm -rf etc/slurm var/log/slurm var/spool/slurmctld
-mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm
+mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm etc/cluster
 install -D "$checkout/tools/cluster-host.sh" usr/local/bin/cluster-host
 if [ -n "${TOOLS:-}" ]; then cp -r "$TOOLS/." usr/local/bin; fi
 mount --bind -o ro "$lab" lab
@@ -161,12 +164,8 @@ daemon=(setsid env -i --default-signal PATH="$PATH")
 "${daemon[@]}" slurmctld </dev/null &>>/var/log/slurm/ctl.boot
 # Slurm's programs sleep for a second when the controller does not listen yet (on port 0x1AA1).
 wait_until grep -q ':1AA1 0*:0000 0A' /proc/net/tcp
-for node in "${nodes[@]}"; do
-    "${daemon[@]}" ${NETWORKS:+nsenter --net="/run/netns/$node"} \
-        unshare --mount --uts --pid --fork --propagation slave \
-        cluster-host boot "$node" "${NODE_SETUP:-}" </dev/null &>"/var/log/slurm/$node.boot" &
-    echo $! >"/etc/cluster/$node.pid"
-done
+echo "${NODE_SETUP:-}" >/etc/cluster/node-setup
+cluster-host power-on "${nodes[@]}"
 wait_until nodes_are_idle "$count"
 umount /disks/*
 

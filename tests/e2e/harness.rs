@@ -39,6 +39,43 @@ fn jobs_run_as_their_user_and_outlive_a_slurmd_restart() {
 }
 
 #[test]
+fn a_killed_node_loses_its_processes_and_disks_and_its_job_runs_again() {
+    let cluster = Cluster::builder()
+        .scratch("n1", "16M", 128)
+        .tmpfs_scratch("n2", "16M", 128)
+        .own_networks()
+        .node_setup("hostname >>/pfs/boots")
+        .setup(
+            r"printf '#!/bin/sh\necho $SLURMD_NODENAME >>/pfs/epilogs\n' | install /dev/stdin /epilog",
+        )
+        .slurm_conf("Epilog=/epilog")
+        .start();
+    let script = "srun hostname; echo run ${SLURM_RESTART_COUNT:-0} began
+        test ${SLURM_RESTART_COUNT:-0} = 2 || sleep 999";
+    let job = cluster.alice().sbatch("-N2 --requeue", script);
+    let marks = "{/tmp,/scratch,/var/lib/sstage}/mark";
+
+    for (run, (dead, alive)) in [("n2", "n1"), ("n1", "n2")].into_iter().enumerate() {
+        job.wait_for(&format!("run {run} began"));
+        cluster.root().run(": >/pfs/epilogs; : >/pfs/boots").ok();
+        let sleeper = cluster.node(dead).spawn(&format!("touch {marks}; echo asleep; sleep 999"));
+        sleeper.wait_for("asleep");
+
+        cluster.kill_node(dead);
+        sleeper.wait().exits(128 + 9);
+        job.start_again();
+        cluster.root().run("cat /pfs/epilogs").stdout_is(alive);
+
+        cluster.boot_node(dead);
+        cluster.root().run("cat /pfs/boots").stdout_is(dead);
+        cluster.node(dead).run(&format!("ls {marks}")).fails().stdout_is("");
+        cluster.node(dead).run("stat -f -c %c /scratch").stdout_is("128");
+    }
+    job.wait().completed().says("run 2 began").says("n1").says("n2");
+    cluster.assert_clean();
+}
+
+#[test]
 fn a_slow_volume_reaches_the_nodes() {
     let cluster = Cluster::start();
     cluster.alice().run("mkdir data; echo hello >data/file").ok();

@@ -128,6 +128,19 @@ impl Cluster {
         self.start_slurmd(node);
     }
 
+    /// Ends every process of `node` at once and loses its disks, with no epilog. Slurm takes it for
+    /// down and requeues its jobs, which then wait for [`Job::start_again`].
+    #[track_caller]
+    pub fn kill_node(&self, node: &str) {
+        self.root().run(&format!("cluster-host kill-node {node}")).ok();
+    }
+
+    /// Brings a killed node back, empty and in service.
+    #[track_caller]
+    pub fn boot_node(&self, node: &str) {
+        self.root().run(&format!("cluster-host boot-node {node}")).ok();
+    }
+
     /// From 23.11 on this replaces each slurmd some time later, which is waited for on `node`.
     pub fn reconfigure(&self, node: &str) {
         let old = self.node(node).read("/run/slurmd.pid");
