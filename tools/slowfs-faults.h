@@ -2,13 +2,14 @@
  * Faults for slowfs, as mount options:
  *
  *   fail=OPS      answer these requests with an error. OPS is "all", or names joined by "+":
- *                 lookup getattr readlink statfs open opendir readdir read
- *   error=NAME    EIO (the default), ESTALE, EINTR, EACCES, ENOENT or ECANCELED
+ *                 lookup getattr readlink statfs open opendir readdir read, and when `writable`
+ *                 create write fsync setattr mkdir rename unlink rmdir symlink link
+ *   error=NAME    EIO (the default), ESTALE, EINTR, EACCES, ENOENT, ECANCELED, ENOSPC or EDQUOT
  *   every=N       fail only each Nth of them
  *   times=N       stop failing after N
  *   hang=OPS      do not answer these requests. A signal to the caller ends the wait with EINTR,
  *   unkillable    unless this is given too
- *   match=TEXT    fail and hang only where the path holds TEXT
+ *   match=TEXT    fail and hang only where the path holds TEXT, or either path of a rename
  *   nodtype       list every entry as DT_UNKNOWN
  *   nodirect      refuse O_DIRECT with EINVAL
  *   unlistable    refuse to list the root, as gcsfuse's /gcs does
@@ -78,7 +79,7 @@ static int error_number(const char *name)
 {
     static const struct { const char *name; int number; } known[] = {
         {"ESTALE", ESTALE}, {"EINTR", EINTR}, {"EACCES", EACCES}, {"ENOENT", ENOENT},
-        {"ECANCELED", ECANCELED},
+        {"ECANCELED", ECANCELED}, {"ENOSPC", ENOSPC}, {"EDQUOT", EDQUOT},
     };
     for (size_t i = 0; name && i < sizeof known / sizeof *known; i++)
         if (!strcmp(name, known[i].name))

@@ -84,6 +84,31 @@ fn a_slow_volume_reaches_the_nodes() {
 }
 
 #[test]
+fn nodes_write_to_one_slow_server_and_see_each_others_changes() {
+    let options = "source=/pfs/source,server=/pfs/server,control=/pfs/faults,writable,ttl=0";
+    let cluster = Cluster::builder()
+        .setup("install -d -o alice /pfs/source; mkdir /slow /bucket")
+        .node_setup(&format!("slowfs -o {options} /slow; slowfs -o {options},bucket /bucket"))
+        .start();
+    let (n1, n2) = (cluster.alice().on("n1"), cluster.alice().on("n2"));
+
+    n1.run("cd /slow; mkdir new; echo one >new/a; sync new/a; ln -s a new/b; ln new/a new/c").ok();
+    n2.run("cd /slow; echo two >>new/b; chmod 600 new/c; touch -d @5 new/a; mv new save").ok();
+    n1.run("cd /slow; ls; cat save/c; stat -c '%U %a %h %Y' save/a")
+        .stdout_is("save\none\ntwo\nalice 600 2 5");
+    n1.run("grep bytes_written /slow/.slowfs-stats").stdout_is("bytes_written 8");
+    cluster.user("bob").on("n2").run("touch /slow/save/d").fails().says("Permission denied");
+    n1.run("cd /slow/save; exec <a; echo three >d; mv d a; cat - a").stdout_is("one\ntwo\nthree");
+
+    n2.run("mv /bucket/save /bucket/other").fails().says("Too many open files");
+    cluster.root().write("/pfs/faults", "fail=write,error=ENOSPC,match=save/e");
+    n2.run("mv /bucket/save/c /bucket/save/e; echo fine >/slow/f").ok();
+    n1.run("echo four >/slow/save/e").fails().says("No space left");
+    n2.run("rm -r /slow/save /slow/f").ok();
+    n1.run("ls -A /slow").ok().stdout_is("");
+}
+
+#[test]
 fn many_nodes_have_their_own_networks_and_share_one_saturating_server() {
     let nodes = std::env::var("SSTAGE_TEST_NODES").map_or(12, |count| count.parse().unwrap());
     let cluster = Cluster::builder()
