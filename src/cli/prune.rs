@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Global;
-use sstage_base::message::{Context, Problem, Result, bytes, counted, shown};
+use sstage_base::message::{Context, Problem, Result, bytes, counted, quoted, shown};
 use sstage_base::stored;
 use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneReport};
 use sstage_site::config::Config;
@@ -96,11 +96,12 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         }
     };
     report.plans.sort_by(|a, b| a.path.cmp(&b.path));
-    if let Some(dir) =
-        args.dir.as_ref().filter(|_| report.plans.is_empty() && report.errors.is_empty())
-    {
-        let cause = format!("{} holds no saves of yours that sstage knows", shown(dir));
-        report.warnings.push(Problem::new(cause).hint("name them with --pattern 'model-{n}.pt'"));
+    if let Some(dir) = &args.dir {
+        let advice = report.unknown_names(dir, |patterns| {
+            let options = patterns.iter().map(|pattern| format!("--pattern {}", quoted(pattern)));
+            format!("add {}", options.collect::<Vec<_>>().join(" "))
+        });
+        report.warnings.extend(advice);
     }
     let printed = print(&report, &args, &config);
     report.warnings.iter().for_each(|problem| eprintln!("{}", problem.as_warning()));

@@ -181,3 +181,27 @@ fn a_save_that_is_pointed_to_after_the_survey_stays() {
     );
     site.prunes("exp --keep 1", "exp/checkpoints/checkpoint-2");
 }
+
+#[test]
+fn a_run_or_a_save_that_its_owner_removes_after_the_survey_is_no_error() {
+    let site = Site::with("hf all/a 1 2; hf all/b 1 2 3");
+    site.sh(r#"sed -i '1a rm -rf "${0%/*}"/../vol/all/{a,b/checkpoint-1}' ../bin/squeue"#);
+    let output = site.sh("sstage prune all --keep 1");
+    says(&output, "moved 1 save");
+    assert!(!output.contains("checkpoint-1") && !output.contains("sstage:"), "{output}");
+}
+
+#[test]
+fn a_trainer_that_rotates_its_saves_causes_no_error_and_no_warning() {
+    let site = Site::with("hf r 1; put r/checkpoint-1/global_step1/{0..20}_model_states.pt");
+    let complaints = site.sh("cp -r r/checkpoint-1 seed
+        for ((step = 2; ; step++)); do
+            test ! -e stop || break
+            cp -r seed next; mv next r/checkpoint-$step; rm -rf r/checkpoint-$((step - 4)) || :
+        done 2>/dev/null &
+        for _ in {1..60}; do
+            sstage prune r --keep 2 --ignore-jobs >/dev/null || echo failed
+        done
+        touch stop; wait");
+    assert_eq!(complaints, "");
+}

@@ -3,6 +3,7 @@
 mod failures;
 mod layouts;
 mod live;
+mod names;
 mod policy;
 mod site;
 mod trash;

@@ -3,14 +3,14 @@
 
 use std::path::Path;
 
-use super::contents::{Evidence, SaveFiles};
+use super::contents::{Evidence, SaveFiles, holds};
 
 /// One shape of name, and how to judge the saves that have it.
 #[derive(Debug)]
 pub struct Layout {
     /// Matches a whole name. Its groups: `n`, the number that orders the saves; `major`, a number
-    /// that counts before `n`; `series`, text that tells series of one layout apart; and `save`,
-    /// the part that the files of one save share, where that is not the whole name.
+    /// that counts before `n`; `series` and `ending`, text that tells series of one layout apart;
+    /// and `save`, the part that the files of one save share, where that is not the whole name.
     pub pattern: &'static str,
     pub form: Form,
     /// A directory is a save only with this file in it.
@@ -39,6 +39,8 @@ pub enum Quirk {
     OnlyListed,
     /// Step 0 is the seed, and the final save may hold weights alone without showing it.
     SeedAndFinal,
+    /// No framework vouches for the name. Inside a save, the number may be a rank.
+    Everyday,
 }
 
 const FILE: Layout = Layout {
@@ -130,7 +132,7 @@ pub static LAYOUTS: &[Layout] = &[
     Layout {
         pattern: r"(?<save>(?<series>.+)-(?<n>\d+))\.(?:index|meta|data-\d{5}-of-\d{5})",
         whole: |save| {
-            let data = save.0.iter().any(|file| super::contents::holds(file.name(), ".data-"));
+            let data = save.0.iter().any(|file| holds(file.name(), ".data-"));
             Evidence::marked_if(save.any("", ".index") && data && save.all_shards("-of-"))
         },
         quirk: Some(Quirk::OnlyListed),
@@ -167,6 +169,45 @@ pub static LAYOUTS: &[Layout] = &[
     // mmengine.
     Layout { pattern: r"(?<series>epoch|iter)_(?<n>\d+)\.pth", ..FILE },
 ];
+
+/// What people call the files that their own training loops save. `model_5.pt` is not among them,
+/// as it may be a shard or a fold, nor is `step_5.npz`, which may be a result.
+pub static EVERYDAY: &[Layout] = &[
+    Layout {
+        pattern: r"(?<series>(?:model[-_])?(?:checkpoint|ckpt|chkpt)(?:[-_](?:step|epoch|iter))?[-_]?)(?<n>\d+)(?<ending>\.(?:pth?(?:\.tar)?|ckpt|safetensors|keras|(?:weights\.)?h5|bin|pkl|tar|msgpack))",
+        quirk: Some(Quirk::Everyday),
+        ..FILE
+    },
+    Layout {
+        pattern: r"(?<series>(?:model[-_])?(?:(?:global_)?step|epoch|iter|iteration)[-_]?)(?<n>\d+)(?<ending>\.(?:pth?(?:\.tar)?|ckpt|safetensors|keras|weights\.h5))",
+        quirk: Some(Quirk::Everyday),
+        ..FILE
+    },
+];
+
+/// Whether any file is one that a framework with saves as directories writes, whole or not.
+pub fn shows_a_framework(save: SaveFiles) -> bool {
+    const PARTS: [&str; 14] = [
+        ".distcp",
+        ".metadata",
+        "_METADATA",
+        "ocdbt",
+        "commit_success.txt",
+        "trainer_state.json",
+        "training_args.bin",
+        "checkpoint-is-incomplete.txt",
+        "-of-0",
+        "random_states_",
+        "mp_rank_",
+        "_optim_states.pt",
+        "_model_states.pt",
+        "_world_size_",
+    ];
+    let is_theirs = |path: &[u8]| PARTS.iter().any(|part| holds(path, part));
+    // verl's own rotation leaves `data.pt` alone, and Megatron writes `common.pt` first.
+    save.0.iter().any(|file| is_theirs(file.path.as_os_str().as_encoded_bytes()))
+        || matches!(save.0, [only] if only.name() == b"data.pt" || only.name() == b"common.pt")
+}
 
 /// The directory that a user gives the framework, which then adds names of its own.
 pub fn project_of(saves: &Path) -> &Path {

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::layouts::{CUSTOM, Form, LAYOUTS, Layout};
+use super::layouts::{CUSTOM, EVERYDAY, Form, LAYOUTS, Layout};
 use sstage_site::config::SavePattern;
 
 /// What a name says about the save that it belongs to.
@@ -22,7 +22,11 @@ pub struct SaveName<'a> {
 pub struct Series(usize, Vec<u8>);
 
 static KNOWN: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-    LAYOUTS.iter().map(|layout| whole_name(layout.pattern).expect("a layout's pattern")).collect()
+    LAYOUTS
+        .iter()
+        .chain(EVERYDAY)
+        .map(|layout| whole_name(layout.pattern).expect("a layout's pattern"))
+        .collect()
 });
 
 fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
@@ -35,20 +39,38 @@ pub fn parse<'a>(
     is_directory: bool,
     patterns: &[SavePattern],
 ) -> Option<SaveName<'a>> {
+    let other_form = if is_directory { Form::File } else { Form::Directory };
+    first_match(name, patterns, |layout| layout.form != other_form)
+}
+
+/// As [`parse`], by the user's patterns alone.
+pub fn by_pattern<'a>(name: &'a [u8], patterns: &[SavePattern]) -> Option<SaveName<'a>> {
+    first_match(name, patterns, |layout| std::ptr::eq(layout, &CUSTOM))
+}
+
+fn first_match<'a>(
+    name: &'a [u8],
+    patterns: &[SavePattern],
+    applies: impl Fn(&Layout) -> bool,
+) -> Option<SaveName<'a>> {
     if name.starts_with(b".sstage") || !name.iter().any(u8::is_ascii_digit) {
         return None;
     }
-    // A pattern comes last, so that it cannot switch off what a known layout protects.
+    // A pattern comes after the frameworks, so that it cannot switch off what they protect.
     let custom = patterns.iter().map(|pattern| (&CUSTOM, &pattern.regex));
-    let other_form = if is_directory { Form::File } else { Form::Directory };
-    let (index, (layout, regex)) = (LAYOUTS.iter().zip(&*KNOWN).chain(custom).enumerate())
-        .find(|(_, (layout, regex))| layout.form != other_form && regex.is_match(name))?;
+    let everyday = EVERYDAY.iter().zip(&KNOWN[LAYOUTS.len()..]);
+    let all = LAYOUTS.iter().zip(&*KNOWN).chain(custom).chain(everyday);
+    let (index, (layout, regex)) =
+        all.enumerate().find(|(_, (layout, regex))| applies(layout) && regex.is_match(name))?;
     let groups = regex.captures(name)?;
     let text = |group| groups.name(group).map(|found| found.as_bytes());
     let number = |digits| str::from_utf8(digits).ok()?.parse().ok();
     Some(SaveName {
         layout,
-        series: Series(index, text("series").unwrap_or_default().into()),
+        series: Series(
+            index,
+            ["series", "ending"].map(|group| text(group).unwrap_or_default()).concat(),
+        ),
         save: text("save").unwrap_or(name),
         number: (text("major").map_or(Some(0), number)?, number(text("n")?)?),
     })
@@ -61,6 +83,16 @@ pub fn is_special(name: &[u8]) -> bool {
     let start = name.windows(2).rposition(|pair| pair == b"--").unwrap_or(0);
     (name[start..].split(|byte| !byte.is_ascii_alphabetic()))
         .any(|word| WORDS.iter().any(|known| word.eq_ignore_ascii_case(known.as_bytes())))
+}
+
+/// A directory in which stage-out assembles saves that are still arriving.
+pub fn is_arriving(name: &[u8]) -> bool {
+    name.starts_with(b".sstage-saves-")
+}
+
+/// A directory in which stage-out left results for their owner to look at.
+pub fn is_set_aside(name: &[u8]) -> bool {
+    name.ends_with(b".unfinished") || name.ends_with(b".conflicts")
 }
 
 /// The metrics in a name such as `gpt--val_loss=0.12-epoch=3.ckpt`.

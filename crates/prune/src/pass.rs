@@ -16,10 +16,10 @@ use super::options::PruneOptions;
 use super::plan::{KeepRules, plan};
 use super::report::PruneReport;
 use super::run::Obstacle;
-use super::survey::{self, TreeSurvey, open_top};
+use super::survey::{self, TreeSurvey, is_gone, open_top};
 use super::trash::{self, Grace, TrashFinder, TrashItem, TrashRecord};
 use super::verdict::{Reason, RunPlan, Verdict};
-use super::{log_removal, seconds};
+use super::{log_removal, name, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{Missing, RequestLimiter, note_step, open_beneath};
 use sstage_site::config::Config;
@@ -29,7 +29,8 @@ use sstage_sys::command::poll_interval;
 
 /// Prunes the files of the user that this process has become.
 pub fn run(options: &PruneOptions, config: &Config, as_user: Unprivileged) -> PruneReport {
-    let mut report = PruneReport::default();
+    let grace = Some(config.prune.grace.0).filter(|grace| !grace.is_zero());
+    let mut report = PruneReport { keep: Some(options.rules.keep), grace, ..Default::default() };
     let failure =
         Pass::begin(options, config, as_user).and_then(|pass| pass.run(&mut report)).err();
     report.errors.extend(failure);
@@ -42,6 +43,12 @@ enum Removal {
     Deleted,
     /// What is left of it is marked in the trash, so that the next prune finishes the deletion.
     PartlyDeleted(Problem),
+    /// Someone else removed it first, as a trainer does that rotates its saves.
+    Gone,
+}
+
+fn has_lost_a_member(origin: &Path, save: &Verdict) -> bool {
+    save.members.iter().any(|member| is_gone(&origin.join(member)))
 }
 
 struct Pass<'a> {
@@ -73,6 +80,13 @@ impl<'a> Pass<'a> {
 
     fn run(mut self, report: &mut PruneReport) -> Result<()> {
         let PruneOptions { rules, dry_run, shared, .. } = self.options;
+        let is_stage_outs = |name: &[u8]| name::is_set_aside(name) || name::is_arriving(name);
+        if let Some(name) = self.path.iter().find(|name| is_stage_outs(name.as_encoded_bytes())) {
+            let cause =
+                format!("nothing is pruned in {}, where stage-out puts results aside", shown(name));
+            report.warnings.push(Problem::new(cause).hint("move or remove them yourself"));
+            return Ok(());
+        }
         // Array tasks that end together prune one after another, so that the last of them finds no
         // live sibling.
         if !dry_run && !shared {
@@ -84,6 +98,7 @@ impl<'a> Pass<'a> {
         survey.trashes.extend(trash::above(&self.path));
         report.warnings.append(&mut survey.problems);
         report.owners.append(&mut survey.owners);
+        report.suggestions = std::mem::take(&mut survey.suggestions);
         if !dry_run {
             report.warnings.extend(trash::sweep(&survey.trashes, &self.config.prune, self.as_user));
         } else if *shared {
@@ -154,18 +169,25 @@ impl<'a> Pass<'a> {
 
     /// Carries `plan` out, and marks in it as kept whatever was not removed.
     fn prune(&mut self, plan: &mut RunPlan) -> Vec<Problem> {
-        let (mut removed, mut problems) = (BTreeSet::new(), Vec::new());
+        let (mut removed, mut gone, mut problems) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         let outcome = self.confirm(plan).and_then(|dir| {
             for verdict in plan.removals() {
-                if let Removal::PartlyDeleted(problem) = self.remove(&dir, plan, verdict)? {
-                    problems.push(problem);
+                match self.remove(&dir, plan, verdict)? {
+                    Removal::PartlyDeleted(problem) => problems.push(problem),
+                    Removal::Gone => gone.extend([verdict.name.clone()]),
+                    Removal::Trashed | Removal::Deleted => {}
                 }
                 removed.insert(verdict.name.clone());
             }
             Ok(())
         });
+        if outcome.is_err() && is_gone(&plan.path) {
+            plan.saves.retain(|verdict| removed.contains(&verdict.name));
+        } else {
+            problems.extend(outcome.err());
+        }
+        plan.saves.retain(|verdict| !gone.contains(&verdict.name));
         plan.spare(&Reason::Stopped, |verdict| !removed.contains(&verdict.name));
-        problems.extend(outcome.err());
         problems
     }
 
@@ -193,6 +215,8 @@ impl<'a> Pass<'a> {
         let goes: BTreeSet<_> =
             fresh.iter().flat_map(RunPlan::removals).map(|v| &v.members).collect();
         plan.spare(&Reason::Changed, |verdict| !goes.contains(&verdict.members));
+        let is_removed = |save: &Verdict| !plan.retire && has_lost_a_member(&path, save);
+        plan.saves.retain(|save| save.reason != Reason::Changed || !is_removed(save));
         self.spare_if_named(plan).map(|()| dir)
     }
 
@@ -213,6 +237,7 @@ impl<'a> Pass<'a> {
                 }
                 Removal::Deleted
             }
+            Ok(Removal::Gone) => return Ok(Removal::Gone),
             moved => moved?,
         };
         let verb = if matches!(removal, Removal::Deleted) { "deleted" } else { "trashed" };
@@ -265,6 +290,9 @@ impl<'a> Pass<'a> {
                 log::warn!("the timer may not find {}: {problem}", shown(&trash.path()));
             }
             match outcome {
+                Err(problem) if problem.is(Errno::ENOENT) && has_lost_a_member(origin, verdict) => {
+                    return Ok(Removal::Gone);
+                }
                 Err(problem) if problem.is(Errno::ENOENT) && tries.next().is_some() => {}
                 outcome => return outcome,
             }

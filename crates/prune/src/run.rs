@@ -1,14 +1,14 @@
 //! What a directory of saves holds, as plain values for the planner.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::contents::{Evidence, SaveFile, SaveFiles};
-use super::layouts::Layout;
-use super::name::{self, Series};
+use super::layouts::{Layout, Quirk, shows_a_framework};
+use super::name::{self, SaveName, Series};
 use super::pointer::{ORBAX_METRICS, PointerRole, TRAINER_STATE};
 use sstage_site::config::SavePattern;
 
@@ -63,6 +63,8 @@ pub enum Obstacle {
     NotOwned,
     /// Part of it could not be read, or is another mount.
     Unread,
+    /// Part of it vanished while it was read, or belongs to stage-out.
+    Unfinished,
     HardLinked,
 }
 
@@ -90,11 +92,8 @@ pub struct Save {
 pub fn gather(entries: &[RunEntry], patterns: &[SavePattern]) -> (Vec<Save>, Vec<OsString>) {
     let mut groups = BTreeMap::new();
     let mut others = Vec::new();
-    for entry in entries {
-        let parsed = name::parse(entry.name.as_bytes(), entry.is_directory, patterns)
-            .filter(|_| entry.may_be_save)
-            .filter(|name| name.layout.needs.is_none_or(|file| SaveFiles(&entry.files).has(file)));
-        match parsed {
+    for (entry, name) in entries.iter().zip(read_names(entries, patterns)) {
+        match name {
             Some(name) => {
                 let key = (name.series, name.number, name.save);
                 groups.entry(key).or_insert((name.layout, Vec::new())).1.push(entry);
@@ -117,6 +116,38 @@ pub fn gather(entries: &[RunEntry], patterns: &[SavePattern]) -> (Vec<Save>, Vec
     (saves.collect(), others)
 }
 
+/// A directory such as `step_5` may have a framework's name and none of its files. A pattern takes
+/// such a series over, unless a framework wrote any of its saves.
+fn read_names<'a>(entries: &'a [RunEntry], patterns: &[SavePattern]) -> Vec<Option<SaveName<'a>>> {
+    let parse = |entry: &'a RunEntry| {
+        name::parse(entry.name.as_bytes(), entry.is_directory, patterns)
+            .filter(|_| entry.may_be_save)
+    };
+    let names: Vec<_> = entries.iter().map(parse).collect();
+    let of_frameworks: BTreeSet<Series> = (entries.iter().zip(&names))
+        .filter(|_| !patterns.is_empty())
+        .filter_map(|(entry, name)| name.as_ref().filter(|name| !is_home_made(entry, name.layout)))
+        .map(|name| name.series.clone())
+        .collect();
+    let settle = |(entry, name): (&'a RunEntry, Option<SaveName<'a>>)| {
+        let name = name?;
+        let is_free = !of_frameworks.contains(&name.series);
+        let by_pattern = is_free.then(|| name::by_pattern(entry.name.as_bytes(), patterns));
+        let has_needs = name.layout.needs.is_none_or(|file| SaveFiles(&entry.files).has(file));
+        by_pattern.flatten().or(has_needs.then_some(name))
+    };
+    entries.iter().zip(names).map(settle).collect()
+}
+
+/// Whether `entry` has only its name in common with the saves of `layout`.
+pub fn is_home_made(entry: &RunEntry, layout: &Layout) -> bool {
+    let files = SaveFiles(&entry.files);
+    entry.is_directory
+        && layout.quirk != Some(Quirk::Ranked)
+        && (layout.whole)(files) == Evidence::Unfinished
+        && !shows_a_framework(files)
+}
+
 impl Save {
     fn of(
         stem: &[u8],
@@ -131,8 +162,9 @@ impl Save {
         // An index is removed first, so that a half-removed save never looks whole.
         members.sort_by_key(|name| (!name.as_bytes().ends_with(b".index"), name.clone()));
         let obstacle = entries.iter().filter_map(|entry| entry.obstacle).min();
-        let unfinished =
-            contents.being_written() || entries.iter().any(|entry| entry.files.is_empty());
+        let unfinished = contents.being_written()
+            || obstacle == Some(Obstacle::Unfinished)
+            || entries.iter().any(|entry| entry.files.is_empty());
         Self {
             name: match &members[..] {
                 [only] => only.clone(),

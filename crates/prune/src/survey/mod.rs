@@ -1,6 +1,7 @@
 //! Reads a tree into plain values: names, sizes, times, and the few small files that point at saves.
 
 mod records;
+mod suggest;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -17,13 +18,15 @@ use nix::sys::stat::{FileStat, fstat, fstatat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
 
 use super::contents::{SaveFile, SaveFiles};
+use super::layouts::Quirk;
 use super::plan::KeepRules;
 use super::references::References;
 use super::run::{self, Obstacle, Pointer, RunDir, RunEntry};
 use super::{name, pointer, trash};
-pub use records::{PIN, pins_above, pointers_above};
+pub use records::{PIN, is_gone, pins_above, pointers_above};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::walk::{DirHandle, FileKind, RequestLimiter, Visitor, Walk, WalkDir, Way, lock};
+pub use suggest::Suggestions;
 
 const MAX_DEPTH: usize = 64;
 
@@ -38,6 +41,8 @@ pub struct TreeSurvey {
     pub owners: BTreeSet<u32>,
     pub problems: Vec<Problem>,
     pub disk_bytes: u64,
+    /// Patterns for the names that may be saves, and that nothing matched.
+    pub suggestions: Suggestions,
 }
 
 /// Opens a directory that a user named, and says where it really is.
@@ -80,6 +85,7 @@ enum Access {
     Opened(Arc<DirHandle>),
     /// It is a mount, or another user's.
     Skipped,
+    Gone,
     Failed(Problem),
 }
 
@@ -89,12 +95,15 @@ struct DirState {
     depth: usize,
     /// It, or a directory above it, has the name of a save.
     in_save: bool,
+    /// The same, where a bare number does not count as such a name.
+    in_named_save: bool,
     found: Mutex<Found>,
 }
 
 impl DirState {
     fn above(about: FileStat) -> Self {
-        Self { path: PathBuf::new(), about, depth: 0, in_save: false, found: Mutex::default() }
+        let (path, found) = Default::default();
+        Self { path, about, depth: 0, in_save: false, in_named_save: false, found }
     }
 }
 
@@ -104,6 +113,8 @@ struct Found {
     entries: Vec<RunEntry>,
     pointers: Vec<Pointer>,
     fault: Option<String>,
+    /// The subdirectories that have weights directly in them, and no run.
+    with_weights: BTreeSet<OsString>,
     /// This field and those below also cover its subdirectories.
     runs: Vec<RunDir>,
     touched: Option<SystemTime>,
@@ -156,8 +167,6 @@ impl Visitor for Reader<'_> {
         _: Option<FileKind>,
     ) -> Result<()> {
         match self.visit(walk, dir, name.clone()) {
-            // A name that vanishes matters only inside a save, where it shows a write in progress.
-            Err(Errno::ENOENT) if !dir.note.in_save => {}
             Err(errno) => self.cannot_read(dir, &dir.note.path.join(name), errno),
             Ok(()) => {}
         }
@@ -174,8 +183,11 @@ impl Visitor for Reader<'_> {
         let mut found = std::mem::take(&mut *lock(&dir.note.found));
         found.add_obstacle((dir.note.about.st_uid != self.uid).then_some(Obstacle::NotOwned));
         self.note_run(dir, &mut found);
+        let is_weights = |entry: &RunEntry| suggest::has_weights_ending(entry.name.as_bytes());
+        let has_weights = found.runs.is_empty() && found.entries.iter().any(is_weights);
         let entry = self.as_entry(dir, &mut found);
         let mut above = lock(&parent.note.found);
+        above.with_weights.extend(has_weights.then(|| entry.name.clone()));
         above.entries.push(entry);
         above.runs.append(&mut found.runs);
         above.touched = above.touched.max(found.touched);
@@ -194,6 +206,10 @@ impl Reader<'_> {
         dir: &Arc<WalkDir<DirState>>,
         name: OsString,
     ) -> nix::Result<()> {
+        if name::is_arriving(name.as_bytes()) {
+            lock(&dir.note.found).add_obstacle(Some(Obstacle::Unfinished));
+            return Ok(());
+        }
         let about = dir.place.with(|dir| fstatat(dir, &*name, AtFlags::AT_SYMLINK_NOFOLLOW))?;
         let (kind, path) = (FileKind::of_mode(about.st_mode), dir.note.path.join(&name));
         let mut obstacle = (about.st_uid != self.uid).then_some(Obstacle::NotOwned);
@@ -209,20 +225,26 @@ impl Reader<'_> {
             lock(&dir.note.found).holds_trash = true;
             lock(&self.survey).trashes.extend((name == trash::name()).then_some(path));
             return Ok(());
+        } else if kind == FileKind::Directory && name::is_set_aside(name.as_bytes()) {
+            lock(&dir.note.found).add_obstacle(Some(Obstacle::Unfinished));
+            return Ok(());
         } else if kind == FileKind::Directory {
             match self.enter(dir, &name, &about) {
                 Access::Opened(place) => {
-                    let in_save = dir.note.in_save
-                        || name::parse(name.as_bytes(), true, &self.rules.patterns).is_some();
+                    let save = name::parse(name.as_bytes(), true, &self.rules.patterns);
+                    let in_save = dir.note.in_save || save.is_some();
+                    let in_named_save = dir.note.in_named_save
+                        || save.is_some_and(|save| save.layout.needs.is_none());
                     let depth = dir.note.depth + 1;
                     walk.descend(
                         dir,
                         place,
-                        DirState { path, depth, in_save, ..DirState::above(about) },
+                        DirState { path, depth, in_save, in_named_save, ..DirState::above(about) },
                     );
                     return Ok(());
                 }
                 Access::Skipped => {}
+                Access::Gone => return Err(Errno::ENOENT),
                 // Nobody expects to read another user's directory.
                 Access::Failed(_) if obstacle.is_some() => {}
                 Access::Failed(problem) => lock(&self.survey).problems.push(problem),
@@ -235,6 +257,9 @@ impl Reader<'_> {
             false => records::pointers(&dir.place, &path, kind),
         };
         if let Err(fault) = &pointers {
+            if is_gone(&path) {
+                return Err(Errno::ENOENT);
+            }
             records::fault(&path, fault, &mut lock(&self.survey).references);
         }
         let mut found = lock(&dir.note.found);
@@ -277,12 +302,19 @@ impl Reader<'_> {
         match dir.place.child(name, Way::SameMount) {
             Ok(place) => Access::Opened(place),
             Err(Errno::EXDEV) => Access::Skipped,
+            Err(Errno::ENOENT) => Access::Gone,
             Err(errno) => Access::Failed(Problem::io(doing(), errno)),
         }
     }
 
     /// Stops pruning around `dir`, because what could not be read may be a pointer to a save.
     fn cannot_read(&self, dir: &WalkDir<DirState>, path: &Path, errno: Errno) {
+        // Trainers remove their own saves. A name that vanishes matters only inside a save, which
+        // is then being written or removed.
+        if errno == Errno::ENOENT {
+            lock(&dir.note.found).add_obstacle(dir.note.in_save.then_some(Obstacle::Unfinished));
+            return;
+        }
         let problem = Problem::io(reading(path), errno);
         lock(&self.survey).references.fault(&dir.note.path, problem.cause.clone());
         let mut found = lock(&dir.note.found);
@@ -295,7 +327,17 @@ impl Reader<'_> {
         let DirState { path, about, .. } = &dir.note;
         // torchtitan's fault-tolerant replicas save steps that belong with the run's own.
         let replica = path.file_name().unwrap_or_default().as_bytes().starts_with(b"ft-replicat-");
-        let (mut saves, others) = run::gather(&found.entries, &self.rules.patterns);
+        let (mut saves, mut others) = run::gather(&found.entries, &self.rules.patterns);
+        if dir.note.in_named_save {
+            let parts = saves.extract_if(.., |save| save.layout.quirk == Some(Quirk::Everyday));
+            others.extend(parts.flat_map(|save| save.members));
+        } else {
+            let unknown = suggest::candidates(&found.entries, &found.with_weights, &saves, &others);
+            if unknown.len() > 1 {
+                let suggestions = Suggestions::for_names(path, &unknown);
+                lock(&self.survey).suggestions.absorb(suggestions);
+            }
+        }
         let mut pointers = std::mem::take(&mut found.pointers);
         let read = records::inside_saves(&dir.place, path, &mut saves, self.rules, &mut pointers);
         if !pointers.is_empty() {
@@ -331,6 +373,7 @@ impl Reader<'_> {
         }
         let may_be_save = name::parse(name.as_bytes(), true, &self.rules.patterns)
             .filter(|name| name.layout.needs.is_none_or(|file| SaveFiles(&files).has(file)))
+            .or_else(|| name::by_pattern(name.as_bytes(), &self.rules.patterns))
             .is_some_and(|name| found.runs.iter().all(|run| is_part_of_save(run, name.number)));
         if may_be_save {
             found.runs.clear();

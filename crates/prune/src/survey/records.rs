@@ -105,11 +105,18 @@ pub fn inside_saves(
         let name = Path::new(&save.name).join(record);
         let text = dir.with(|dir| read(dir, &name, MAX_RECORD_BYTES));
         let file = path.join(name);
-        text_of(&file, text).map(|text| (file, text))
+        match text {
+            // The trainer is removing this save.
+            Err(Errno::ENOENT) => Ok(None),
+            text => text_of(&file, text).map(|text| Some((file, text))),
+        }
     };
     let finished = |save: &Save| save.evidence != Evidence::Unfinished;
     for save in saves.iter_mut().filter(|s| s.record == Some(ORBAX_METRICS) && finished(s)) {
-        let (file, text) = read(save, ORBAX_METRICS)?;
+        let Some((file, text)) = read(save, ORBAX_METRICS)? else {
+            save.evidence = Evidence::Unfinished;
+            continue;
+        };
         save.scores = (pointer::metrics(&text))
             .ok_or_else(|| format!("{} holds more than plain numbers", shown(&file)))?;
     }
@@ -123,7 +130,10 @@ pub fn inside_saves(
         for index in order {
             let save = &mut saves[index];
             if seen.insert((index, whole == 0)) {
-                let (file, text) = read(save, TRAINER_STATE)?;
+                let Some((file, text)) = read(save, TRAINER_STATE)? else {
+                    save.evidence = Evidence::Unfinished;
+                    continue;
+                };
                 match pointer::trainer_state(&text) {
                     targets if whole == 0 => pointers.extend(resolve(&file, path, targets)?),
                     Err(_) => save.evidence = Evidence::Unfinished,
@@ -137,6 +147,10 @@ pub fn inside_saves(
         }
     }
     Ok(())
+}
+
+pub fn is_gone(path: &Path) -> bool {
+    path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }
 
 /// The owner of `file`, unless that is this user or root.
@@ -211,6 +225,7 @@ pub fn pointers_above(top: &Path, references: &mut References) {
         };
         match pointers {
             Ok(pointers) => pointers.iter().for_each(|pointer| references.add(pointer)),
+            Err(_) if is_gone(&path) => {}
             Err(why) => fault(&path, &why, references),
         }
     }

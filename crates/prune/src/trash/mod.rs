@@ -18,6 +18,7 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
+use super::layouts::Quirk;
 use super::name;
 pub use grace::Grace;
 pub use item::{TrashItem, TrashRecord};
@@ -100,11 +101,14 @@ impl TrashFinder {
     }
 }
 
+/// Only a framework's saves count, as only frameworks stumble over a trash.
 fn holds_saves(directory: &Path) -> bool {
     directory.read_dir().into_iter().flatten().flatten().any(|entry| {
         note_step();
         let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|t| t.is_dir()));
-        name::parse(name.as_bytes(), is_directory, &[]).is_some_and(|n| n.layout.needs.is_none())
+        name::parse(name.as_bytes(), is_directory, &[]).is_some_and(|name| {
+            name.layout.needs.is_none() && name.layout.quirk != Some(Quirk::Everyday)
+        })
     })
 }
 
