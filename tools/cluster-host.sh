@@ -78,10 +78,15 @@ power_on() {
 
 # The kernel kills all of a PID namespace with its PID 1, and the node's mounts go with them.
 kill_node() {
-    local parent
+    local parent init running
     parent=$(<"/etc/cluster/$1.pid")
-    kill -KILL "$(pgrep -P "$parent")"
+    init=$(pgrep -P "$parent")
+    # A dead node closes no connection. So it is frozen until Slurm knows, or srun could fail the
+    # job first. The children of nsenter are spared, as it would stop with them.
+    mapfile -t running < <(pgrep -P "$(pgrep -d, --ns "$init" --nslist pid)")
+    kill -STOP "${running[@]}" 2>/dev/null || :
     scontrol update NodeName="$1" State=DOWN Reason=killed
+    kill -KILL "$init"
     while [ -e "/proc/$parent/ns/mnt" ]; do sleep 0.02; done
     rm "/etc/cluster/$1.pid"
 }
