@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use sstage_base::message::Result;
 use sstage_node::clean::{self, End, Holding, Sweep};
 use sstage_node::hook;
+use sstage_node::stage_out::RunInfo;
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
 use sstage_slurm::controller;
@@ -69,7 +70,7 @@ fn answer_other_nodes(node: &Node, info: &JobInfo) -> Result<()> {
     if node.config.enabled && info.several_nodes {
         let mut record = node.new_record(info.clone())?;
         record.add(info, &named_request(node, &record), "")?;
-        clean::report_no_results(node, &record, Holding::NoProlog);
+        clean::report_no_results(node, &RunInfo::of(&record, None), &record, Holding::NoProlog);
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use sstage_base::message::Result;
 use sstage_node::Scratch;
 use sstage_node::clean::{self, End};
 use sstage_node::hook;
-use sstage_node::stage;
+use sstage_node::{stage, sync};
 use sstage_site::request::{Output, Request};
 use sstage_slurm::JobInfo;
 use sstage_state::{AskedBy, Node, Relation};
@@ -68,6 +68,9 @@ fn prepare(node: &Node, info: &JobInfo, request: &Request) -> Result<()> {
     // On RAM the copy starts with the first task, which knows the job's memory.
     if !scratch.is_ram {
         stage::begin_in_prolog(node, &job, &record, request)?;
+    }
+    if !request.out.is_empty() {
+        sync::begin(node, &job, &record);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod job;
 mod relay;
+mod resume;
 mod task;
 
 use sstage_state::task::FOR_TASK;

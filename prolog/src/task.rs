@@ -9,18 +9,19 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, setns};
 
 use crate::relay::Relay;
-use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
+use crate::resume;
+use sstage_base::message::{Context, Problem, ProblemKind, Result, listed, shown};
 use sstage_base::stored::Bytes;
 use sstage_node::Scratch;
 use sstage_node::stage::{self, Barrier, Step};
 use sstage_node::stage_out::job_log::JobLog;
 use sstage_node::transfer::{CopyDir, State, Summary};
-use sstage_node::{cache, clean};
-use sstage_site::request::Request;
+use sstage_node::{cache, clean, sync};
+use sstage_site::request::{Pattern, Request};
 use sstage_slurm::controller;
 use sstage_slurm::host_list::distinct_nodes;
 use sstage_state::task::{Event, Task};
-use sstage_state::{AskedBy, Job, Node, Record, Relation, usable_config};
+use sstage_state::{AskedBy, Job, Mark, Node, Record, Relation, usable_config};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::channel::Channel;
 use sstage_sys::{Descriptor, command, logging, process};
@@ -70,8 +71,7 @@ fn prepare(task: &Task, mounts: Option<File>, plugin: &mut Channel) -> Result<()
         let node = Node::for_hook()?;
         if node.config.enabled || task.scratch.is_some() || node.job(task.job.id)?.is_some() {
             let outcome = stage_for(task, &request, &node, plugin);
-            staged =
-                Some((outcome.map_err(|problem| clean::say_what_fills(&node, problem))?, node));
+            staged = Some((outcome.map_err(|problem| fail(problem, task, &request, &node))?, node));
         } else if let Some(fault) = node.config_fault {
             return Err(fault);
         } else {
@@ -94,6 +94,29 @@ fn prepare(task: &Task, mounts: Option<File>, plugin: &mut Channel) -> Result<()
     Ok(())
 }
 
+fn fail(problem: Problem, task: &Task, request: &Request, node: &Node) -> Problem {
+    if let Ok(Some(job)) = node.job(task.job.id) {
+        job.mark(Mark::StagingFailed);
+    }
+    resume::requeue_after(clean::say_what_fills(node, problem), task, request, node)
+}
+
+/// The sources that the step names, and that a copy had brought before it asked.
+fn staged_before(copy: &CopyDir, step: &Step, request: &Request, record: &Record) -> Vec<String> {
+    const BATCH_STEP: u32 = 0xffff_fffb;
+    // The barrier of a step comes after that step.
+    let is_older =
+        copy.first_listener().is_some_and(|first| first < step.id || first == BATCH_STEP);
+    let of_job = record.request.iter().flat_map(|request| &request.stage);
+    let is_old =
+        |source: &&Pattern| is_older || of_job.clone().any(|entry| entry.source == **source);
+    let (items, fields) =
+        (copy.status().map(|status| status.items).unwrap_or_default(), record.fields(request));
+    let sources = request.named_by_step.iter().filter(is_old).map(|source| source.expand(&fields));
+    let sources = sources.filter(|source| items.iter().any(|item| *item.source == **source));
+    sources.map(|source| shown(&source).to_string()).collect()
+}
+
 fn stage_for(
     task: &Task,
     request: &Request,
@@ -103,8 +126,7 @@ fn stage_for(
     let (mut relay, barrier) = Relay::new(task.gathers)?;
     let (job, record, step, copies) = begin(task, request, node, barrier)?;
     if task.is_batch {
-        let log = JobLog { job: record.job.clone(), path: record.log.clone() };
-        let earlier = log.of_earlier_runs(&record.outputs);
+        let earlier = JobLog::of(&record).of_earlier_runs(&record.outputs);
         for line in earlier.iter().flat_map(|note| note.lines()) {
             plugin.send(&Event::Line(shown(line).to_string()));
         }
@@ -114,7 +136,11 @@ fn stage_for(
         clean::require_within_max_kept(node, &record)?;
         job.dir.mark(WITHIN_MAX_KEPT)?;
     }
-    let (mut whole, mut news) = (Summary::default(), None::<Summary>);
+    if resume::is_asked(request) {
+        resume::warn_of_kept_results(node, &job, &record)
+            .unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
+    let (mut whole, mut news, mut old) = (Summary::default(), None::<Summary>, Vec::new());
     let mut last_report = Instant::now();
     for copy in &copies {
         let outcome = stage::wait(node, &job, copy, Some(&step), |state| {
@@ -136,17 +162,37 @@ fn stage_for(
             news.get_or_insert_default().absorb(summary.clone());
         }
         whole.absorb(summary);
+        if !request.named_by_step.is_empty() && !task.gathers {
+            old.extend(staged_before(copy, &step, request, &record));
+        }
     }
     for (source, division) in whole.divisions.iter().filter(|_| task.gathers) {
         plugin.send(&Event::Divided(source.clone(), *division));
     }
     if let Some(news) = news {
+        for line in &news.lines {
+            plugin.send(&Event::Line(format!("sstage: {}", shown(line))));
+        }
         for warning in &news.warnings {
             plugin.send(&Event::Line(warning.as_warning()));
         }
         plugin.send(&Event::Line(format!("sstage: {news}")));
     }
+    if !old.is_empty() {
+        let cause = format!(
+            "already staged for this job, and not read again: {}",
+            listed(old.iter().map(String::as_str).collect())
+        );
+        let hint = "to get what has changed since, stage it to another DEST, as in SRC:NAME";
+        plugin.send(&Event::Line(Problem::new(cause).hint(hint).as_warning()));
+    }
     cache::show(node, &record, &whole.views)?;
+    if !task.gathers {
+        job.mark(Mark::Started);
+    }
+    if task.is_batch && resume::is_asked(request) {
+        JobLog::of(&record).forget_faults();
+    }
     Ok((record, whole))
 }
 
@@ -197,6 +243,9 @@ fn begin(
     });
     let items = record.items(request, Some(&task.step_nodes))?;
     let copies = stage::begin(node, &locked, &items, Some(&step), barrier)?;
+    if !record.outputs.is_empty() {
+        sync::begin(node, &locked, &record);
+    }
     drop(locked);
     Ok((job, record, step, copies))
 }

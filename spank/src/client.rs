@@ -86,7 +86,16 @@ pub fn make_request(spank: &SpankHandle) -> Result<()> {
         );
     }
 
-    request.has_task = !request.stage.is_empty() && (is_srun || is_sbatch());
+    if !components.is_empty()
+        && request.out.iter().any(|entry| entry.merge && (entry.resume || entry.live))
+    {
+        refuse(
+            &Problem::new("the components of a heterogeneous job cannot put saves together, as `resume` and `live+merge` need")
+                .hint("use a job of one component, or `live` alone, with which each node writes to DEST/NODE"),
+        );
+    }
+
+    request.has_task = request.needs_all_nodes() && (is_srun || is_sbatch());
     let text = (!request.asks_for_nothing()).then(|| OsString::from(request.encode()));
     let variable = if is_step || components.is_empty() {
         carry::REQUEST.into()
@@ -160,17 +169,26 @@ fn checked_request(is_step: bool) -> Result<Request> {
         return Err(Problem::new("--prune-checkpoints belongs to a job, not to one of its steps")
             .hint("give it to sbatch or salloc"));
     }
+    if let Some(array) = client_option(c"array").filter(|_| is_sbatch()) {
+        request.refuse_in_array(&array.to_string_lossy())?;
+    }
     if submission::check(&request, &config).is_err() {
         std::process::exit(1);
     }
-    if !request.out.is_empty() || request.stage.iter().any(|entry| entry.background) {
+    request.note_mount_points()?;
+    if !request.out.is_empty()
+        || !request.prune.is_empty()
+        || request.stage.iter().any(|entry| entry.background)
+    {
         let log = if is_sbatch() { Some(log_of_batch_job(&place)) } else { own_log() };
         // A terminal is gone when the epilog runs, and nobody reads /dev/null.
         let log = log.filter(|log| !log.as_path().starts_with("/dev"));
         request.log = log;
     }
-    if !request.out.is_empty() {
+    if !request.out.is_empty() || !request.prune.is_empty() {
         request.log.get_or_insert_with(|| in_work_dir(&place, "slurm-%j.out".into()));
+    }
+    if !request.out.is_empty() {
         request.umask = sstage_sys::umask();
     }
     Ok(request)

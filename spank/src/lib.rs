@@ -36,6 +36,9 @@ slurm::hooks! {
     slurm_spank_task_init_privileged: Remote => task::start_helper;
     slurm_spank_task_init: Remote => task::wait_for_data;
 
+    // Each task, as root, when it has ended.
+    slurm_spank_task_exit: Remote => task::note_failure;
+
     // Each node, as root, when the job is over.
     slurm_spank_job_epilog: JobScript => job_script::epilog;
 }

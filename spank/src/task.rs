@@ -12,8 +12,8 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
-use sstage_state::task::FOR_TASK;
-use sstage_state::task::{Event, Task};
+use sstage_state::task::{Event, FOR_TASK, Task};
+use sstage_state::{Mark, Node};
 use sstage_sys::channel::{Channel, Received};
 use sstage_sys::{command, process};
 
@@ -37,23 +37,23 @@ struct TaskHelper {
 /// From the hook that is root to the one that is the user.
 static STARTED: Mutex<Option<Result<TaskHelper>>> = Mutex::new(None);
 
+/// `None` if the task has none.
+fn request(spank: &SpankHandle) -> Option<Result<Request>> {
+    variable(spank, carry::REQUEST).map(|text| Request::receive(text.as_bytes()))
+}
+
 /// A request that cannot be read counts, so that the task fails on it.
 fn needs_scratch(spank: &SpankHandle) -> bool {
-    variable(spank, carry::REQUEST).is_some_and(|text| {
-        Request::receive(text.as_bytes()).map_or(true, |request| request.needs_scratch())
-    })
+    request(spank).is_some_and(|request| request.map_or(true, |request| request.needs_scratch()))
 }
 
 fn has_mounts(spank: &SpankHandle) -> bool {
-    variable(spank, carry::REQUEST).is_some_and(|text| {
-        Request::receive(text.as_bytes()).is_ok_and(|request| request.has_mounts())
-    })
+    request(spank).is_some_and(|request| request.is_ok_and(|request| request.has_mounts()))
 }
 
 fn barrier(spank: &SpankHandle) -> Option<Barrier> {
     let get = |name: &str| variable(spank, name);
-    let request =
-        Request::receive(get(carry::REQUEST).filter(|_| is_batch(spank))?.as_bytes()).ok()?;
+    let request = is_batch(spank).then(|| request(spank))??.ok()?;
     let nodes = get("SLURM_JOB_NUM_NODES")?.to_str()?.parse().ok()?;
     Barrier::if_needed(request, JobId(spank.job_id().ok()?), Nodes::All(nodes), get)
 }
@@ -212,6 +212,19 @@ fn listen(
     let _ = command::wait_or_kill(&mut helper.process, Duration::from_secs(1));
     // The working directory may lie under a mount that was only now made.
     let _ = std::env::current_dir().and_then(std::env::set_current_dir);
+    Ok(())
+}
+
+/// Only this tells a file that its program closed from one that a kill closed half-way.
+pub fn note_failure(spank: &SpankHandle) -> Result<()> {
+    if spank.task_exit_status().map_err(failed)? == 0 || !needs_scratch(spank) {
+        return Ok(());
+    }
+    let id = JobId(spank.job_id().map_err(failed)?);
+    let node = Node::existing(sstage_state::usable_config())?;
+    if let Some(job) = node.map(|node| node.job(id)).transpose()?.flatten() {
+        job.mark(Mark::TaskFailed);
+    }
     Ok(())
 }
 

@@ -6,17 +6,15 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use super::copied::{Row, report};
 use super::{Global, on_nodes};
 use sstage_base::JobId;
-use sstage_base::amount::Amount;
-use sstage_base::message::{Context, Problem, Result, quoted, shown};
+use sstage_base::message::{Context, Problem, Result, quoted};
 use sstage_base::stored;
 use sstage_files::copy::side_by_side;
 use sstage_files::walk::lock;
 use sstage_node::Scratch;
-use sstage_node::clean::{Fetched, Kept};
+use sstage_node::clean::Kept;
 use sstage_site::config::Config;
 use sstage_slurm::short_host_name;
 use sstage_slurm::{controller, host_list};
@@ -40,24 +38,6 @@ pub struct Args {
     /// For the job that another host submits: only this node, and failures only in the JSON.
     #[arg(long, hide = true)]
     here: bool,
-}
-
-/// One run's results on one node.
-#[derive(Default, Serialize, Deserialize)]
-struct Row {
-    node: String,
-    copied: Vec<Copied>,
-    warnings: Vec<Problem>,
-    /// With none, the results are home.
-    error: Option<Problem>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Copied {
-    source: String,
-    dest: String,
-    #[serde(flatten)]
-    amount: Amount,
 }
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
@@ -93,12 +73,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
             "they may be home already; the job's log names the node that kept any, and until when",
         ));
     }
-    report(&rows, args.json);
-    Ok(if rows.iter().all(|row| row.error.is_none()) {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(report(&rows, args.json, "fetched"))
 }
 
 fn fetch_here(
@@ -117,21 +92,15 @@ fn fetch_here(
     // The newest run goes first, so that its files get the names.
     runs.sort_by_key(|kept| std::cmp::Reverse(kept.run().map(|run| run.began).ok()));
     let fetch = |kept: &Kept| {
-        let row = Row { node: shown(&*kept.note.node).to_string(), ..Row::default() };
-        let Fetched { copied, mut warnings, failure } = match kept.fetch(config, dest) {
-            Ok(fetched) => fetched,
-            Err(problem) => return Row { error: Some(problem), ..row },
-        };
-        if caller.is_root() && kept.is_fetched() {
-            warnings
+        let mut fetched = kept.fetch(config, dest);
+        if let Some(fetched) =
+            fetched.as_mut().ok().filter(|_| caller.is_root() && kept.is_fetched())
+        {
+            fetched
+                .warnings
                 .extend(kept.discard(&node, &scratch).and_then(|()| scratch.empty_trash()).err());
         }
-        let copied = copied.into_iter().map(|(output, amount)| Copied {
-            source: output.source.to_string(),
-            dest: shown(&output.dest).to_string(),
-            amount,
-        });
-        Row { copied: copied.collect(), warnings, error: failure, ..row }
+        Row::new(&kept.note.node, fetched)
     };
     Ok(runs.iter().map(fetch).collect())
 }
@@ -163,7 +132,7 @@ fn fetch_on(
             problem
                 .hint
                 .get_or_insert(format!("add the options that your site needs to: {command}"));
-            vec![Row { node: node.to_string(), error: Some(problem), ..Row::default() }]
+            vec![Row::new(node.as_ref(), Err(problem))]
         });
         lock(&rows).extend(answer);
         Ok(())
@@ -171,19 +140,4 @@ fn fetch_on(
     let mut rows: Vec<Row> = std::mem::take(&mut lock(&rows));
     rows.sort_by_key(|row| nodes.iter().position(|node| **node == row.node));
     Ok(rows)
-}
-
-fn report(rows: &[Row], as_json: bool) {
-    if as_json {
-        super::print(&stored::json(&rows));
-    }
-    for Row { node, copied, warnings, error } in rows {
-        for Copied { source, dest, amount } in copied.iter().filter(|_| !as_json) {
-            super::print(
-                &shown(&format!("fetched `{source}` from {node} to {dest}: {amount}")).to_string(),
-            );
-        }
-        warnings.iter().for_each(|warning| eprintln!("{}", warning.as_warning()));
-        error.iter().for_each(|error| eprintln!("{}", error.as_error()));
-    }
 }

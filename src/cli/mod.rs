@@ -3,6 +3,7 @@
 mod cache;
 mod check;
 mod clean;
+mod copied;
 mod copy;
 mod doctor;
 mod fetch;
@@ -14,6 +15,7 @@ mod progress;
 mod prune;
 mod restore;
 mod status;
+mod sync;
 mod table;
 mod volumes;
 
@@ -55,6 +57,7 @@ enum Command {
     Plan(plan::Args),
     Pack(pack::Args),
     Status(status::Args),
+    Sync(sync::Args),
     Fetch(fetch::Args),
     Clean(clean::Args),
     Cache(cache::Args),
@@ -86,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Pack(args) => pack::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Status(args) => status::run(args, &global),
+        Command::Sync(args) => sync::run(args),
         Command::Fetch(args) => fetch::run(args, &global),
         Command::Clean(args) => clean::run(args, &global),
         Command::Cache(args) => cache::run(args, &global),

@@ -250,3 +250,20 @@ fn apptainer_sees_an_image_and_the_switch_to_the_local_copy() {
     job.wait().completed().says("first\nfirst");
     cluster.assert_clean();
 }
+
+#[test]
+fn sync_works_in_a_container_that_sees_no_dest() {
+    let cluster = with_apptainer()
+        .setup("cp --parents -L /usr/bin/sstage $(ldd /usr/bin/sstage | grep -o '/.*\\.so[.0-9]*') /pfs/image")
+        .start();
+    let inside =
+        "test ! -e /pfs/alice; echo weights >$SSTAGE_DIR/ckpt/last.pt; /usr/bin/sstage sync";
+    let script = format!("srun apptainer exec /pfs/image sh -ec '{inside}'; cat run/last.pt");
+    cluster
+        .alice()
+        .sbatch("--stage-out=ckpt:run:resume", &script)
+        .wait()
+        .completed()
+        .says("\nweights");
+    cluster.assert_clean();
+}

@@ -266,3 +266,41 @@ fn a_terminal_gets_a_bar_that_is_erased_for_the_summary() {
     slow.release();
     srun.wait_for("\r\x1b[Ksstage: staged 2 files");
 }
+
+#[test]
+fn an_optional_source_may_be_missing() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    alice.run("mkdir data; echo here >data/file").ok();
+    let entries = "none::optional,'data/*.tar:shards:extract+optional',data::optional,no.sqsh::mount+optional";
+    let job = alice
+        .sbatch(&format!("-N2 --stage-to-scratch={entries}"), "srun bash -c 'cat $SSTAGE_DIR/*/*'");
+    job.wait()
+        .completed()
+        .says("there is no /pfs/alice/none, which is optional")
+        .says("here\nhere");
+    alice
+        .run("chmod 0 data; srun --stage-to-scratch=data::optional true")
+        .fails()
+        .says("Permission denied");
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_step_that_names_a_source_again_is_told_that_it_is_staged_already() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    alice.run("echo old >file").ok();
+    let stage = "srun --stage-to-scratch=file true";
+    let told = "already staged for this job, and not read again: /pfs/alice/file";
+    for nodes in [1, 2] {
+        let steps = format!("{stage}; srun true; echo between >&2; {stage}");
+        let said = alice.run(&format!("salloc -N{nodes} sh -ec '{steps}' 2>&1")).ok().stdout;
+        let (first, second) = said.split_once("between").unwrap();
+        assert!(!first.contains(told) && second.matches(told).count() == 1, "{said}");
+    }
+    alice
+        .run(&format!("salloc --stage-to-scratch=file sh -c 'srun true; {stage}'"))
+        .ok()
+        .says(told);
+}

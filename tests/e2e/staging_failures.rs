@@ -363,3 +363,16 @@ fn plan_leaves_the_reserve_of_inodes_as_staging_does() {
         job.is(if fits { "COMPLETED" } else { "FAILED" });
     }
 }
+
+#[test]
+fn a_job_that_failed_in_staging_is_not_told_that_it_left_no_results() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    alice.on("n1").run("echo data >/tmp/on-n1").ok();
+    for nodes in ["-w n2", "-N2"] {
+        let job = alice
+            .sbatch(&format!("{nodes} --stage-to-scratch=/tmp/on-n1 --stage-out=out:run"), "true");
+        job.wait().failed().says("cannot read /tmp/on-n1").never_says("left no");
+    }
+    cluster.assert_clean();
+}

@@ -9,7 +9,11 @@ use sstage_slurm::JobInfo;
 use sstage_sys::logging;
 
 pub fn never_fail(hook: fn() -> Result<()>) {
-    sstage_sys::spawn::run_if_child(&[crate::stage::PROGRAMS, crate::clean::PROGRAMS]);
+    sstage_sys::spawn::run_if_child(&[
+        crate::stage::PROGRAMS,
+        crate::clean::PROGRAMS,
+        crate::sync::PROGRAMS,
+    ]);
     sstage_sys::process::start_clean();
     logging::init();
     if let Ok(Err(problem)) = std::panic::catch_unwind(hook) {

@@ -6,6 +6,7 @@ pub mod hook;
 mod scratch;
 pub mod stage;
 pub mod stage_out;
+pub mod sync;
 pub mod transfer;
 mod usage;
 

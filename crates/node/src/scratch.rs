@@ -66,6 +66,7 @@ impl Scratch {
         let refuse = |fault: &str, fix: &str| {
             Problem::new(format!("the scratch root {} {fault}", shown(path)))
                 .hint(format!("an admin must {fix}"))
+                .errno(Errno::ENODEV)
         };
         let elsewhere = "set scratch.root in sstage.toml to a directory on the node's own disk";
         let mounts = MountTable::read()?;

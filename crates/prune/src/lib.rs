@@ -17,6 +17,7 @@ mod references;
 mod report;
 pub mod restore;
 mod run;
+pub mod saves;
 mod survey;
 mod task;
 mod trash;

@@ -97,6 +97,12 @@ pub fn phase(config: &Config, id: JobId) -> Result<JobPhase> {
     })
 }
 
+/// `job` is an id, or `ARRAY_TASK`. Slurm refuses a job that is no batch job, or has `--no-requeue`.
+pub fn requeue(config: &Config, job: &str, timeout: Duration) -> Result<()> {
+    let answer = run(config, "scontrol", &["requeue", job], timeout, last_line)?;
+    answer.map(drop).ok_or_else(|| Problem::new("the controller has forgotten the job"))
+}
+
 /// Lists every user's live jobs, with one entry for each task of an array.
 pub fn live_jobs(config: &Config) -> Result<Vec<LiveJob>> {
     let fields = [

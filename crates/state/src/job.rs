@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,32 @@ pub struct Job {
     pub dir: Dir,
 }
 
+/// Things that have happened to a job on this node. Each is an empty file, whose time says when.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// A task of the job's own got its data, and became the user's program.
+    Started,
+    StagingFailed,
+    /// A task exited with an error or by a signal, so the files that it was writing may be cut short.
+    TaskFailed,
+    /// `sstage sync` began.
+    Synced,
+    /// The epilog waits no longer for a copy of results that began while the job ran.
+    OutOfTime,
+}
+
+impl Mark {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Started => "started",
+            Self::StagingFailed => "staging-failed",
+            Self::TaskFailed => "task-failed",
+            Self::Synced => "synced",
+            Self::OutOfTime => "out-of-time",
+        }
+    }
+}
+
 /// The right to change the job's record and its list of copies.
 pub struct LockedJob<'a> {
     job: &'a Job,
@@ -40,6 +67,15 @@ impl Job {
     pub fn record(&self) -> Result<Record> {
         let missing = || Problem::new(format!("job {} has no record here", self.id));
         self.dir.read(RECORD)?.ok_or_else(missing)
+    }
+
+    /// A failure is only logged, as the job can do without.
+    pub fn mark(&self, mark: Mark) {
+        self.dir.mark(mark.name()).unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
+
+    pub fn time_of(&self, mark: Mark) -> Option<SystemTime> {
+        self.dir.about_entry(mark.name())?.modified().ok()
     }
 
     pub(crate) fn write_record(&self, record: &Record) -> Result<()> {

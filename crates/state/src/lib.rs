@@ -15,7 +15,7 @@ pub mod task;
 mod tests;
 
 pub use dir::{Dir, Lock, absent_is_none};
-pub use job::{EndingJob, Job, LockedJob};
+pub use job::{EndingJob, Job, LockedJob, Mark};
 pub use node::{Node, NodeLock, usable_config};
 pub use record::Record;
 pub use run::{AskedBy, Relation, RunId, boot_id};

@@ -49,6 +49,20 @@ pub fn prefer_huge_pages(memory: &mut [u8]) {
     unsafe { libc::madvise(memory.as_mut_ptr().cast(), memory.len(), libc::MADV_HUGEPAGE) };
 }
 
+/// Whether any process has `file` open for writing, or mapped so. `file` is open for reading only.
+/// Where the kernel does not tell, as of another user's file, none has.
+pub fn is_open_for_writing(file: &std::fs::File) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    // A lease is refused while there is a writer. One that comes in the moment for which the lease
+    // is held causes a signal, so that is made one which is ignored.
+    let set = |command, value: libc::c_int| {
+        // SAFETY: the descriptor is open, and these commands take a number.
+        Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, value) })
+    };
+    let leased = set(F_SETSIG, libc::SIGURG).and_then(|_| set(libc::F_SETLEASE, libc::F_RDLCK));
+    leased.and_then(|_| set(libc::F_SETLEASE, libc::F_UNLCK)) == Err(Errno::EAGAIN)
+}
+
 /// Renames, but fails with `EEXIST` instead of replacing anything.
 pub fn rename_new(
     from_dir: impl AsFd,

@@ -81,7 +81,7 @@ impl Barrier {
         let (Nodes::All(count) | Nodes::OfStep { count, .. }) = nodes;
         // Slurm refuses such a step in a heterogeneous job, whose nodes each wait for themselves.
         if count < 2
-            || request.stage.is_empty()
+            || !request.needs_all_nodes()
             || variable(carry::IS_BARRIER).or(variable("SLURM_HET_SIZE")).is_some()
         {
             return None;
@@ -216,8 +216,10 @@ impl Barrier {
     }
 
     fn line(&self, node_list: Option<&str>) -> String {
+        let live: Vec<_> =
+            self.request.out.iter().filter(|entry| entry.resume || entry.live).collect();
         let mut hasher = DefaultHasher::new();
-        (self.job, stored::json(&self.request.stage), node_list).hash(&mut hasher);
+        (self.job, stored::json(&(&self.request.stage, live)), node_list).hash(&mut hasher);
         format!("{:016x}\n", hasher.finish())
     }
 

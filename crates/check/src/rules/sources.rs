@@ -124,7 +124,7 @@ pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
         })?;
         Some(found.refusing_if(storage.is_shared()))
     };
-    scope.launch.request.stage.iter().filter_map(judge).collect()
+    scope.launch.request.stage.iter().filter(|stage| !stage.optional).filter_map(judge).collect()
 }
 
 /// A DEST that ends in a slash may be shared by files, but not by directories.
@@ -133,12 +133,15 @@ pub fn stage_collision(scope: &Scope) -> Vec<Violation> {
         let path = scope.site.links.real_path(source);
         is_checkable(scope, &path).then(|| Some(path.metadata().ok()?.is_dir()))?
     };
-    Vec::from_iter(scope.launch.request.refuse_collisions_given(is_dir).err().map(Violation::from))
+    let (request, array) = (&scope.launch.request, scope.launch.options.get("array"));
+    let in_array = array.map_or(Ok(()), |tasks| request.refuse_in_array(tasks));
+    Vec::from_iter(in_array.and(request.refuse_collisions_given(is_dir)).err().map(Violation::from))
 }
 
 /// Whether the nodes will see at `path` what we see now.
 fn is_checkable(scope: &Scope, path: &Path) -> bool {
-    let may_be_staged = !scope.launch.request.stage.is_empty() && in_scratch(scope, path).is_some();
+    let may_be_staged =
+        !scope.launch.request.sources().is_empty() && in_scratch(scope, path).is_some();
     scope.site.storage(path).is_shared() && is_literal(path) && !may_be_staged
 }
 

@@ -76,7 +76,8 @@ impl Control {
     }
 
     /// Waits until `bytes` more may be read from the source.
-    pub(super) fn throttle(&self, bytes: u64) {
+    #[doc(hidden)]
+    pub fn throttle(&self, bytes: u64) {
         self.throttle_unless(bytes, || false);
     }
 

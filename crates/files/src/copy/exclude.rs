@@ -1,7 +1,9 @@
 //! Patterns for what a copy leaves out.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
@@ -13,6 +15,14 @@ use sstage_base::message::{Problem, Result, shown};
 pub struct Excludes {
     anything: GlobSet,
     directories: GlobSet,
+    paths: Arc<HashSet<PathBuf>>,
+    only: Option<Arc<Selection>>,
+}
+
+#[derive(Debug)]
+struct Selection {
+    chosen: HashSet<PathBuf>,
+    above: HashSet<PathBuf>,
 }
 
 impl Excludes {
@@ -46,16 +56,39 @@ impl Excludes {
                     .hint("give fewer or simpler ones")
             })
         };
-        Ok(Self { anything: build(anything)?, directories: build(directories)? })
+        Ok(Self { anything: build(anything)?, directories: build(directories)?, ..Self::default() })
+    }
+
+    /// Also leaves out these paths below the source, which are no patterns.
+    #[doc(hidden)]
+    pub fn and_paths(self, paths: impl IntoIterator<Item = PathBuf>) -> Self {
+        Self { paths: Arc::new(paths.into_iter().collect()), ..self }
+    }
+
+    /// Leaves out all but these paths below the source, what they hold, and the way to them.
+    #[doc(hidden)]
+    pub fn all_but(chosen: HashSet<PathBuf>) -> Self {
+        let above =
+            chosen.iter().flat_map(|path| path.ancestors().skip(1)).map(Into::into).collect();
+        Self { only: Some(Arc::new(Selection { chosen, above })), ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.anything.is_empty() && self.directories.is_empty()
+        self.anything.is_empty()
+            && self.directories.is_empty()
+            && self.paths.is_empty()
+            && self.only.is_none()
     }
 
     /// Whether the entry at `path` below the source matches. Its parents are not looked at.
     pub fn matches(&self, path: &Path, is_directory: bool) -> bool {
-        self.anything.is_match(path) || (is_directory && self.directories.is_match(path))
+        let is_passed_over = |only: &Arc<Selection>| {
+            !only.above.contains(path) && !path.ancestors().any(|path| only.chosen.contains(path))
+        };
+        self.anything.is_match(path)
+            || (is_directory && self.directories.is_match(path))
+            || self.paths.contains(path)
+            || self.only.as_ref().is_some_and(is_passed_over)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::stage_out::RunInfo;
 use crate::transfer::CopyDir;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_site::request::ScratchPath;
-use sstage_state::{Job, Node, NodeLock, Record};
+use sstage_state::{Job, Mark, Node, NodeLock, Record};
 use sstage_sys::command::poll_interval;
 
 /// A supervisor that takes longer to stop is stuck on a volume, and can no longer publish.
@@ -30,9 +30,13 @@ pub enum End {
 /// the collector deletes. False if another process is ending the job, or has.
 pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool> {
     let Some(_ending) = job.begin_ending()? else { return Ok(false) };
-    let copies = stop_copies(job)?;
+    let (copies, began) = (stop_copies(job)?, Instant::now());
+    let limit = sstage_slurm::deadline::stage_out_limit;
+    finish_early_copy(job, || {
+        if end == End::OnTime { limit(&node.config).0 / 2 } else { Duration::ZERO }
+    });
     match Scratch::open(&record.scratch_root, &node.config) {
-        Ok(scratch) => free_scratch(node, job, &scratch, record, &copies, end)
+        Ok(scratch) => free_scratch(node, job, &scratch, record, &copies, end, began)
             .and_then(|()| mounts::free(job, &scratch))
             .and_then(|()| scratch.drop_backup(job.id))?,
         Err(problem) if record.scratch_inode.is_some() => return Err(problem),
@@ -64,6 +68,20 @@ fn stop_copies(job: &Job) -> Result<Vec<CopyDir>> {
     Ok(copies)
 }
 
+/// A save that is on its way home is not copied from its start again, unless that takes too long.
+fn finish_early_copy(job: &Job, patience: impl FnOnce() -> Duration) {
+    let Some(copy) = CopyDir::running_stage_out(job) else { return };
+    let wait = |limit: Duration| {
+        let began = Instant::now();
+        while copy.is_alive() && began.elapsed() < limit {
+            std::thread::sleep(poll_interval(began));
+        }
+    };
+    wait(patience());
+    job.mark(Mark::OutOfTime);
+    wait(2 * STOP_TIMEOUT);
+}
+
 fn free_scratch(
     node: &Node,
     job: &Job,
@@ -71,9 +89,10 @@ fn free_scratch(
     record: &Record,
     copies: &[CopyDir],
     end: End,
+    began: Instant,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
-    let run = RunInfo::of(record, copies);
+    let run = RunInfo::of(record, Some(job));
     let Some(dir) = scratch.job_dir(record) else {
         if record.scratch_inode.is_some() && end == End::OnTime {
             let gone = Problem::new(format!(
@@ -86,7 +105,7 @@ fn free_scratch(
             }
         }
         if end == End::OnTime && record.job.several_nodes {
-            report_no_results(node, record, Holding::Nothing);
+            report_no_results(node, &run, record, Holding::Nothing);
         }
         return Ok(());
     };
@@ -100,7 +119,7 @@ fn free_scratch(
         End::OnTime => {
             let is_whole = record.outputs.iter().any(|output| output.source.is_top());
             let holding = match is_whole || kept::holds_anything(&dir, record) {
-                true => Holding::Files { job, scratch, dir: &dir.path },
+                true => Holding::Files { job, scratch, dir: &dir.path, began },
                 false => Holding::Nothing,
             };
             results::copy_out(node, &run, &record.outputs, holding)
@@ -136,9 +155,8 @@ fn free_scratch(
 }
 
 /// Lets the job's other nodes know that this one has no directory, and so no SRC.
-pub fn report_no_results(node: &Node, record: &Record, holding: Holding) {
-    let run = RunInfo::of(record, &[]);
-    if let Some(unfinished) = results::copy_out(node, &run, &record.outputs, holding) {
+pub fn report_no_results(node: &Node, run: &RunInfo, record: &Record, holding: Holding) {
+    if let Some(unfinished) = results::copy_out(node, run, &record.outputs, holding) {
         run.log().tell(&unfinished.reason.as_warning());
     }
 }

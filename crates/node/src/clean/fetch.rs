@@ -8,7 +8,7 @@ use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
 use super::kept::Kept;
-use super::results::judge;
+use super::results::{Unfinished, judge};
 use crate::stage_out::{
     Caller, CopyOut, Outcome, Outcomes, RunInfo, mend_links, real_path, unswept,
 };
@@ -28,8 +28,28 @@ pub struct Fetched {
     /// Each SRC that was copied, with its DEST.
     pub copied: Vec<(Output, Amount)>,
     pub warnings: Vec<Problem>,
-    /// Why the results are still kept.
+    /// Why some results are not home.
     pub failure: Option<Problem>,
+}
+
+impl Fetched {
+    /// `word` words the failure, if there is one.
+    pub(crate) fn new(
+        run: &RunInfo,
+        outcomes: Vec<(&Output, Outcome)>,
+        warnings: Vec<Problem>,
+        word: impl FnOnce(Unfinished) -> Problem,
+    ) -> Self {
+        let copied = outcomes.iter().filter_map(|(output, outcome)| match outcome {
+            Outcome::Copied(amount) => Some(((*output).clone(), *amount)),
+            _ => None,
+        });
+        Self {
+            copied: copied.collect(),
+            warnings,
+            failure: judge(run, outcomes.into_iter()).map(word),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,14 +137,11 @@ impl Kept {
             scratch,
             caller: Caller::Fetch,
         };
-        let Outcomes { outcomes, mut warnings } = copy.run(context)?;
-        let copied = outputs.iter().zip(&outcomes).filter_map(|(output, outcome)| match outcome {
-            Outcome::Copied(amount) => Some((output.clone(), *amount)),
-            _ => None,
-        });
-        let copied = copied.collect();
-        let failure = judge(run, outputs.iter().zip(outcomes))
-            .map(|unfinished| self.with_hint(unfinished.reason, unfinished.lacks_source));
+        let Outcomes { outcomes, warnings } = copy.run(context)?;
+        let Fetched { copied, mut warnings, failure } =
+            Fetched::new(run, outputs.iter().zip(outcomes).collect(), warnings, |unfinished| {
+                self.with_hint(unfinished.reason, unfinished.lacks_source)
+            });
         // A job may have a /tmp of its own, which ends with it.
         let swept = unswept::swept_dirs(config);
         let is_temporary =

@@ -154,7 +154,7 @@ impl Kept {
         let (id, node) = (self.job().unwrap_or_default(), self.note.node.clone());
         let job = JobInfo { id, uid: self.uid, gid: about.gid(), node, ..JobInfo::default() };
         let began = about.created().unwrap_or(SystemTime::UNIX_EPOCH);
-        Ok(RunInfo { job, began, umask: None, log: None, staged: Vec::new() })
+        Ok(RunInfo::new(job, began))
     }
 
     /// What happened, where the results are, and how to fetch them.
@@ -184,7 +184,7 @@ impl Kept {
     }
 
     /// It names the node, since Slurm soon forgets a job.
-    pub(super) fn fetch_command(&self, needs_dest: bool) -> String {
+    pub fn fetch_command(&self, needs_dest: bool) -> String {
         let job = self.job().unwrap_or_default();
         let dest = if needs_dest { format!(" job-{job}") } else { String::new() };
         format!("sstage fetch {job}{dest} --nodes {}", quoted(&*self.note.node))

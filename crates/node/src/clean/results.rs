@@ -1,7 +1,7 @@
 //! The epilog's part of `--stage-out`: it runs the copy as the user, and judges what came of it.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Scratch;
 use crate::stage_out::{Caller, CopyOut, Outcome, Outcomes, RunInfo, conflicts};
@@ -41,6 +41,8 @@ pub enum Holding<'a> {
         job: &'a Job,
         scratch: &'a Scratch,
         dir: &'a Path,
+        /// The time since counts towards the limit.
+        began: Instant,
     },
     Nothing,
     /// The job never came to this node.
@@ -73,13 +75,13 @@ pub fn copy_out(
         caller,
     };
     let report = run.job.owner().and_then(|owner| match holding {
-        Holding::Files { job, scratch, .. } => Transfer::stage_out(
+        Holding::Files { job, scratch, began, .. } => Transfer::stage_out(
             node,
             job,
             scratch,
             &owner,
             work,
-            Timeouts { total: limit.0, stall },
+            Timeouts { total: limit.0.saturating_sub(began.elapsed()), stall },
         ),
         _ => sstage_worker::run(
             &owner,
@@ -137,7 +139,7 @@ pub fn judge<'a>(
                 log::info!("copied {source} out to {}: {amount}", shown(dest));
                 continue;
             }
-            Outcome::Elsewhere => continue,
+            Outcome::Elsewhere | Outcome::NeverStarted => continue,
             Outcome::Failed(problem) => blame_kerberos(problem, [&**dest]),
             Outcome::Nowhere => {
                 Problem::new(format!("the job left no `{source}` in scratch to copy out"))

@@ -61,7 +61,7 @@ impl Fixture {
         self.scratch.root.ensure(&id.to_string(), 0o700).unwrap();
         self.node.forget(&job, &self.node.lock().unwrap()).unwrap();
         let unfinished = Unfinished::all(&[], Problem::new("DEST is full"));
-        Kept::keep(&self.node, &self.scratch, &RunInfo::of(&record, &[]), unfinished).unwrap()
+        Kept::keep(&self.node, &self.scratch, &RunInfo::of(&record, None), unfinished).unwrap()
     }
 
     /// Caches a source of 600 bytes for `job`.

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,7 @@ use crate::cache::{Fingerprint, Inspection, Reuse, Stable};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_base::stored;
+use sstage_base::stored::{self, Bytes};
 use sstage_files::copy::listed::Stat;
 use sstage_files::copy::{self, Excludes, FileStat, Hooks, Options, Seen, Share, Source, Totals};
 use sstage_site::config::{self, Config, Kind, Volume};
@@ -39,6 +40,8 @@ pub struct Input {
     pub format: Option<ImageFormat>,
     /// An image whose copy the kernel may mount. That is read from this very file, and from no other node.
     pub trusted_image: Option<Descriptor>,
+    /// Of a DEST that is resumed: the paths below it that stay there.
+    pub left_out: Vec<Bytes>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -119,6 +122,7 @@ impl Input {
             share: None,
             format: None,
             trusted_image: None,
+            left_out: Vec::new(),
             item,
             location,
         })
@@ -177,7 +181,8 @@ impl Input {
     pub fn options(&self) -> Result<Options> {
         let patterns: Vec<_> = self.item.exclude.iter().map(|pattern| &pattern.0).collect();
         let mut options = Options::default();
-        options.exclude = Excludes::new(&patterns)?;
+        options.exclude = Excludes::new(&patterns)?
+            .and_paths(self.left_out.iter().map(|path| path.0.clone().into()));
         options.parent_label = "scratch".into();
         if let Some(file) = &self.share {
             let mut bytes = vec![0; file.metadata().doing("read the share")?.len() as usize];
@@ -205,7 +210,14 @@ impl Work for Locate {
 
     fn run(self, context: &WorkerContext) -> Result<Location> {
         context.use_volume(self.limits.as_ref());
-        locate(&self.item, &self.config, context.as_user)
+        let location = locate(&self.item, &self.config, context.as_user)?;
+        if self.item.optional
+            && location.is_pattern
+            && copy::glob_matches(&location.real, &context.control)?.is_empty()
+        {
+            return Err(Problem::new("nothing matches it").errno(Errno::ENOENT));
+        }
+        Ok(location)
     }
 }
 

@@ -46,6 +46,7 @@ pub const PROGRAMS: &[Registered] = &[
     sstage_worker::register::<image::Unpack>(),
     sstage_worker::register::<open::Open>(),
     spawn::register::<prolog::AwaitStep>(),
+    sstage_worker::register::<crate::stage_out::live::resume::Resume>(),
     sstage_worker::register::<input::Locate>(),
     sstage_worker::register::<input::Measure>(),
     sstage_worker::register::<input::CopyIn>(),

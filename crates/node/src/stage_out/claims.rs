@@ -25,6 +25,9 @@ pub struct Precedence {
     pub rank: usize,
     pub node: Bytes,
     pub entry: usize,
+    /// Tells apart a glob's matches that have one last name.
+    #[serde(default)]
+    pub round: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

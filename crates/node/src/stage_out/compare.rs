@@ -1,14 +1,17 @@
 //! Looks at files and links at DEST, and compares them.
 
-use std::fs::{File, Metadata};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sstage_files::copy::At;
 use sstage_sys::path_of;
+
+/// How much of a file is compared with its supposed copy, beside its size and time.
+pub const SAMPLE_BYTES: u64 = 64 << 10;
 
 /// A path that leads there however deep the directory lies.
 pub fn path(at: At) -> PathBuf {
@@ -68,4 +71,14 @@ pub fn are_equal(one: &std::path::Path, other: &std::path::Path, limit: u64) -> 
         }
     };
     compare().unwrap_or(false)
+}
+
+/// Writing over the old file would have left it closed to those who could not read it.
+pub fn keep_private(new: &std::path::Path, about: &Metadata, old: &Metadata) {
+    let closed = [0o070, 0o007].into_iter().filter(|class| old.mode() & class & 0o444 == 0);
+    let mode = about.mode() & !closed.sum::<u32>();
+    if about.is_file() && old.is_file() && mode != about.mode() {
+        // Object stores keep no modes.
+        let _ = std::fs::set_permissions(new, Permissions::from_mode(mode));
+    }
 }

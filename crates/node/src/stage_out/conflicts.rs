@@ -8,8 +8,16 @@ use std::path::{Path, PathBuf};
 use super::compare::are_equal;
 use super::private;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Result};
+use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::request::Output;
+
+pub const HINT: &str = "compare them; to avoid this, give each result a name or a DEST of its own";
+
+/// `why` completes "NAME is ...".
+pub fn warning(name: &Path, why: &str, node: &OsStr, moved: &Path) -> Problem {
+    let (name, node, moved) = (shown(name), shown(node), shown(moved));
+    Problem::new(format!("{name} is {why}; a different one from {node} is in {moved}"))
+}
 
 /// The directory for all of one job's nodes. `dest` is that of `output`, with or without its links.
 pub fn of_job(output: &Output, dest: &Path, job: JobId) -> PathBuf {

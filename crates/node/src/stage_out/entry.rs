@@ -26,12 +26,12 @@ pub struct Entry<'a> {
     pub output: &'a Output,
     /// Its place among the job's entries.
     pub index: usize,
-    found: Result<Found>,
+    pub found: Result<Found>,
     /// The real path of what all nodes' DESTs have in common.
     pub top: PathBuf,
 }
 
-enum Found {
+pub enum Found {
     Nothing,
     File(PathBuf),
     Directory(PathBuf),
@@ -57,7 +57,7 @@ impl<'a> Entry<'a> {
         context: &WorkerContext,
         claims: &ClaimsByPath,
         fetchers: Option<Claims>,
-        is_ending: &(dyn Fn() -> bool + Sync),
+        may_replace_newer: &(dyn Fn() -> bool + Sync),
         warnings: &mut Vec<Problem>,
     ) -> Result<Amount> {
         let (found, job) = (self.found.as_ref().map_err(Problem::clone)?, &all.run.job);
@@ -83,13 +83,14 @@ impl<'a> Entry<'a> {
                 rank: job.rank(),
                 node: job.node.clone(),
                 entry: self.index,
+                round: 0,
             },
             conflicts: (conflicts::of_job(self.output, &dest, job.id), top),
             staged: (all.run.staged.iter())
                 .filter(|staged| self.output.may_overlap(&staged.place))
                 .map(|staged| (staged, real_source(&staged.source)))
                 .collect(),
-            is_ending,
+            may_replace_newer,
             unswept: Unswept::new(&all.config),
             findings: Mutex::default(),
             path,
@@ -116,12 +117,9 @@ impl<'a> Entry<'a> {
         to.unswept.add(&to.path)?;
         fs::create_dir_all(parent).on("make", parent)?;
         let tmp = self.output.source.is_top().then(|| format!("/{TMP_DIR}"));
-        let mut options = Options::default();
+        let mut options = copy_options(scratch, parent)?;
         options.exclude = Excludes::new(tmp.as_slice())?;
-        (options.merge, options.flush, options.confined) = (true, true, true);
-        options.obeys_default_acl = true;
-        options.doomed = Some(scratch.canonicalize().on("read", scratch)?);
-        options.parent_label = parent.into();
+        options.merge = true;
         let volume = all.config.volume_of(&to.path, &MountTable::read()?);
         context.use_volume(volume.and_then(limits_of).as_ref());
         let (control, parent) = (&context.control, open_parent(parent)?);
@@ -133,8 +131,11 @@ impl<'a> Entry<'a> {
         match found {
             Found::Nothing => {}
             Found::File(path) | Found::Directory(path) => {
-                let placer =
-                    EntryPlacer { to, in_scratch: &|below| self.output.source.join(below) };
+                let placer = EntryPlacer {
+                    to,
+                    round: 0,
+                    in_scratch: &|below| self.output.source.join(below),
+                };
                 count(copy::run(
                     &Source::plain(path),
                     parent.as_fd(),
@@ -145,7 +146,7 @@ impl<'a> Entry<'a> {
                 )?);
             }
             Found::Matches(matches) => {
-                for round in with_distinct_names(matches) {
+                for (number, round) in with_distinct_names(matches).into_iter().enumerate() {
                     let in_scratch = |below: &Path| {
                         let above =
                             below.iter().next().and_then(|first| round.get(first)?.parent());
@@ -154,7 +155,7 @@ impl<'a> Entry<'a> {
                             .unwrap_or("".as_ref())
                             .join(below)
                     };
-                    let placer = EntryPlacer { to, in_scratch: &in_scratch };
+                    let placer = EntryPlacer { to, round: number, in_scratch: &in_scratch };
                     let matches = round.values().map(|path| path.to_path_buf()).collect();
                     count(copy::run_matches(
                         matches,
@@ -169,6 +170,15 @@ impl<'a> Entry<'a> {
         }
         Ok(amount)
     }
+}
+
+/// For a copy of results from `scratch` into the directory `parent`.
+pub fn copy_options(scratch: &Path, parent: &Path) -> Result<Options> {
+    let mut options = Options::default();
+    (options.flush, options.confined, options.obeys_default_acl) = (true, true, true);
+    options.doomed = Some(scratch.canonicalize().on("read", scratch)?);
+    options.parent_label = parent.into();
+    Ok(options)
 }
 
 fn find(path: PathBuf) -> Result<Found> {

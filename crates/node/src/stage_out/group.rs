@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::claims::{Claims, MergedDest};
 use super::entry::{Entry, require_lasting};
+use super::mounted::require_mounted;
 use super::peers::Peers;
-use super::{Caller, CopyOut};
+use super::{Caller, CopyOut, Start};
 use sstage_base::message::{Problem, Result};
 
 pub struct Group<'a> {
@@ -38,8 +39,12 @@ impl<'a> Group<'a> {
                 job.het_job.is_some() || merged().all(|entry| entry.output.step_nodes.is_some());
             let peers = (is_merged || (job.several_nodes && !is_fetch)).then(|| {
                 require_lasting(top, all)?;
+                entries().try_for_each(|entry| require_mounted(entry.output, top, &all.config))?;
                 let count = entries().map(|entry| job.nodes_with(entry.output).len()).max();
                 let peers = Peers::join(job, all.caller, top, count.unwrap_or(0))?;
+                if all.run.start == Start::Failed {
+                    peers.announce_failed_staging();
+                }
                 entries().for_each(|entry| peers.announce(entry.output, entry.has_source()));
                 Ok(peers)
             });

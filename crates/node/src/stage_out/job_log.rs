@@ -11,15 +11,22 @@ use nix::unistd::User;
 use serde::{Deserialize, Serialize};
 
 use super::conflicts;
-use super::paths::real_path;
+use super::paths::{real_path, unfinished_of_run};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
-use sstage_site::request::Output;
-use sstage_slurm::JobInfo;
+use sstage_site::config::{self, Config};
+use sstage_site::request::{JobNames, Output};
+use sstage_slurm::{JobInfo, controller};
+use sstage_state::Record;
 use sstage_sys::Unprivileged;
 use sstage_worker::{Timeouts, Unshared, Work, WorkerContext};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const REQUEUE_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often in a row a fault of a node in staging requeues a job that resumes.
+pub const MAX_REQUEUES: u32 = 3;
+/// The names of the notes on such faults begin so.
+const FAULT: &str = "fault.";
 const MAX_NOTES: usize = 100;
 const MAX_NOTE_BYTES: u64 = 16 << 10;
 
@@ -31,11 +38,22 @@ pub struct JobLog {
 
 /// Each has a worker to itself, so that a volume which hangs costs only that one.
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Action {
-    Append { message: String, for_later_runs: bool },
+    Append {
+        message: String,
+        for_later_runs: bool,
+    },
     AppendAtHome(String),
     ReadNotes,
     FindConflicts(Vec<Output>),
+    Requeue {
+        #[serde(with = "config::as_text")]
+        config: Config,
+        names: Option<JobNames>,
+        note: String,
+    },
+    ForgetFaults,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,12 +74,20 @@ impl Work for UseJobLog {
             Action::AppendAtHome(message) => log.append_at_home(&message)?,
             Action::ReadNotes => return Ok(log.read_notes()),
             Action::FindConflicts(outputs) => return Ok(log.find_conflicts(&outputs)),
+            Action::Requeue { config, names, note } => {
+                return log.note_and_requeue(&config, names, &note);
+            }
+            Action::ForgetFaults => log.remove_notes(|name| name.starts_with(FAULT)),
         }
         Ok(Vec::new())
     }
 }
 
 impl JobLog {
+    pub fn of(record: &Record) -> Self {
+        Self { job: record.job.clone(), path: record.log.clone() }
+    }
+
     /// Appends to the log. If there is none, or it is full or hangs, `slurm-JOB.out` takes its
     /// place: beside it, or else in the user's home.
     pub fn tell(&self, message: &str) {
@@ -83,9 +109,80 @@ impl JobLog {
 
     /// For when this run's results have been fetched.
     pub fn withdraw(&self, _: Unprivileged) {
-        if let Some(notes) = self.notes() {
-            let _ = fs::remove_file(self.note_in(&notes)).and_then(|()| fs::remove_dir(notes));
+        self.remove_notes(|name| name == self.note_name());
+    }
+
+    /// As [`JobLog::tell`], for a process that is the user already.
+    pub fn tell_as_owner(&self, message: &str, _: Unprivileged) {
+        self.append(message, false).unwrap_or_else(|problem| log::info!("{problem}"));
+    }
+
+    /// Requeues the job as its owner, and leaves `note` for the next run's log. Those notes also
+    /// count the runs in a row that a fault has ended. False if there are too many.
+    pub fn requeue(&self, config: &Config, names: Option<JobNames>, note: &str) -> Result<bool> {
+        let action = Action::Requeue { config: config.clone(), names, note: note.into() };
+        let (work, timeouts) =
+            (UseJobLog(self.clone(), action), Timeouts::total(2 * REQUEUE_TIMEOUT));
+        sstage_worker::run(&self.job.owner()?, work, timeouts, &mut Unshared)
+            .map(|done| !done.is_empty())
+    }
+
+    /// For a run whose staging has worked.
+    pub fn forget_faults(&self) {
+        if self.job.restarts > 0 {
+            let _ = self.as_owner(Action::ForgetFaults);
         }
+    }
+
+    fn note_and_requeue(
+        &self,
+        config: &Config,
+        names: Option<JobNames>,
+        note: &str,
+    ) -> Result<Vec<String>> {
+        let (own, notes) =
+            (format!("{FAULT}{}", self.job.restarts), self.notes().unwrap_or_default());
+        let earlier =
+            self.note_names().into_iter().filter(|name| name.starts_with(FAULT) && *name != own);
+        if earlier.count() >= MAX_REQUEUES as usize {
+            return Ok(Vec::new());
+        }
+        let noted = fs::create_dir_all(&notes).and_then(|()| append(&notes.join(&own), note, true));
+        // With nowhere to count, any earlier run may have ended so.
+        if noted.is_err() && self.job.restarts >= MAX_REQUEUES {
+            return Ok(Vec::new());
+        }
+        // The id of an array's last task also stands for the whole array.
+        let task = names.and_then(|names| names.array_job.zip(names.array_task));
+        let id = task.map_or(self.job.id.to_string(), |(array, task)| format!("{array}_{task}"));
+        let has_left = || {
+            let job = controller::look_up(config, self.job.id, REQUEUE_TIMEOUT);
+            job.is_ok_and(|job| job.is_some_and(|job| job.restarts > self.job.restarts))
+        };
+        match controller::requeue(config, &id, REQUEUE_TIMEOUT) {
+            // Another of the job's nodes may have been first.
+            Err(problem) if !has_left() => {
+                self.remove_notes(|name| name == own);
+                Err(problem)
+            }
+            _ => Ok(vec![id]),
+        }
+    }
+
+    fn note_names(&self) -> Vec<String> {
+        let entries = self.notes().and_then(|notes| notes.read_dir().ok()).into_iter().flatten();
+        let mut names: Vec<String> =
+            entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+
+    fn remove_notes(&self, goes: impl Fn(&str) -> bool) {
+        let Some(notes) = self.notes() else { return };
+        for name in self.note_names().iter().filter(|name| goes(name)) {
+            let _ = fs::remove_file(notes.join(name));
+        }
+        let _ = fs::remove_dir(notes);
     }
 
     fn tell_runs(&self, message: &str, for_later_runs: bool) -> bool {
@@ -109,7 +206,7 @@ impl JobLog {
         append(log, message, false).or_else(beside).on("write", log)?;
         if let Some(notes) = self.notes().filter(|_| for_later_runs) {
             let noted = fs::create_dir_all(&notes)
-                .and_then(|()| append(&self.note_in(&notes), message, true));
+                .and_then(|()| append(&notes.join(self.note_name()), message, true));
             noted.on("write beside", log).unwrap_or_else(|problem| log::info!("{problem}"));
         }
         Ok(())
@@ -123,12 +220,14 @@ impl JobLog {
     }
 
     fn read_notes(&self) -> Vec<String> {
-        let read = |entry: fs::DirEntry| {
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(entry.path());
+        let read = |name: String| {
+            let file = File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(self.notes()?.join(name));
             io::read_to_string(file.ok()?.take(MAX_NOTE_BYTES)).ok()
         };
-        let entries = self.notes().and_then(|notes| notes.read_dir().ok()).into_iter().flatten();
-        entries.flatten().take(MAX_NOTES).filter_map(read).collect()
+        self.note_names().into_iter().take(MAX_NOTES).filter_map(read).collect()
     }
 
     fn find_conflicts(&self, outputs: &[Output]) -> Vec<String> {
@@ -140,7 +239,17 @@ impl JobLog {
                 format!("files of an earlier run that lost their names are in {}", shown(place));
             Problem::new(cause).as_warning()
         };
-        places.iter().filter(|place| place.is_dir()).map(tell).collect()
+        let unfinished = outputs.iter().filter(|output| output.has_saves()).filter_map(|output| {
+            let place = unfinished_of_run(
+                &real_path(&output.dest),
+                self.job.id,
+                self.job.restarts.checked_sub(1)?,
+            );
+            let cause =
+                format!("the saves that the last run did not finish are in {}", shown(&place));
+            place.is_dir().then(|| Problem::new(cause).as_warning())
+        });
+        places.iter().filter(|place| place.is_dir()).map(tell).chain(unfinished).collect()
     }
 
     fn default_name(&self) -> String {
@@ -154,8 +263,8 @@ impl JobLog {
         )
     }
 
-    fn note_in(&self, notes: &Path) -> PathBuf {
-        notes.join(format!("{}.{}", self.job.restarts, self.job.node.to_string_lossy()))
+    fn note_name(&self) -> String {
+        format!("{}.{}", self.job.restarts, self.job.node.to_string_lossy())
     }
 }
 

@@ -1,9 +1,11 @@
 //! Paths at DEST, which may not exist yet.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 use sstage_site::volume::follow_links;
 
@@ -19,4 +21,10 @@ pub fn open_parent(path: &Path) -> Result<File> {
         .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
         .open(path)
         .on("open", path)
+}
+
+/// Where the saves go that a run did not finish.
+pub fn unfinished_of_run(dest: &Path, job: JobId, restarts: u32) -> PathBuf {
+    let beside: OsString = [dest.as_os_str(), ".unfinished".as_ref()].into_iter().collect();
+    Path::new(&beside).join(format!("{job}.{restarts}"))
 }

@@ -4,6 +4,8 @@
 //! |---|---|
 //! | `busy.NODE` | The node is copying. |
 //! | `has.ENTRY`, `lacks.ENTRY.NODE` | Some node has that entry's SRC, or this one has not. |
+//! | `lacked.ENTRY.NODE` | It had not when it ran `sstage sync`. |
+//! | `unstaged` | Staging failed on some node, before any of the job's tasks had run there. |
 //! | `done.COUNT.NODE` | Its epilog is over, and it knows of COUNT nodes that take part. |
 //! | `claims/` | See [`super::claims`]. |
 //!
@@ -30,6 +32,8 @@ use sstage_slurm::JobInfo;
 const SEARCH: Duration = Duration::from_secs(10);
 /// The directories of this many earlier runs are removed too. A dead node leaves one behind.
 const EARLIER_RUNS: u32 = 16;
+
+const UNSTAGED: &str = "unstaged";
 
 pub struct Peers<'a> {
     job: &'a JobInfo,
@@ -93,29 +97,42 @@ impl<'a> Peers<'a> {
         fs::read_dir(&self.dir)?.map(|entry| entry.map(name)).collect()
     }
 
+    fn lacks(&self) -> &'static str {
+        if self.caller == Caller::Sync { "lacked" } else { "lacks" }
+    }
+
+    pub fn announce_failed_staging(&self) {
+        let _ = self.mark(UNSTAGED);
+    }
+
     /// If this fails, the others are left unsure, and keep what they have.
     pub fn announce(&self, output: &Output, has_source: bool) {
         let entry = output.entry.as_deref().unwrap_or_default();
-        let name =
-            if has_source { format!("has.{entry}") } else { self.own(&format!("lacks.{entry}")) };
-        self.mark(&name)
+        let lacks = self.own(&format!("{}.{entry}", self.lacks()));
+        self.mark(&if has_source { format!("has.{entry}") } else { lacks })
             .on("write in", &self.dir)
             .unwrap_or_else(|problem| log::warn!("{problem}"));
     }
 
     /// For an entry whose SRC this node lacks.
-    pub fn who_has(&self, output: &Output, deadline: Instant) -> Outcome {
+    pub fn who_has(&self, output: &Output, has_no_task: bool, deadline: Instant) -> Outcome {
         let (entry, began) = (output.entry.as_deref().unwrap_or_default(), Instant::now());
-        let (has, lacks) = (format!("has.{entry}"), format!("lacks.{entry}."));
+        let (has, lacks) = (format!("has.{entry}"), format!("{}.{entry}.", self.lacks()));
         let nodes = self.job.nodes_with(output);
         while let Ok(marks) = self.marks() {
             let lacking: std::collections::HashSet<&str> =
                 marks.iter().filter_map(|mark| mark.strip_prefix(&lacks)).collect();
+            let is_nowhere =
+                !nodes.is_empty() && nodes.iter().all(|node| lacking.contains(&**node));
+            let is_late = Instant::now() >= deadline;
             if marks.contains(&has) {
                 return Outcome::Elsewhere;
-            } else if !nodes.is_empty() && nodes.iter().all(|node| lacking.contains(&**node)) {
+            } else if has_no_task && marks.iter().any(|mark| mark == UNSTAGED) {
+                return Outcome::NeverStarted;
+            // A node's word may be from an earlier sync, so it gets time to take that back.
+            } else if is_nowhere && (is_late || self.caller != Caller::Sync) {
                 return Outcome::Nowhere;
-            } else if Instant::now() >= deadline {
+            } else if is_late {
                 break;
             }
             pause(began);
@@ -129,6 +146,9 @@ impl<'a> Peers<'a> {
             marks.iter().filter_map(count).collect()
         };
         let leave = || -> io::Result<bool> {
+            if self.caller == Caller::Sync {
+                return fs::remove_file(self.dir.join(self.own("busy"))).map(|()| false);
+            }
             // A fetch stands in for an epilog that was killed, if the others still expect that.
             if self.caller != Caller::Fetch || !counts(&self.marks()?).is_empty() {
                 self.mark(&self.own(&format!("done.{}", self.count)))?;
@@ -167,15 +187,19 @@ fn name(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> String {
     format!(".sstage-{}-{run}-{dest:.8}", job.het_job.unwrap_or(job.id))
 }
 
-/// It lies inside a DEST that has no place beside it, such as a home directory or a mount point.
-fn directory(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> PathBuf {
+/// Whether nothing can be made beside `dest`, as beside a home directory or a mount point.
+pub fn has_no_place_beside(dest: &Path) -> bool {
     let parent = dest.parent().unwrap_or(dest);
-    let is_unfit = |inside: fs::Metadata| {
+    dest.metadata().is_ok_and(|inside| {
         inside.is_dir()
             && (access(parent, AccessFlags::W_OK).is_err()
                 || parent.metadata().is_ok_and(|outside| outside.dev() != inside.dev()))
-    };
-    if dest.metadata().is_ok_and(is_unfit) { dest } else { parent }.join(name(job, restarts, dest))
+    })
+}
+
+fn directory(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> PathBuf {
+    let place = if has_no_place_beside(dest) { dest } else { dest.parent().unwrap_or(dest) };
+    place.join(name(job, restarts, dest))
 }
 
 /// After a requeue, Slurm may give an epilog the restart count of the run that is still to come.

@@ -1,13 +1,13 @@
 //! Decides, for each file of one entry, whether it is copied and whether it gets its name at DEST.
 
-use std::fs::{self, File, Metadata, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::claims::{Claim, Claims, ClaimsByPath, Precedence};
-use super::compare::{self, are_equal, file_time, is_newer, look_at};
+use super::compare::{self, SAMPLE_BYTES, are_equal, file_time, is_newer, keep_private, look_at};
 use super::unswept::Unswept;
 use super::{RunInfo, Staged, conflicts, peers};
 use sstage_base::message::{Context, Problem, Result, counted, shown};
@@ -17,8 +17,6 @@ use sstage_sys::path_of;
 
 /// A claim lasts for two renames. Past this, its node is taken for dead.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
-/// How much of a staged file is compared with its source, beside its size and time.
-const SAMPLE_BYTES: u64 = 64 << 10;
 const MAX_CONFLICTS_SHOWN: usize = 10;
 
 /// Where one entry's files go, and by what rules.
@@ -37,7 +35,7 @@ pub struct Destination<'a> {
     /// Each staged source, with its real path.
     pub staged: Vec<(&'a Staged, PathBuf)>,
     /// Whether this run may replace what reached DEST after it began.
-    pub is_ending: &'a (dyn Fn() -> bool + Sync),
+    pub may_replace_newer: &'a (dyn Fn() -> bool + Sync),
     pub unswept: Unswept,
     pub findings: Mutex<Findings>,
 }
@@ -53,6 +51,8 @@ pub struct Findings {
 /// One run of the copy engine.
 pub struct EntryPlacer<'a> {
     pub to: &'a Destination<'a>,
+    /// See [`Precedence::round`].
+    pub round: usize,
     /// From the path below the copy to that below scratch.
     pub in_scratch: &'a (dyn Fn(&Path) -> PathBuf + Sync),
 }
@@ -90,17 +90,30 @@ impl EntryPlacer<'_> {
 }
 
 impl copy::Placer for EntryPlacer<'_> {
-    /// An unchanged file is not copied back over its own source.
+    /// An unchanged file is not copied back over its own source, nor again after `sstage sync`.
     fn wants(&self, origin: &Origin, source: At, target: At) -> bool {
         let path = self.to.path_of_file(&origin.path);
         let own = self.staged_as(origin).find(|(_, real)| path.starts_with(real));
-        let (Some((staged, _)), Ok(Some(there))) = (own, look_at(target)) else { return true };
+        let changed = file_time(origin.stat.st_ctime, origin.stat.st_ctime_nsec);
+        let is_synced = self.to.run.synced.is_some_and(|synced| changed < synced);
+        let there = (own.is_some() || is_synced).then(|| look_at(target).ok().flatten());
+        let Some(there) = there.flatten() else { return true };
         // Renaming a directory leaves the files in it unchanged, so this one may be another's copy.
         let is_its_copy = || {
             (there.mtime(), there.mtime_nsec()) == (origin.stat.st_mtime, origin.stat.st_mtime_nsec)
                 && are_equal(&compare::path(source), &compare::path(target), SAMPLE_BYTES)
         };
-        !(is_newer(&there, staged.period.start) || is_its_copy())
+        if let Some((staged, _)) = own {
+            return !(is_newer(&there, staged.period.start) || is_its_copy());
+        } else if !is_its_copy() {
+            return true;
+        }
+        // Claims in memory ended with the sync, and another entry must still find the name taken.
+        if let (made @ Claims::InMemory(_), _) = self.to.claims.of(&path, self.to.is_alone) {
+            let precedence = Precedence { round: self.round, ..self.to.precedence.clone() };
+            let _ = made.add(&path, 0, &Claim::new(precedence, Default::default(), &there));
+        }
+        false
     }
 
     fn place(
@@ -115,7 +128,7 @@ impl copy::Placer for EntryPlacer<'_> {
         let is_unchanged = self.staged_as(origin).next().is_some();
         let about = compare::path(new).symlink_metadata().on("write", &path)?;
         let mine = Claim::new(
-            Precedence { is_unchanged, ..to.precedence.clone() },
+            Precedence { is_unchanged, round: self.round, ..to.precedence.clone() },
             new.name.into(),
             &about,
         );
@@ -155,7 +168,7 @@ impl copy::Placer for EntryPlacer<'_> {
                 Verdict::TakeNameFrom(loser) => to.move_away(target, &path, &loser)?,
                 Verdict::TakeName => {}
             }
-            there.inspect(|old| keep_private(new, &about, old));
+            there.inspect(|old| keep_private(&compare::path(new), &about, old));
             return rename();
         }
     }
@@ -222,6 +235,8 @@ impl Destination<'_> {
                     Verdict::TakeName
                 }
             }
+            // `sstage sync` brought an earlier version of this very file.
+            Some(theirs) if mine == theirs => Verdict::TakeName,
             Some(theirs) if mine < theirs => {
                 if is_equal() {
                     Verdict::TakeName
@@ -230,7 +245,9 @@ impl Destination<'_> {
                 }
             }
             None if !is_newer(there, self.run.began) => Verdict::TakeName,
-            None if claims.is_empty() && are_all_claimed && (self.is_ending)() => Verdict::TakeName,
+            None if claims.is_empty() && are_all_claimed && (self.may_replace_newer)() => {
+                Verdict::TakeName
+            }
             _ if is_equal() => Verdict::Drop,
             Some(theirs) => Verdict::GiveWay(self.held_by(theirs, mine)),
             None => Verdict::GiveWay("a file that came after this run began".into()),
@@ -279,9 +296,7 @@ impl Destination<'_> {
         let mut findings = lock(&self.findings);
         findings.conflicts += 1;
         if findings.first_conflicts.len() < MAX_CONFLICTS_SHOWN {
-            let (path, node, moved) = (shown(path), shown(&*loser.node), shown(moved));
-            let cause = format!("{path} is {why}; a different one from {node} is in {moved}");
-            findings.first_conflicts.push(Problem::new(cause));
+            findings.first_conflicts.push(conflicts::warning(path, why, &loser.node, moved));
         }
     }
 
@@ -294,20 +309,8 @@ impl Destination<'_> {
                 .push(Problem::new(format!("{more} lost the name in the same way: see {place}")));
         }
         if let Some(last) = warnings.last_mut() {
-            last.hint = Some(
-                "compare them; to avoid this, give each result a name or a DEST of its own".into(),
-            );
+            last.hint = Some(conflicts::HINT.into());
         }
         warnings
-    }
-}
-
-/// Writing over the old file would have left it closed to those who could not read it.
-fn keep_private(new: At, about: &Metadata, old: &Metadata) {
-    let closed = [0o070, 0o007].into_iter().filter(|class| old.mode() & class & 0o444 == 0);
-    let mode = about.mode() & !closed.sum::<u32>();
-    if about.is_file() && old.is_file() && mode != about.mode() {
-        // Object stores keep no modes.
-        let _ = fs::set_permissions(compare::path(new), Permissions::from_mode(mode));
     }
 }

@@ -8,7 +8,11 @@ use std::time::UNIX_EPOCH;
 
 /// Makes `dir` for this user alone, or accepts one that they made earlier.
 pub fn make_dir(dir: &Path) -> io::Result<()> {
-    match fs::DirBuilder::new().mode(0o700).create(dir) {
+    make_dir_with_mode(dir, 0o700)
+}
+
+pub fn make_dir_with_mode(dir: &Path, mode: u32) -> io::Result<()> {
+    match fs::DirBuilder::new().mode(mode).create(dir) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         made => return made,
     }

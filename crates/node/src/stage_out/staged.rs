@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::transfer::{CopyDir, State};
 use sstage_base::stored::Bytes;
-use sstage_site::request::ScratchPath;
+use sstage_site::request::{Request, ScratchPath};
 use sstage_state::Record;
 
 /// One source that a copy put in scratch.
@@ -25,8 +25,11 @@ pub struct Staged {
 
 impl Staged {
     pub fn all(copies: &[CopyDir], record: &Record) -> Vec<Self> {
-        let of_job =
-            record.request.as_ref().and_then(|request| request.items(&record.fields(request)).ok());
+        let named = |request: &Request| {
+            let names = request.names.clone().or(record.names.clone());
+            record.items(&Request { names, ..request.clone() }, None).ok()
+        };
+        let of_job = record.request.as_ref().and_then(named);
         let of_job = &of_job.unwrap_or_default();
         let of_copy = |copy: &CopyDir| {
             let status =

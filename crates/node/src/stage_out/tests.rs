@@ -43,7 +43,7 @@ fn copy_out(top: &Path, rank: usize, writes: &Writes, began: SystemTime) -> Outc
         nodes,
         ..JobInfo::default()
     };
-    let run = RunInfo { job, began, umask: None, log: None, staged: Vec::new() };
+    let run = RunInfo::new(job, began);
     let mut config = Config::default();
     config.tmp.sweep.clear();
     let caller = Caller::Epilog(Duration::from_secs(60));

@@ -11,6 +11,7 @@ mod volume_share;
 
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,7 +23,7 @@ pub use reservation::JobLimits;
 use reservation::Reservation;
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, ProblemKind, Result};
-use sstage_state::{Job, Node};
+use sstage_state::{Job, Mark, Node};
 use sstage_sys::Owner;
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_worker::lasting::LastingWorker;
@@ -42,6 +43,8 @@ enum Direction {
     /// It never waits for the node's lock or for a share, and goes on when the node's state cannot
     /// be written, since it has a deadline and results matter more than limits.
     Out,
+    /// The same, while the job runs. It stops when the epilog will wait for it no longer.
+    OutEarly,
 }
 
 pub struct Transfer<'a> {
@@ -119,13 +122,35 @@ impl<'a> Transfer<'a> {
                     return sstage_worker::run(owner, work, timeouts, &mut sstage_worker::Unshared);
                 }
             };
+        Transfer { timeouts, ..Transfer::out(node, job, scratch, &copy) }.run(owner, work)
+    }
+
+    /// As [`Transfer::stage_out`], while the job runs.
+    pub fn stage_out_early<W: Work>(
+        node: &Node,
+        job: &Job,
+        scratch: &Scratch,
+        owner: &Owner,
+        work: W,
+        timeouts: Timeouts,
+    ) -> Result<W::Output> {
+        let copy = CopyDir::add_stage_out(job)?;
+        let _alive = copy.lock()?;
+        // This comes after the lock, for which the epilog looks once it has begun.
+        if job.is_ending() {
+            return Err(ended());
+        }
+        let (direction, transfer) = (Direction::OutEarly, Transfer::out(node, job, scratch, &copy));
+        Transfer { direction, timeouts, ..transfer }.run(owner, work)
+    }
+
+    fn out(node: &'a Node, job: &'a Job, scratch: &'a Scratch, copy: &CopyDir) -> Self {
         let state = State::Copying { done: Amount::default(), total: Amount::default() };
-        let status = StatusWriter::new(&copy, Status { state, ..Status::new(Vec::new()) });
+        let status = StatusWriter::new(copy, Status { state, ..Status::new(Vec::new()) });
         // It takes no space on scratch, so it needs no place in the order.
         let limits = JobLimits { max_files: 0, memory: None, held: Space::default() };
         let entry = LedgerEntry { job: job.id, copy: copy.number, ..LedgerEntry::default() };
-        let transfer = Transfer::new(node, job, scratch, status, limits, entry);
-        Transfer { direction: Direction::Out, timeouts, ..transfer }.run(owner, work)
+        Self { direction: Direction::Out, ..Self::new(node, job, scratch, status, limits, entry) }
     }
 
     pub fn run<W: Work>(&mut self, owner: &Owner, work: W) -> Result<W::Output> {
@@ -200,15 +225,20 @@ impl<'a> Transfer<'a> {
 
     /// For a caller that waits by other means than [`Transfer::pause`].
     pub fn tick_if_due(&mut self, waiting_for: Option<&str>) -> Result<()> {
-        if self.direction == Direction::In && self.job.is_ending() {
-            return Err(Problem::new("the job has ended").of_kind(ProblemKind::Interrupted));
+        let must_stop = match self.direction {
+            Direction::In => self.job.is_ending(),
+            Direction::OutEarly => self.job.time_of(Mark::OutOfTime).is_some(),
+            Direction::Out => false,
+        };
+        if must_stop {
+            return Err(ended());
         }
         // A worker that is stopped while it publishes could not take back what it has moved.
         if Instant::now() < self.next_tick || self.status.is_publishing() {
             return Ok(());
         }
         let ticked = self.tick().and_then(|()| self.status.save(waiting_for));
-        if self.direction == Direction::Out { Ok(()) } else { ticked }
+        if self.direction == Direction::In { ticked } else { Ok(()) }
     }
 
     fn tick(&mut self) -> Result<()> {
@@ -219,7 +249,7 @@ impl<'a> Transfer<'a> {
                 Err(problem) if problem.has_kind(ProblemKind::Locked) => None,
                 lock => Some(lock?),
             },
-            Direction::Out => self.node.try_lock().ok().flatten(),
+            Direction::Out | Direction::OutEarly => self.node.try_lock().ok().flatten(),
         };
         let Some(lock) = lock else {
             self.next_tick = Instant::now() + TICK;
@@ -238,11 +268,16 @@ impl<'a> Transfer<'a> {
             return Err(Problem::new(format!(
                 "job {job} came first and needs the room in scratch"
             ))
-            .hint("submit the job again; `--exclusive` gives it the node's whole disk"));
+            .hint("submit the job again; `--exclusive` gives it the node's whole disk")
+            .errno(Errno::ENOSPC));
         }
         self.share.iter_mut().for_each(|share| share.update(&self.others, may_wait));
         self.post(ledger)
     }
+}
+
+fn ended() -> Problem {
+    Problem::new("the job has ended").of_kind(ProblemKind::Interrupted)
 }
 
 impl Monitor for Transfer<'_> {

@@ -45,9 +45,13 @@ impl CopyDir {
         Ok(Self { number: STAGE_OUT, dir: job.dir.ensure(STAGE_OUT_NAME, 0o755)? })
     }
 
+    pub fn running_stage_out(job: &Job) -> Option<Self> {
+        Self::open(job, STAGE_OUT).ok().filter(Self::is_alive)
+    }
+
     /// How much of the job's results is home, while they are being copied.
     pub fn stage_out_progress(job: &Job) -> Option<Amount> {
-        match Self::open(job, STAGE_OUT).and_then(|copy| copy.status()).ok()?.state {
+        match Self::running_stage_out(job)?.status().ok()?.state {
             State::Copying { done, .. } => Some(done),
             _ => Some(Amount::default()),
         }
@@ -81,7 +85,7 @@ impl CopyDir {
     }
 
     /// The first step that learned how the copy ended.
-    pub(crate) fn first_listener(&self) -> Option<u32> {
+    pub fn first_listener(&self) -> Option<u32> {
         self.dir.text(LISTENER)?.parse().ok()
     }
 
@@ -193,6 +197,9 @@ pub struct Summary {
     /// The places that show their source, while another copy is made in the background.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub showing_source: Vec<ScratchPath>,
+    /// What was resumed, and which optional sources are missing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lines: Vec<String>,
 }
 
 /// The bytes that all the nodes got which staged together.
@@ -211,6 +218,7 @@ impl Summary {
         self.seconds = self.seconds.max(other.seconds);
         self.warnings.extend(other.warnings);
         self.views.extend(other.views);
+        self.lines.extend(other.lines);
         self.divisions.extend(other.divisions);
         self.showing_source.extend(other.showing_source);
         self.exchanged = self.exchanged.or(other.exchanged);

@@ -254,7 +254,7 @@ fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Resu
         }
     }
     let (source, inside, dest) = (tidy(source), names_a_directory(dest), place.absolute(dest));
-    Ok(StageOut { source, dest, merge, inside, of_step: false, resume, live })
+    Ok(StageOut { source, dest, merge, inside, of_step: false, resume, live, mount_point: None })
 }
 
 impl Place {

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fields, Pattern, Prune, ScratchPath, TMP_DIR};
-use sstage_base::message::{Problem, Result};
+use super::{Fields, Pattern, Prune, Request, ScratchPath, TMP_DIR};
+use crate::volume::MountTable;
+use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::{self, Bytes};
 use sstage_base::wildcards::{has_wildcards, name_may_match};
 
@@ -27,6 +28,9 @@ pub struct StageOut {
     /// Results go home while the job runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub live: bool,
+    /// With `resume`: where DEST's volume was mounted at submission.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_point: Option<Bytes>,
 }
 
 /// A [`StageOut`] with its patterns filled in for one job on one node.
@@ -57,6 +61,8 @@ pub struct Output {
     /// With `resume` or `live`: the job's `--prune-checkpoints`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pruned: Vec<Prune<Bytes>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_point: Option<Bytes>,
 }
 
 impl StageOut {
@@ -102,8 +108,31 @@ impl StageOut {
             }),
             resume: self.resume,
             live: self.live,
+            mount_point: self.mount_point.clone(),
             pruned: if self.resume || self.live { pruned.into() } else { Vec::new() },
         })
+    }
+}
+
+impl Request {
+    /// `tasks` is the value of `--array`.
+    pub fn refuse_in_array(&self, tasks: &str) -> Result<()> {
+        let is_shared = |entry: &&StageOut| entry.resume && !entry.dest.uses(b"aj");
+        match self.out.iter().find(is_shared).filter(|_| tasks.contains([',', '-'])) {
+            Some(entry) => Err(Problem::new(format!("the array's tasks would all resume {}", shown(entry.dest.as_path())))
+                .hint("put %a in DEST; for a chain of runs, submit single jobs with --dependency=singleton")),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets a node tell a DEST that is new from one whose volume it has not mounted.
+    pub fn note_mount_points(&mut self) -> Result<()> {
+        for entry in self.out.iter_mut().filter(|entry| entry.resume) {
+            let mounts = MountTable::read()?;
+            let mount = mounts.holding(&mounts.resolve_local_links(entry.dest.as_path()));
+            entry.mount_point = mount.map(|mount| Bytes::from(&mount.point));
+        }
+        Ok(())
     }
 }
 
@@ -120,6 +149,7 @@ impl Output {
             resume: false,
             live: false,
             pruned: Vec::new(),
+            mount_point: None,
         }
     }
 
@@ -157,6 +187,8 @@ impl Output {
             inside,
             per_node,
             common: self.common.as_ref().map(|_| dest.into()),
+            resume: false,
+            live: self.has_saves(),
             ..self.clone()
         }
     }

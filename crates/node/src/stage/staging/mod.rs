@@ -4,18 +4,22 @@ mod mounts;
 
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+
 use super::cached::{self, Served, Wanted};
 use super::group::{Cached, Group};
 use super::input::{Copied, CopyIn, Input, Measurement};
 use super::mounter::Point;
 use super::publish::{Publish, StagedTree};
 use super::reader::Reader;
+use crate::stage_out::live::resume::{Resume, Resumed};
+use crate::stage_out::{Caller, CopyOut, RunInfo};
 use crate::transfer::{State, Summary};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, Result, counted, shown};
-use sstage_base::stored;
+use sstage_base::stored::{self, Bytes};
 use sstage_site::image::{MANY_FILES, how_to_pack};
-use sstage_site::request::{Item, ScratchPath, Split, refuse_collisions};
+use sstage_site::request::{Item, Output, ScratchPath, Split, refuse_collisions};
 use sstage_site::volume::MountTable;
 use sstage_state::{Dir, Record};
 
@@ -100,11 +104,14 @@ impl<'a> Staging<'a> {
     fn copy_all(&mut self, items: &[Item], all_items: &[Item]) -> Result<Vec<StagedTree>> {
         let mounts = MountTable::read()?;
         let (mut inputs, mut known, mut stand_ins) = (Vec::new(), Vec::new(), Vec::new());
-        for item in items {
+        let mut missing = Vec::new();
+        for (index, item) in items.iter().enumerate() {
             let neighbours: Vec<Item> =
                 all_items.iter().filter(|other| *other != item).cloned().collect();
-            let Reader { transfer, user, .. } = &mut self.reader;
-            let mut input = Input::locate(transfer, user, item.clone(), &mounts)?;
+            let Some(mut input) = self.locate(item, &mounts)? else {
+                missing.push(index);
+                continue;
+            };
             let opened = self.open(&mut input, &mounts)?;
             let (cached, wanted) = self.look_in_cache(&mut input, &neighbours)?;
             stand_ins.push(self.stand_in(&mut input, opened, cached)?);
@@ -147,6 +154,7 @@ impl<'a> Staging<'a> {
             }
             self.advise(&input, as_measured.amount, began);
         }
+        missing.into_iter().for_each(|index| settled.insert(index, items[index].clone()));
         // The job's end treats what is not mounted after all as any other copy.
         for item in settled
             .iter_mut()
@@ -158,6 +166,42 @@ impl<'a> Staging<'a> {
             self.summary.settled = settled;
         }
         Ok(trees)
+    }
+
+    /// `None` for an optional source that is missing.
+    fn locate(&mut self, item: &Item, mounts: &MountTable) -> Result<Option<Input>> {
+        let left_out = if item.resume { self.claim_dest(item)? } else { Vec::new() };
+        let Reader { transfer, user, .. } = &mut self.reader;
+        match Input::locate(transfer, user, item.clone(), mounts) {
+            Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
+                let source = shown(&*item.source);
+                self.summary.lines.push(format!("there is no {source}, which is optional"));
+                Ok(None)
+            }
+            input => input.map(|input| Some(Input { left_out, ..input })),
+        }
+    }
+
+    /// Returns what stays at the DEST that `item` resumes.
+    fn claim_dest(&mut self, item: &Item) -> Result<Vec<Bytes>> {
+        let Reader { transfer, user, .. } = &mut self.reader;
+        let is_its = |output: &&Output| output.source == item.dest && *output.dest == *item.source;
+        let output = self.record.outputs.iter().find(is_its).ok_or_else(|| {
+            Problem::new("the job's record on this node was damaged")
+                .hint("submit the job again")
+                .errno(Errno::EIO)
+        })?;
+        let work = Resume(CopyOut {
+            config: transfer.node.config.clone(),
+            run: RunInfo::of(self.record, None),
+            outputs: vec![output.clone()],
+            scratch: Some(Bytes::from(&self.record.scratch_path())),
+            caller: Caller::Live,
+        });
+        let Resumed { left_out, line, warnings } = transfer.run(user, work)?;
+        self.summary.lines.push(line);
+        self.summary.warnings.extend(warnings);
+        Ok(left_out)
     }
 
     /// Sizes the sources, and reserves the room for their private copies.

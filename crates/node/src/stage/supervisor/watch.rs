@@ -47,7 +47,7 @@ impl Program for Watch {
             ],
         };
         if record.log.is_some() && !lines.is_empty() {
-            JobLog { job: record.job.clone(), path: record.log.clone() }.tell(&lines.join("\n"));
+            JobLog::of(&record).tell(&lines.join("\n"));
         }
         Ok(())
     }

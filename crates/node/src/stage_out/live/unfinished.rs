@@ -1,0 +1,102 @@
+//! `DEST.unfinished/JOB.RUN`, for the saves that were not whole when their run ended.
+
+use std::fs;
+use std::path::Path;
+
+use super::messages::WaitingSave;
+use super::publish::Publisher;
+use super::run_dir::behind;
+use super::tree;
+use crate::stage_out::private;
+use sstage_base::message::{Context, Problem, Result, listed, shown};
+
+const MAX_SAVES_SHOWN: usize = 10;
+
+impl Publisher<'_> {
+    /// Moves what still waits to `DEST.unfinished`, and says so. False if it stays where it is.
+    pub fn set_aside(&mut self) -> Result<bool> {
+        if !self.progress.has_waiting() {
+            return Ok(true);
+        }
+        let (top, aside) = (self.dir.tree(), self.dir.unfinished());
+        let made =
+            fs::create_dir_all(tree::parent(&aside)).and_then(|()| private::make_dir(&aside));
+        let place = if made.is_ok() { &aside } else { &top };
+        for waiting in self.progress.saves.values().take(MAX_SAVES_SHOWN) {
+            self.target.warn(self.unfinished(waiting, place));
+        }
+        if let more @ 1.. = self.progress.saves.len().saturating_sub(MAX_SAVES_SHOWN) {
+            self.target
+                .warn(Problem::new(format!("{more} more such saves are in {}", shown(place))));
+        }
+        if made.is_err() {
+            return Ok(false);
+        }
+        self.progress.is_set_aside = true;
+        self.save_progress()?;
+        self.move_waiting(&top, &aside)?;
+        for waiting in &self.progress.pointers {
+            let (file, to) = (self.pointer_file(&waiting.file), aside.join(&*waiting.pointer.path));
+            // The pointer itself stays, for the case that its save becomes whole after all.
+            let _ = fs::create_dir_all(tree::parent(&to)).and_then(|()| {
+                let _ = fs::remove_file(&to);
+                match file.read_link() {
+                    Ok(link) => std::os::unix::fs::symlink(link, &to),
+                    Err(_) => fs::copy(&file, &to).map(drop),
+                }
+            });
+            if self.progress.saves.is_empty() {
+                let (pointer, to) =
+                    (self.target.at_dest(waiting.pointer.path.as_ref()), shown(&to));
+                let cause = format!(
+                    "{} was not replaced, as the save that it would name is not there; the job's own is {to}",
+                    shown(&pointer)
+                );
+                self.target.warn(Problem::new(cause));
+            }
+        }
+        Ok(true)
+    }
+
+    /// For when the last node has finished after all.
+    pub fn take_back(&mut self) -> Result<()> {
+        let aside = self.dir.unfinished();
+        // What came since is newer.
+        self.move_waiting(&self.dir.tree(), &aside)?;
+        self.move_waiting(&aside, &self.dir.tree())?;
+        tree::remove(&aside)?;
+        let _ = fs::remove_dir(tree::parent(&aside));
+        self.progress.is_set_aside = false;
+        self.save_progress()
+    }
+
+    fn move_waiting(&self, from: &Path, to: &Path) -> Result<()> {
+        for WaitingSave { save, .. } in self.progress.saves.values() {
+            let dir = tree::below(to, tree::parent(save.path()));
+            fs::create_dir_all(&dir).on("make", &dir)?;
+            tree::merge(from, to, &save.member_paths())?;
+        }
+        Ok(())
+    }
+
+    fn unfinished(
+        &self,
+        WaitingSave { save, epoch, doubt }: &WaitingSave,
+        place: &Path,
+    ) -> Problem {
+        let missing: Vec<&str> = behind(&self.epochs, *epoch).into_iter().collect();
+        let (dest, name) = (shown(&self.target.dest), shown(save.path()));
+        let place = shown(&place.join(save.path())).to_string();
+        match doubt.as_ref().filter(|_| missing.is_empty()) {
+            Some(doubt) => Problem::new(format!(
+                "the save {name} {doubt}, so it is in {place} and not in {dest}"
+            ))
+            .hint("if it is whole, move it there; if not, delete it"),
+            None => {
+                let nodes = if missing.is_empty() { "a node".into() } else { listed(missing) };
+                Problem::new(format!("the save {name} may lack files from {nodes}, so it is in {place} and not in {dest}"))
+                    .hint("it goes there by itself if that node still finishes its copy, or when its kept results are fetched")
+            }
+        }
+    }
+}
