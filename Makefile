@@ -182,4 +182,4 @@ lint:
 	shellcheck -x $$(git ls-files '*.sh' .ci/run)
 	$(TARGET)/linters/bin/ruff check --no-cache $(PYTHON_FILES)
 	$(TARGET)/linters/bin/ruff format --no-cache --check $(PYTHON_FILES)
-	$(TARGET)/linters/bin/mypy --strict --cache-dir $(TARGET)/linters/cache $(PYTHON_FILES)
+	$(TARGET)/linters/bin/mypy --strict --explicit-package-bases --cache-dir $(TARGET)/linters/cache $(PYTHON_FILES)

@@ -32,6 +32,7 @@ mod staging;
 mod staging_failures;
 mod sync;
 mod tmp;
+mod training;
 mod upgrade;
 mod vm;
 mod volumes;
