@@ -4,6 +4,7 @@ pub mod amount;
 mod job_id;
 pub mod message;
 pub mod stored;
+pub mod url;
 pub mod wildcards;
 
 pub use job_id::JobId;

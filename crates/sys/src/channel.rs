@@ -71,8 +71,11 @@ impl Channel {
     }
 
     pub(crate) fn send_json(&self, text: String) -> std::io::Result<()> {
-        let line = text + "\n";
-        let mut left = line.as_bytes();
+        self.send_bytes((text + "\n").as_bytes())
+    }
+
+    /// For bytes that the message before them has announced.
+    pub fn send_bytes(&self, mut left: &[u8]) -> std::io::Result<()> {
         while !left.is_empty() {
             // The plugin's process does not ignore SIGPIPE.
             match send(self.as_fd().as_raw_fd(), left, MsgFlags::MSG_NOSIGNAL) {
@@ -81,6 +84,11 @@ impl Channel {
             }
         }
         Ok(())
+    }
+
+    /// Waits for the bytes that the last message has announced.
+    pub fn receive_bytes(&mut self, bytes: &mut [u8]) -> std::io::Result<()> {
+        self.reader.read_exact(bytes)
     }
 
     /// For a channel that carries nothing else. It never waits.
