@@ -108,6 +108,9 @@ fn options_page() -> Roff {
         "Results that cannot get home stay on the node, and the job's log gives the sstage fetch \
          command for them. Of different files with one name, the lowest-ranked node's keeps it, \
          and the others go to DEST.conflicts.",
+        "With the flag resume of --stage-out, SRC starts as what DEST holds. With live, finished files \
+         and saves go to DEST while the job runs, a save whole or not at all. Run sstage sync at the \
+         script's end, so that the job fails if its results do not get home.",
         "A job's nodes read each source once in all, and pass it among themselves. With the flag \
          split, each node gets only its share of a glob's matches or of a tree's files.",
         "With the flag background, the job starts at once: DEST shows SRC, read-only, and then its \

@@ -45,6 +45,7 @@ fn prunes_as_the_owner_with_her_groups(cluster: &Cluster) {
     let id = job.wait().completed().id;
     let run = format!("/pfs/team/big-{id}");
     holds(cluster, &run, "3 10");
+    job.wait_for(&format!("pruned 2 saves (5.9 KiB) under {run}: checkpoint-1, checkpoint-2;"));
     cluster.logs("ctl",
         &format!(
             "job={id} uid=2001 node=ctl: trashed owner=alice bytes=3000 path={run}/checkpoint-1 reason=older"
@@ -84,9 +85,11 @@ fn a_controller_that_is_root_needs_no_rule() {
 fn without_the_rule_or_the_volume_the_log_says_why_and_nothing_goes() {
     let cluster = controller().start();
     cluster.alice().run(&saving("hf v/run 1 2")).ok();
-    cluster.alice().sbatch("--prune-checkpoints=v/run:1", "true").wait().completed();
+    let job = cluster.alice().sbatch("--prune-checkpoints=v/run:1", "true");
+    job.wait().completed();
     cluster.logs("ctl", "sudoers rule for slurm");
     holds(&cluster, "v/run", "1 2");
+    assert_eq!(job.output(), "");
 
     let job = cluster.alice().sbatch("--hold --prune-checkpoints=v/run:1", "true");
     cluster
@@ -94,6 +97,7 @@ fn without_the_rule_or_the_volume_the_log_says_why_and_nothing_goes() {
         .run(&format!("{RULE}; mv /pfs/alice/{{v,away}}; scontrol release {}", job.id))
         .ok();
     cluster.logs("ctl", "its volume is mounted here");
+    job.wait_for("error: cannot open /pfs/alice/v/run");
     holds(&cluster, "away/run", "1 2");
 }
 
@@ -141,6 +145,7 @@ fn a_requeued_job_keeps_its_saves_until_it_ends() {
     job.wait_for("saved");
     alice.run(&format!("scontrol requeue {}", job.id)).ok();
     cluster.logs("ctl", "was requeued");
+    job.wait_for("sstage: the job was requeued");
     holds(&cluster, "run", "1 2 3");
     job.start_again().wait().completed();
     holds(&cluster, "run", "3");
@@ -278,4 +283,137 @@ fn a_live_job_in_a_hidden_partition_keeps_its_run() {
     alice.sbatch("--prune-checkpoints=all:1", "true").wait().completed();
     holds(&cluster, "all/named", "1 2");
     holds(&cluster, "all/free", "2");
+}
+
+#[test]
+fn the_jobs_log_says_why_nothing_was_pruned() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    let cases = [
+        ("few", "hf few 1", "kept 1 save: 1 as the newest"),
+        ("empty", "mkdir empty", "holds no saves of yours that sstage knows"),
+        (
+            "ranked",
+            "put ranked/epoch={1,2}.ckpt",
+            "sstage prune /pfs/alice/ranked --keep 1 --ranked",
+        ),
+        ("bad/run", "hf bad/run 1 2; touch bad/run/latest", "bad/run/latest is empty"),
+        ("cut", "put cut/checkpoint-{1,2}/training_args.bin", "2 not known to be whole"),
+    ];
+    for (dir, script, why) in cases {
+        let job = alice.sbatch(&format!("--prune-checkpoints={dir}:1"), &saving(script));
+        job.wait_for(&format!("pruned nothing under /pfs/alice/{dir}")).wait_for(why);
+    }
+}
+
+#[test]
+fn many_directories_take_few_lines_and_a_job_without_a_log_gets_one_only_for_problems() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    alice.run(&saving("for run in {1..9}; do hf all/$run 1 2; done; hf quiet 1 2")).ok();
+    let dirs: Vec<_> = (1..=9).map(|run| format!("all/{run}:1")).collect();
+    let options = format!("-J big -o %x-%N.log --prune-checkpoints={},typo", dirs.join(","));
+    alice.sbatch(&format!("-w n2 {options}"), "true");
+    let log = alice.eventually("grep -B99 'more DIRs' big-n2.log");
+    assert!(log.stdout.lines().count() < 10, "{}", log.stdout);
+    log.says("cannot open /pfs/alice/typo").says("pruned 7 saves (20.5 KiB) under 7 more DIRs");
+
+    alice.run("srun --prune-checkpoints=quiet:1 true 2>/dev/null").ok();
+    alice.eventually("test ! -e quiet/checkpoint-1");
+    settle(&cluster);
+    alice.run("ls slurm-*.out").fails();
+    alice.sbatch("-o /dev/null --prune-checkpoints=typo", "true");
+    alice.eventually("grep 'cannot open /pfs/alice/typo' slurm-*.out");
+}
+
+#[test]
+fn the_option_that_the_log_suggests_prunes_the_next_job() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    let script =
+        saving("put run-$SLURM_JOB_ID/{model_{1,2,3}.pt,step_{1,2}/model.pt,ckpt_{1,2}.pt}");
+    let first = alice.sbatch("--prune-checkpoints=run-%j:1", &script);
+    let output = first.wait_for("if they are").output();
+    alice
+        .run(&format!("ls run-{} | xargs", first.id))
+        .stdout_is("ckpt_2.pt model_1.pt model_2.pt model_3.pt step_1 step_2");
+    let (_, option) = output.trim().rsplit_once("if they are, use ").unwrap();
+    let pasted =
+        [alice.sbatch(option, &script), alice.sbatch("", &format!("#SBATCH {option}\n{script}"))];
+    for job in pasted {
+        job.wait_for("pruned 4 saves");
+        alice.run(&format!("ls run-{} | xargs", job.id)).stdout_is("ckpt_2.pt model_3.pt step_2");
+    }
+}
+
+const NO_NOTES_LEFT: &str = "! ls /var/tmp/sstage-prune-2001 | grep -e after -e json";
+
+#[test]
+fn a_run_is_pruned_once_the_last_job_that_names_it_has_ended() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    let train = alice.sbatch("--hold --prune-checkpoints=run:1", &saving("hf run 1 2 3"));
+    let jobs =
+        ["ls run", &saving("hf run 4 5"), "ls run"].map(|script| alice.sbatch("--hold", script));
+    let release = |id: u32| alice.run(&format!("scontrol release {id}")).ok();
+    release(train.id);
+    train.wait_for("2 in a run that a live job names").wait_for("once that job has ended");
+    for (index, left) in [(2, "1 2 3"), (0, "1 2 3"), (1, "3 4 5")] {
+        release(jobs[index].id);
+        jobs[index].wait().completed().never_says("sstage");
+        holds(&cluster, "run", left);
+    }
+    train.wait_for(&format!("job {} has ended\nsstage: pruned 2 saves", jobs[1].id));
+    alice.run(NO_NOTES_LEFT).ok();
+}
+
+#[test]
+fn evaluations_that_end_at_once_are_not_missed() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    for run in 0..8 {
+        let options = format!("--prune-checkpoints=run{run}:1");
+        let train = alice.sbatch(&options, &saving(&format!("CLOCK=clock{run} hf run{run} 1 2")));
+        alice.sbatch(&format!("-d afterok:{}", train.id), &format!("ls run{run}; sleep 0.{run}"));
+    }
+    dwindles(&cluster, "squeue -h", 16);
+    (0..8).for_each(|run| holds(&cluster, &format!("run{run}"), "2"));
+    alice.run(NO_NOTES_LEFT).ok();
+}
+
+#[test]
+fn a_later_jobs_own_keep_replaces_the_prune_that_waited_for_it() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    let later = alice.sbatch("--hold --prune-checkpoints=all/run:3", "ls all/run");
+    alice.sbatch("--prune-checkpoints=all:1", &saving("hf all/run 1 2 3 4")).wait_for("has ended");
+    alice.run(&format!("scontrol release {}", later.id)).ok();
+    later.wait().completed();
+    holds(&cluster, "all/run", "2 3 4");
+    alice.run(NO_NOTES_LEFT).ok();
+}
+
+#[test]
+fn a_job_that_never_ran_or_is_another_users_is_noticed_by_the_next_job_or_the_timer() {
+    let cluster = controller().setup(RULE).start();
+    let alice = cluster.alice();
+    alice.run(&saving("hf all/own 1 2; hf all/shared 1 2")).ok();
+    let pending = alice.sbatch("--hold", "ls all/own");
+    let bobs = cluster.user("bob").sbatch("--comment=/pfs/alice/all/shared", "sleep 999");
+    let train = alice.sbatch("--prune-checkpoints=all:1", "true");
+    train.wait_for("once that job has ended");
+    settle(&cluster);
+    pending.cancel();
+    alice.sbatch("", "true").wait().completed();
+    holds(&cluster, "all/own", "2");
+    holds(&cluster, "all/shared", "1 2");
+
+    // Other jobs' ends do not ask again so soon.
+    bobs.cancel().wait();
+    alice.sbatch("", "true").wait().completed();
+    holds(&cluster, "all/shared", "1 2");
+    cluster.root().run("sstage prune --policy").ok().says("moved 1 save");
+    holds(&cluster, "all/shared", "2");
+    train.wait_for(&format!("job {} has ended", bobs.id));
+    alice.run(NO_NOTES_LEFT).ok();
 }

@@ -14,9 +14,11 @@ fn everyday_names_are_known_and_each_ending_is_a_series() {
 fn what_may_be_a_shard_a_fold_or_a_result_stays() {
     let site = Site::with(
         "put r/{model_,fold_}{1,2,3}.pt r/step_{1,2,3}.{npz,pkl,json} r/ckpt_{1,2}_rank0.pt
-        put ranks/step_5/ckpt_{0,1,2}.pt jobs/812/ckpt_{1,2}.pt",
+        put ranks/step_5/ckpt_{0,1,2}.pt jobs/812/ckpt_{1,2}.pt by-day/2025-01-0{1,2}/model.pt",
     );
-    site.prunes(". --keep 1", "jobs/812/ckpt_1.pt");
+    says(&site.prunes(". --keep 1", "jobs/812/ckpt_1.pt"), "add --pattern 'model_{n}.pt'");
+    site.prunes("ranks/step_5 --keep 1", "");
+    says(&site.prunes("by-day --keep 1", ""), "holds no saves");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod pass;
 mod plan;
 mod pointer;
 pub mod policy;
+pub mod postponed;
 mod references;
 mod report;
 pub mod restore;

@@ -1,5 +1,6 @@
 //! What each owner remembers between prunes: where their trashes are, as links, and when each
-//! policy last ran, as the time of a file. Losing these loses no data.
+//! policy last ran, as the time of a file. `postponed` keeps its list here too. Losing these loses
+//! no data.
 //!
 //! They are in `sstage-prune-UID`. Anyone can take that name first, and then they are in
 //! `sstage-prune-UID.RANDOM`, which is found by its owner.
@@ -25,8 +26,8 @@ use sstage_site::config::prune::{Policy, PruneConfig};
 const PREFIX: &str = "sstage-prune-";
 
 pub struct Notes {
-    dir: OwnedFd,
-    path: PathBuf,
+    pub(crate) dir: OwnedFd,
+    pub(crate) path: PathBuf,
 }
 
 fn usual_directory(config: &PruneConfig, uid: u32) -> PathBuf {
@@ -48,12 +49,17 @@ fn directories(config: &PruneConfig) -> Result<BTreeSet<(u32, PathBuf)>> {
 }
 
 /// The directory in which `uid` writes, if there is one yet.
-fn directory(config: &PruneConfig, uid: u32) -> Option<PathBuf> {
+pub(crate) fn directory(config: &PruneConfig, uid: u32) -> Option<PathBuf> {
     let usual = usual_directory(config, uid);
     if owner_of(&usual).is_some() {
         return Some(usual);
     }
-    directories(config).ok()?.into_iter().find(|(owner, _)| *owner == uid).map(|(_, path)| path)
+    // Every job's epilog may come here, so other users' directories are not looked at.
+    let start = format!("{PREFIX}{uid}.");
+    let entries = config.state_dir.read_dir().ok()?.flatten();
+    let own =
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+    own.map(|entry| entry.path()).filter(|path| owner_of(path).is_some()).min()
 }
 
 fn name(kind: &str, path: &Path) -> String {

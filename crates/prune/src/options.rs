@@ -1,5 +1,6 @@
 //! What to prune, as a plain value that can be sent to a worker.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ pub struct PruneOptions {
     pub shared: bool,
     /// Trees that are left alone, because they have rules of their own.
     pub except: Vec<Bytes>,
+    /// The paths of the only saves that may go.
+    pub only: Option<BTreeSet<Bytes>>,
     /// Saves written from this second on stay, because removing older ones frees enough space.
     pub cutoff: Option<u64>,
     /// The job on whose behalf this is done.
@@ -29,7 +32,7 @@ pub struct PruneOptions {
 
 impl PruneOptions {
     pub fn new(top: PathBuf, rules: KeepRules, live: Option<LiveJobQuery>) -> Self {
-        let except = Vec::new();
-        Self { top, rules, dry_run: false, shared: false, except, cutoff: None, job: None, live }
+        let (except, only, cutoff, job) = Default::default();
+        Self { top, rules, dry_run: false, shared: false, except, only, cutoff, job, live }
     }
 }

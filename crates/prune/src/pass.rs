@@ -1,6 +1,7 @@
 //! One pass over one tree as one user: sweep the trash, plan, and carry the plan out.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{File, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -21,6 +22,7 @@ use super::trash::{self, Grace, TrashFinder, TrashItem, TrashRecord};
 use super::verdict::{Reason, RunPlan, Verdict};
 use super::{log_removal, name, seconds};
 use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::stored::Bytes;
 use sstage_files::walk::{Missing, RequestLimiter, note_step, open_beneath};
 use sstage_site::config::Config;
 use sstage_site::volume::MountTable;
@@ -29,10 +31,20 @@ use sstage_sys::command::poll_interval;
 
 /// Prunes the files of the user that this process has become.
 pub fn run(options: &PruneOptions, config: &Config, as_user: Unprivileged) -> PruneReport {
+    run_with(options, config, &mut LiveJobs::new(options.live.clone(), config), as_user)
+}
+
+/// As [`run`], with a look-up of live jobs that several passes can share.
+pub fn run_with(
+    options: &PruneOptions,
+    config: &Config,
+    live: &mut LiveJobs,
+    as_user: Unprivileged,
+) -> PruneReport {
     let grace = Some(config.prune.grace.0).filter(|grace| !grace.is_zero());
     let mut report = PruneReport { keep: Some(options.rules.keep), grace, ..Default::default() };
     let failure =
-        Pass::begin(options, config, as_user).and_then(|pass| pass.run(&mut report)).err();
+        Pass::begin(options, config, live, as_user).and_then(|pass| pass.run(&mut report)).err();
     report.errors.extend(failure);
     report
 }
@@ -51,20 +63,25 @@ fn has_lost_a_member(origin: &Path, save: &Verdict) -> bool {
     save.members.iter().any(|member| is_gone(&origin.join(member)))
 }
 
-struct Pass<'a> {
+struct Pass<'a, 'c> {
     options: &'a PruneOptions,
     config: &'a Config,
     top: File,
     path: PathBuf,
     limiter: RequestLimiter,
-    live: LiveJobs<'a>,
+    live: &'a mut LiveJobs<'c>,
     trash_finder: TrashFinder,
     is_in_bucket: bool,
     as_user: Unprivileged,
 }
 
-impl<'a> Pass<'a> {
-    fn begin(options: &'a PruneOptions, config: &'a Config, as_user: Unprivileged) -> Result<Self> {
+impl<'a, 'c> Pass<'a, 'c> {
+    fn begin(
+        options: &'a PruneOptions,
+        config: &'a Config,
+        live: &'a mut LiveJobs<'c>,
+        as_user: Unprivileged,
+    ) -> Result<Self> {
         let (top, path) = open_top(&options.top)?;
         let limiter = RequestLimiter::default();
         let mounts = MountTable::read()?;
@@ -73,8 +90,7 @@ impl<'a> Pass<'a> {
         if let Some(limit) = volume.and_then(|volume| volume.max_requests) {
             limiter.set_max_requests(limit.get() as usize);
         }
-        let (live, trash_finder) =
-            (LiveJobs::new(options.live.as_ref(), config), TrashFinder::default());
+        let trash_finder = TrashFinder::default();
         Ok(Self { options, config, top, path, limiter, live, trash_finder, is_in_bucket, as_user })
     }
 
@@ -139,11 +155,15 @@ impl<'a> Pass<'a> {
     }
 
     fn plans(&self, survey: &TreeSurvey) -> Vec<RunPlan> {
-        let PruneOptions { rules, except, cutoff, .. } = self.options;
+        let PruneOptions { rules, except, only, cutoff, .. } = self.options;
+        let may_go = |run: &Path, save: &OsStr| {
+            only.as_ref().is_none_or(|only| only.contains(&Bytes::from(&run.join(save))))
+        };
         let except: Vec<_> =
             except.iter().flat_map(|root| Path::new(&**root).canonicalize()).collect();
         let runs = survey.runs.iter().filter(|run| {
             run.saves.iter().any(|save| save.obstacle != Some(Obstacle::NotOwned))
+                && run.saves.iter().any(|save| may_go(&run.path, &save.name))
                 && !except.iter().any(|root| run.path.starts_with(root))
         });
         let plans = runs.map(|run| {
@@ -153,6 +173,7 @@ impl<'a> Pass<'a> {
             plan.spare(&Reason::EnoughRoom, |save| {
                 cutoff.is_some_and(|cutoff| save.modified >= cutoff)
             });
+            plan.spare(&Reason::Recent, |save| !may_go(&run.path, &save.name));
             plan
         });
         plans.collect()

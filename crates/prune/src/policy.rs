@@ -9,7 +9,7 @@ use super::plan::KeepRules;
 use super::report::PruneReport;
 use super::task::PruneTask;
 use super::verdict::RunPlan;
-use super::{notes, owners};
+use super::{notes, owners, postponed};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Result};
 use sstage_base::stored::Bytes;
@@ -17,15 +17,20 @@ use sstage_site::config::Config;
 use sstage_site::config::prune::Policy;
 use sstage_sys::Unprivileged;
 
-/// What the timer does: empties expired trash, then applies every policy.
+/// What the timer does: empties expired trash, does the prunes that were postponed, and applies
+/// every policy.
 pub fn apply_all(config: &Config, dry_run: bool) -> PruneReport {
     let mut report = PruneReport::default();
-    let task = PruneTask::EmptyExpiredTrash;
     for uid in notes::owners(&config.prune).into_iter().filter(|_| !dry_run) {
-        match Unprivileged::already() {
-            None => report.absorb(owners::as_owner(uid, &task, config)),
-            Some(as_user) if uid == geteuid().as_raw() => report.absorb(task.run(config, as_user)),
-            Some(_) => {}
+        let catch_up = postponed::exists(&config.prune, uid).then_some(PruneTask::CatchUp);
+        for task in [PruneTask::EmptyExpiredTrash].into_iter().chain(catch_up) {
+            match Unprivileged::already() {
+                None => report.absorb(owners::as_owner(uid, &task, config)),
+                Some(as_user) if uid == geteuid().as_raw() => {
+                    report.absorb(task.run(config, as_user))
+                }
+                Some(_) => {}
+            }
         }
     }
     for policy in &config.prune.policies {

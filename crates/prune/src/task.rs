@@ -5,17 +5,22 @@ use serde::{Deserialize, Serialize};
 use super::notes::Notes;
 use super::options::PruneOptions;
 use super::report::PruneReport;
-use super::{pass, trash};
+use super::{pass, postponed, trash};
 use sstage_base::JobId;
+use sstage_files::walk::note_step;
 use sstage_site::config::Config;
+use sstage_slurm::controller::{self, JobPhase};
 use sstage_sys::Unprivileged;
 
 /// This holds no closure and no config, so that it can be sent to another process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a process holds only a few")]
 pub enum PruneTask {
     Prune(PruneOptions),
     /// Deletes the expired saves in every trash that the user's notes list.
     EmptyExpiredTrash,
+    /// Prunes what was spared for jobs that have ended since.
+    CatchUp,
 }
 
 impl PruneTask {
@@ -32,6 +37,16 @@ impl PruneTask {
                 };
                 PruneReport { warnings, ..PruneReport::default() }
             }
+            Self::CatchUp => match postponed::all_jobs(&config.prune) {
+                Ok(jobs) => {
+                    let has_ended = |job| {
+                        note_step();
+                        Ok(controller::phase(config, job)? == JobPhase::Ended)
+                    };
+                    postponed::catch_up(jobs, has_ended, config, as_user)
+                }
+                Err(problem) => PruneReport { warnings: vec![problem], ..PruneReport::default() },
+            },
         }
     }
 
@@ -39,7 +54,7 @@ impl PruneTask {
     pub fn job(&self) -> Option<JobId> {
         match self {
             Self::Prune(options) => options.job,
-            Self::EmptyExpiredTrash => None,
+            Self::EmptyExpiredTrash | Self::CatchUp => None,
         }
     }
 }

@@ -199,7 +199,7 @@ impl JobLog {
         sstage_worker::run(&owner, work, Timeouts::total(TIMEOUT), &mut Unshared)
     }
 
-    fn append(&self, message: &str, for_later_runs: bool) -> Result<()> {
+    pub fn append(&self, message: &str, for_later_runs: bool) -> Result<()> {
         let log =
             Path::new(self.path.as_deref().ok_or_else(|| Problem::new("the job has no log"))?);
         let beside = |_| append(&log.with_file_name(self.default_name()), message, true);
@@ -212,7 +212,7 @@ impl JobLog {
         Ok(())
     }
 
-    fn append_at_home(&self, message: &str) -> Result<()> {
+    pub fn append_at_home(&self, message: &str) -> Result<()> {
         let user = User::from_uid(self.job.uid.into()).doing("find the user's home")?;
         let file =
             user.ok_or_else(|| Problem::new("the user has no home"))?.dir.join(self.default_name());

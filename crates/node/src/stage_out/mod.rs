@@ -57,7 +57,7 @@ pub struct RunInfo {
     pub umask: Option<u32>,
     pub log: Option<Bytes>,
     pub staged: Vec<Staged>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Start::has_started")]
     pub start: Start,
     /// When a task on this node last failed or was killed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,6 +76,12 @@ pub enum Start {
     NoTask,
     /// None has run, and staging failed.
     Failed,
+}
+
+impl Start {
+    fn has_started(&self) -> bool {
+        *self == Self::Started
+    }
 }
 
 impl RunInfo {

@@ -40,21 +40,21 @@ pub struct LiveJobQuery {
 
 /// Looks live jobs up when that is first needed, and again once the answer is stale.
 pub struct LiveJobs<'a> {
-    query: Option<&'a LiveJobQuery>,
+    query: Option<LiveJobQuery>,
     config: &'a Config,
     answer: Option<(Instant, Result<NamedPaths>)>,
 }
 
 impl<'a> LiveJobs<'a> {
     /// Without a query, no job counts as live.
-    pub fn new(query: Option<&'a LiveJobQuery>, config: &'a Config) -> Self {
+    pub fn new(query: Option<LiveJobQuery>, config: &'a Config) -> Self {
         Self { query, config, answer: None }
     }
 
     pub fn named(&mut self) -> Result<&NamedPaths> {
         self.answer.take_if(|(since, answer)| answer.is_ok() && since.elapsed() > MAX_ANSWER_AGE);
         let (_, answer) = self.answer.get_or_insert_with(|| {
-            let answer = self.query.map_or(Ok(NamedPaths::default()), |query| {
+            let answer = self.query.as_ref().map_or(Ok(NamedPaths::default()), |query| {
                 ask_with_timeout(query.clone(), self.config.clone())
             });
             (Instant::now(), answer.map_err(|problem| problem.within("cannot look up live jobs")))

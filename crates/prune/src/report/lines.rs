@@ -53,7 +53,10 @@ impl PruneReport {
             self.suggestions.commonest().into_iter().take(MOST).unzip();
         if patterns.is_empty() {
             let cause = format!("{} holds no saves of yours that sstage knows", shown(top));
-            let hint = format!("name them with a pattern: {}", option(&["model_{n}.pt"]));
+            let hint = format!(
+                "give the directory that holds the saves; if they are named like model_5.pt, {}",
+                option(&["model_{n}.pt"])
+            );
             let is_explained = !self.errors.is_empty() || !self.warnings.is_empty();
             return (self.plans.is_empty() && !is_explained)
                 .then(|| Problem::new(cause).hint(hint));
@@ -82,7 +85,7 @@ impl PruneReport {
         let names = some_of(removed.map(|(run, save)| within(top, &run.join(&save.name))));
         let restore = self.grace.map(|grace| {
             let grace = humantime::format_duration(grace);
-            format!("; for {grace}, `sstage restore {}` finds them", quoted(top))
+            format!("; `sstage restore {}` can undo this for {grace}", quoted(top))
         });
         let (what, restore) = (counted(count, "save"), restore.unwrap_or_default());
         format!("sstage: pruned {what} ({}) under {}: {names}{restore}", bytes(total), shown(top))

@@ -64,7 +64,9 @@ pub fn read(
 ) -> Result<TreeSurvey> {
     let reader = Reader { rules, uid: geteuid().as_raw(), survey: Mutex::default() };
     let about = fstat(top).on("read", path)?;
-    let state = DirState { path: path.into(), about, depth: 0, ..DirState::above(about) };
+    let name = name::parse(path.file_name().unwrap_or_default().as_bytes(), true, &rules.patterns);
+    let in_named_save = name.is_some_and(|name| name.layout.needs.is_none());
+    let state = DirState { path: path.into(), in_named_save, ..DirState::above(about) };
     let start = WalkDir::start(DirHandle::top(top, path).on("read", path)?, DirState::above(about));
     Walk::run(&reader, limiter, &start, state)?;
     let mut survey = std::mem::take(&mut *lock(&reader.survey));
@@ -166,9 +168,8 @@ impl Visitor for Reader<'_> {
         name: OsString,
         _: Option<FileKind>,
     ) -> Result<()> {
-        match self.visit(walk, dir, name.clone()) {
-            Err(errno) => self.cannot_read(dir, &dir.note.path.join(name), errno),
-            Ok(()) => {}
+        if let Err(errno) = self.visit(walk, dir, name.clone()) {
+            self.cannot_read(dir, &dir.note.path.join(name), errno);
         }
         Ok(())
     }

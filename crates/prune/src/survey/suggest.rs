@@ -10,11 +10,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::contents::is_temporary;
+use crate::contents::{holds, is_temporary};
 use crate::name;
 use crate::run::{RunEntry, Save, is_home_made};
 use sstage_base::stored::Bytes;
-use sstage_site::config::SavePattern;
 
 /// For each pattern, how many names it matches, and the path of one of them.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -56,10 +55,8 @@ impl Suggestions {
             let number = if varies(field) { "*" } else { first[field] };
             pattern.extend([if field == counter { "{n}" } else { number }, text]);
         }
-        if pattern.parse::<SavePattern>().is_ok() {
-            let example = names.iter().map(|(name, _)| *name).min().unwrap_or_default();
-            self.0.insert(pattern, (names.len(), Bytes::from(&dir.join(example))));
-        }
+        let example = names.iter().map(|(name, _)| *name).min().unwrap_or_default();
+        self.0.insert(pattern, (names.len(), Bytes::from(&dir.join(example))));
     }
 
     pub fn absorb(&mut self, other: Self) {
@@ -93,6 +90,12 @@ fn counts_something_else(before: &str, after: &str) -> bool {
     after.starts_with("-of-") || word.is_some_and(|word| WORDS.contains(&&*word.to_lowercase()))
 }
 
+/// Most numbered directories with weights in them are whole runs, named by a date or a job.
+fn speaks_of_saves(name: &[u8]) -> bool {
+    let words = ["step", "epoch", "iter", "ckpt", "checkpoint", "save", "snapshot", "model"];
+    words.iter().any(|word| holds(&name.to_ascii_lowercase(), word))
+}
+
 pub fn has_weights_ending(name: &[u8]) -> bool {
     const ENDINGS: [&str; 12] = [
         ".pt",
@@ -119,7 +122,7 @@ pub fn candidates<'a>(
     others: &[OsString],
 ) -> Vec<&'a str> {
     let has_weights = |entry: &&RunEntry| match entry.is_directory {
-        true => with_weights.contains(&entry.name),
+        true => with_weights.contains(&entry.name) && speaks_of_saves(entry.name.as_bytes()),
         false => entry.may_be_save && has_weights_ending(entry.name.as_bytes()),
     };
     let by_name: BTreeMap<_, _> =

@@ -97,7 +97,8 @@ fn close(target: &Target, dir: &RunDir, turn: Turn, gives_up: bool) -> Result<bo
     let mut publisher = takeover::before(target, dir, turn)?;
     publisher.publish(gives_up)?;
     let is_over = publisher.are_all_done() && !target.has_failed();
-    if (is_over || gives_up) && publisher.set_aside()? && is_over {
+    let is_empty = (is_over || gives_up) && publisher.set_aside()?;
+    if is_over && is_empty {
         dir.remove()?;
         resume::release(target, dir);
     }

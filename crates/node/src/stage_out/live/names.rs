@@ -118,12 +118,11 @@ impl Names<'_> {
             };
             match self.holder(path, there) {
                 _ if there.is_dir() => return give_way("a directory"),
-                Some(holder) if holder.node == sender.node => {
-                    // An earlier part may be tried again after a later one has arrived.
-                    if holder.part > sender.part {
-                        return tree::remove(file);
-                    }
+                // An earlier part may be tried again after a later one has arrived.
+                Some(holder) if holder.node == sender.node && holder.part > sender.part => {
+                    return tree::remove(file);
                 }
+                Some(holder) if holder.node == sender.node => {}
                 Some(holder) if (holder.rank, &holder.node) < (sender.rank, &sender.node) => {
                     return match is_pointer {
                         true => tree::remove(file),
