@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use crate::copy::Copy;
-use sstage_base::amount::{Amount, Space};
+use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result};
 use sstage_files::copy::listed::{self, Assembly};
+use sstage_files::copy::remote::Packed;
 use sstage_files::copy::{Hooks, Report};
 use sstage_files::walk::lock;
 use sstage_node::stage::exchange::{Copied, packed_name};
@@ -53,19 +54,4 @@ pub fn unpack(
         warnings,
         ..copy.copied(assembled)
     }))
-}
-
-/// Counts the space that the archives take.
-struct Packed<'a> {
-    limits: &'a dyn Hooks,
-    space: Mutex<Space>,
-}
-
-impl Hooks for Packed<'_> {
-    fn admit(&self, bytes: u64, inodes: u64) -> Result<()> {
-        self.limits.admit(bytes, inodes)?;
-        let mut space = lock(&self.space);
-        *space = *space + Space { bytes, inodes };
-        Ok(())
-    }
 }

@@ -216,6 +216,7 @@ fn begin(
     let step = Step {
         id: task.step,
         memory: task.memory,
+        url_variables: task.url_variables.clone(),
         cgroup: is_ram.then(|| cgroup_of(task)).flatten(),
     };
     let locked = job.lock()?;

@@ -169,13 +169,24 @@ fn checked_request(is_step: bool) -> Result<Request> {
         return Err(Problem::new("--prune-checkpoints belongs to a job, not to one of its steps")
             .hint("give it to sbatch or salloc"));
     }
+    for (name, query) in &request.queries {
+        set_client_variable(name, Some(query.as_ref()));
+    }
+    if request.queries.values().any(|query| sstage_site::url_access::is_signed(query)) {
+        let cause = "Slurm records a signed URL with the job, where its admins and perhaps other users can read it";
+        slurm::say(
+            &Problem::new(cause)
+                .hint("sign it for as short a time as the job may wait")
+                .as_warning(),
+        );
+    }
     if let Some(array) = client_option(c"array").filter(|_| is_sbatch()) {
         request.refuse_in_array(&array.to_string_lossy())?;
     }
     if submission::check(&request, &config).is_err() {
         std::process::exit(1);
     }
-    request.note_mount_points()?;
+    request.note_ways_to_dests()?;
     if !request.out.is_empty()
         || !request.prune.is_empty()
         || request.stage.iter().any(|entry| entry.background)

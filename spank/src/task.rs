@@ -134,6 +134,9 @@ fn spawn_helper(spank: &SpankHandle, protects: bool) -> Result<TaskHelper> {
         awaits_barrier: defers,
         gathers: reporter(spank).is_some(),
         is_isolated,
+        url_variables: (request(spank).and_then(Result::ok))
+            .map(|request| request.url_variables(|name| variable(spank, name)))
+            .unwrap_or_default(),
     });
     let timeout = if needs_scratch(spank) { 4 * MOUNT_TIMEOUT } else { MOUNT_TIMEOUT };
     if !matches!(channel.receive(timeout), Received::Message(Event::Arrived)) {

@@ -11,18 +11,22 @@ use nix::sys::stat::Mode;
 use super::Global;
 use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::url::{Scheme, Url, is_url};
+use sstage_files::copy::remote::{self, Located};
 use sstage_files::copy::{self, Control, Excludes, Options, Source};
+use sstage_files::objects::{Opening, Store};
 use sstage_site::config::Config;
 use sstage_site::request::names_a_directory;
+use sstage_site::url_access::own_groups;
 use sstage_site::volume::MountTable;
 
 /// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
 #[derive(clap::Args)]
 pub struct Args {
-    /// The file or directory to copy, or a quoted glob whose matches land inside DEST
+    /// The file, directory or URL to copy, or a quoted glob whose matches land inside DEST
     #[arg(value_name = "SRC")]
     source: PathBuf,
-    /// The copy's path; a directory that is there is merged into, and a file lands inside DEST/
+    /// The copy's path or URL; a directory that is there is merged into, and a file lands inside DEST/
     #[arg(value_name = "DEST")]
     destination: PathBuf,
     /// Unpack SRC, an archive, into DEST
@@ -34,41 +38,100 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
-    let source = Source::named(args.source, args.extract);
-    let control = limited(&global.config()?, &source.path)?;
-    let (parent, name, merge) = locate(&path_of_copy(&source, args.destination)?)?;
+    let (config, mut options) = (global.config()?, Options::default());
+    options.exclude = Excludes::new(&args.exclude)?;
+    let source = source_of(args.source, args.extract, &config, &mut options)?;
+    if let Some(url) = Url::of(&args.destination)? {
+        return upload(&source, &options, url, &config, "copied").map(|()| ExitCode::SUCCESS);
+    }
+    let control = limited(&config, &source.path)?;
+    let (parent, name, merge) = locate(&path_of_copy(&source, &options, args.destination)?)?;
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
     let parent_fd = open(&Path::new(".").join(&parent), flags, Mode::empty())
         .on("write into", &parent)
         .map_err(|problem| problem.hint("make that directory first, or choose another DEST"))?;
-    let exclude = Excludes::new(&args.exclude)?;
-    let mut options = Options::default();
-    (options.exclude, options.merge, options.parent_label) = (exclude, merge, parent);
+    (options.merge, options.parent_label) = (merge, parent);
 
     let progress = CopyProgress::new("copying", &source, &options, &control);
     let report = progress
         .during(|| copy::run(&source, parent_fd.as_fd(), &name, &options, &control, &()))?;
-    for warning in &report.warnings {
-        eprintln!("{}", warning.as_warning());
-    }
-    eprintln!("sstage: copied {}", progress.summary(report.files, report.bytes));
+    progress.conclude("copied", &report);
     Ok(ExitCode::SUCCESS)
+}
+
+fn open_store(url: Url, config: &Config) -> Result<Store> {
+    Store::open(Opening::new(url, config.objects.instance_credentials), None)
+}
+
+/// If `path` is a URL, `options` gets its store.
+pub(super) fn source_of(
+    path: PathBuf,
+    extract: bool,
+    config: &Config,
+    options: &mut Options,
+) -> Result<Source> {
+    let Some(url) = Url::of(&path)? else { return Ok(Source::named(path, extract)) };
+    // Its path is for messages, so it has no query.
+    let source = Source::named(url.to_string().into(), extract);
+    options.store = Some(open_store(url, config)?);
+    Ok(source)
+}
+
+/// The name of the one file that `source` is.
+pub(super) fn file_name(source: &Source, options: &Options) -> Result<Option<OsString>> {
+    Ok(match &options.store {
+        _ if source.glob => None,
+        Some(store) if store.url().is_prefix && store.url().scheme != Scheme::Http => None,
+        Some(store) => match remote::locate(store, false)?.0 {
+            Located::Object(_) => {
+                Some(store.url().last_name().unwrap_or("index.html".into()).into())
+            }
+            Located::Prefix => None,
+        },
+        None => source.path.file_name().filter(|_| source.path.is_file()).map(Into::into),
+    })
+}
+
+/// `verb` is for the last line.
+pub(super) fn upload(
+    source: &Source,
+    options: &Options,
+    url: Url,
+    config: &Config,
+    verb: &str,
+) -> Result<()> {
+    config.require_writable(&url, &own_groups())?;
+    if options.store.is_some() || source.extract {
+        return Err(Problem::new("only files, as they are, can be copied to a URL")
+            .hint("copy or unpack SRC to a directory first"));
+    }
+    let (control, store) = (limited(config, url.to_string().as_ref())?, open_store(url, config)?);
+    let progress = CopyProgress::new("copying", source, options, &control);
+    progress
+        .conclude(verb, &progress.during(|| remote::upload(source, &store, options, &control))?);
+    Ok(())
 }
 
 /// A control that keeps to the limits of the source's volume.
 pub(super) fn limited(config: &Config, source: &Path) -> Result<Control> {
-    let absolute = std::path::absolute(source).on("read", source)?;
-    let resolved = absolute.ancestors().find_map(|path| path.canonicalize().ok());
-    let volume = config.volume_of(&resolved.unwrap_or(absolute), &MountTable::read()?);
+    let volume = if is_url(source) {
+        config.volume_of_url(source)
+    } else {
+        let absolute = std::path::absolute(source).on("read", source)?;
+        let resolved = absolute.ancestors().find_map(|path| path.canonicalize().ok());
+        config.volume_of(&resolved.unwrap_or(absolute), &MountTable::read()?)
+    };
     Ok(volume
         .map(|volume| Control::limited(volume.max_requests, volume.bandwidth()))
         .unwrap_or_default())
 }
 
 /// A file lands inside a DEST that is a directory, or whose final slash says that it should be.
-fn path_of_copy(source: &Source, destination: PathBuf) -> Result<PathBuf> {
-    let is_one_file = !source.glob && !source.extract && source.path.is_file();
-    let Some(name) = source.path.file_name().filter(|_| is_one_file) else {
+fn path_of_copy(source: &Source, options: &Options, destination: PathBuf) -> Result<PathBuf> {
+    let may_land_inside =
+        !source.extract && (names_a_directory(destination.as_os_str()) || destination.is_dir());
+    let Some(name) = may_land_inside.then(|| file_name(source, options)).transpose()?.flatten()
+    else {
         return Ok(destination);
     };
     if names_a_directory(destination.as_os_str()) && !destination.is_dir() {

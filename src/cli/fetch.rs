@@ -11,6 +11,7 @@ use super::{Global, on_nodes};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, quoted};
 use sstage_base::stored;
+use sstage_base::url::Url;
 use sstage_files::copy::side_by_side;
 use sstage_files::walk::lock;
 use sstage_node::Scratch;
@@ -42,8 +43,11 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let config = global.config()?;
-    let dest =
-        args.dest.as_deref().map(|dest| std::path::absolute(dest).on("find", dest)).transpose()?;
+    let whole = |dest: &Path| match Url::of(dest)? {
+        Some(_) => Ok(dest.to_owned()),
+        None => std::path::absolute(dest).on("find", dest),
+    };
+    let dest = args.dest.as_deref().map(whole).transpose()?;
     let named = args.nodes.as_deref().map(host_list::expand).transpose()?;
     let is_named = |kept: &Kept| {
         named.as_ref().is_none_or(|named| named.iter().any(|node| **node == *kept.note.node))

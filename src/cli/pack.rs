@@ -12,22 +12,24 @@ use std::process::{Command, ExitCode, Stdio};
 use nix::errno::Errno;
 
 use super::Global;
-use super::copy::limited;
+use super::copy::{file_name, limited, source_of, upload};
 use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
+use sstage_base::url::Url;
 use sstage_files::copy::{self, Control, Excludes, Options, Report, Seen, Source, listed};
 use sstage_files::remove;
 use sstage_site::image::ImageFormat;
+use sstage_site::url_access::own_groups;
 use sstage_slurm::short_host_name;
 use sstage_sys::command;
 
 /// Pack a directory into one image, which a job stages and mounts with the flag `mount`
 #[derive(clap::Args)]
 pub struct Args {
-    /// A directory, an archive, or a quoted glob whose matches land in the top of the image
+    /// A directory, an archive, a URL of either, or a quoted glob whose matches land in the top of the image
     #[arg(value_name = "SRC")]
     source: PathBuf,
-    /// The image to make or replace; its ending, .sqsh or .erofs, picks the format
+    /// The path or URL of the image to make or replace; its ending, .sqsh or .erofs, picks the format
     #[arg(value_name = "IMAGE")]
     image: PathBuf,
     /// Pack the members of the archives that the glob matches
@@ -44,14 +46,17 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
             Problem::new(format!("{} is not the name of an image", shown(&args.image)))
                 .hint("name a file that ends in .sqsh or .erofs")
         })?;
-    let is_archive = args.extract || args.source.is_file();
-    let source = Source::named(args.source, is_archive);
-
-    let mut options = Options::default();
+    let (config, mut options) = (global.config()?, Options::default());
+    let mut source = source_of(args.source, args.extract, &config, &mut options)?;
+    source.extract |= file_name(&source, &options)?.is_some();
+    // The format's program needs a file, so an image for a bucket is made in TMPDIR.
+    let url = Url::of(&args.image)?;
+    url.iter().try_for_each(|url| config.require_writable(url, &own_groups()))?;
+    let made_here = url.as_ref().map(|_| Unpacked::new()).transpose()?;
+    let image = made_here.as_ref().map_or(args.image.clone(), |dir| dir.0.path().join("image"));
     options.exclude = Excludes::new(&args.exclude)?;
     options.parent_label = "$TMPDIR".into();
-    let (partial, control) =
-        (Partial::begin(&args.image)?, limited(&global.config()?, &source.path)?);
+    let (partial, control) = (Partial::begin(&image)?, limited(&config, &source.path)?);
     let progress = CopyProgress::new("packing", &source, &options, &control);
     let report = match source.extract {
         false => progress.during(|| pack(&source, &options, &control, format, &partial))?,
@@ -73,10 +78,10 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         }
     };
     partial.finish(&source)?;
-    for warning in &report.warnings {
-        eprintln!("{}", warning.as_warning());
+    progress.conclude("packed", &report);
+    if let Some(url) = url {
+        upload(&Source::plain(image), &Options::default(), url, &config, "uploaded")?;
     }
-    eprintln!("sstage: packed {}", progress.summary(report.files, report.bytes));
     eprintln!("hint: stage it with --stage-to-scratch={}::mount", quoted(&args.image));
     Ok(ExitCode::SUCCESS)
 }
@@ -114,7 +119,7 @@ fn pack(
         let mut report = listed::write_tar(
             &listing,
             totals.bytes,
-            control,
+            (options, control),
             BufWriter::with_capacity(256 << 10, input),
         )?;
         report.warnings = warnings;

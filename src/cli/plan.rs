@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::Global;
-use super::copy::limited;
+use super::copy::{limited, source_of};
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
@@ -21,7 +21,7 @@ use sstage_state::Dir;
 /// Show what staging would take: files, bytes, time and room
 #[derive(clap::Args)]
 pub struct Args {
-    /// Files, directories or quoted globs
+    /// Files, directories, URLs or quoted globs
     #[arg(value_name = "SRC", required = true)]
     sources: Vec<PathBuf>,
     /// Plan for unpacking each SRC, an archive
@@ -81,11 +81,11 @@ struct Room {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let config = global.config()?;
-    let mut options = Options::default();
-    options.exclude = Excludes::new(&args.exclude)?;
     let mut sources = Vec::new();
     for path in args.sources {
-        let source = Source::named(path, args.extract);
+        let mut options = Options::default();
+        options.exclude = Excludes::new(&args.exclude)?;
+        let source = source_of(path, args.extract, &config, &mut options)?;
         let forecast = copy::forecast(&source, &options, &limited(&config, &source.path)?)?;
         sources.push(Part::new(source, &forecast));
     }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use sstage_base::message::{ERASE_LINE, Problem, bytes, counted, progress_bar};
-use sstage_files::copy::{self, Control, Options, Seen, Source};
+use sstage_files::copy::{self, Control, Options, Report, Seen, Source};
 
 /// A quicker copy is not worth sizing for its bar.
 const SIZE_AFTER: Duration = Duration::from_secs(1);
@@ -81,7 +81,15 @@ impl<'a> CopyProgress<'a> {
         self.summary(done.files, done.bytes)
     }
 
-    pub fn summary(&self, files: u64, size: u64) -> String {
+    /// Prints the warnings, and one line that begins with `verb`.
+    pub fn conclude(&self, verb: &str, report: &Report) {
+        for warning in &report.warnings {
+            eprintln!("{}", warning.as_warning());
+        }
+        eprintln!("sstage: {verb} {}", self.summary(report.files, report.bytes));
+    }
+
+    fn summary(&self, files: u64, size: u64) -> String {
         let seconds = self.began.elapsed().as_secs_f64();
         let rate = bytes((size as f64 / seconds) as u64);
         format!("{}, {} in {seconds:.1} s ({rate}/s)", counted(files, "file"), bytes(size))

@@ -43,23 +43,22 @@ pub fn scheme_of(text: &[u8]) -> Option<&[u8]> {
     (length > 0 && text[length..].starts_with(b"://")).then(|| &text[..length])
 }
 
-/// `text` up to the query of the first http(s) URL in it, or up to a password there.
+/// `text` without the queries and passwords of the http(s) URLs in it.
 pub fn without_secrets(text: &str) -> String {
-    let lower = text.to_ascii_lowercase();
-    let Some(host) = ["http://", "https://"]
-        .iter()
-        .filter_map(|scheme| Some(lower.find(scheme)? + scheme.len()))
-        .min()
-    else {
-        return text.into();
+    let hide = |word: &str| {
+        let lower = word.to_ascii_lowercase();
+        let starts = ["http://", "https://"].map(|scheme| Some(lower.find(scheme)? + scheme.len()));
+        let host = starts.into_iter().flatten().min()?;
+        let (start, rest) = word.split_at(host);
+        match rest.split('/').next().is_some_and(|authority| authority.contains('@')) {
+            true => Some(format!("{start}...")),
+            false => Some(format!("{start}{}?...", rest.split_once('?')?.0)),
+        }
     };
-    let has_password =
-        text[host..].split('/').next().is_some_and(|authority| authority.contains('@'));
-    match text[host..].find('?') {
-        _ if has_password => format!("{}...", &text[..host]),
-        Some(at) => format!("{}?...", &text[..host + at]),
-        None => text.into(),
-    }
+    text.split(' ')
+        .map(|word| hide(word).unwrap_or_else(|| word.into()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 impl Url {
@@ -142,6 +141,11 @@ impl Url {
             (_, name) => name.to_owned(),
         };
         (!["", ".", ".."].contains(&&*name) && !name.contains(['/', '\0'])).then_some(name)
+    }
+
+    /// In an http(s) URL nothing is a wildcard.
+    pub fn has_wildcards(&self) -> bool {
+        self.scheme != Scheme::Http && crate::wildcards::has_wildcards(self.key.as_ref())
     }
 
     pub fn is_writable(&self) -> bool {

@@ -194,7 +194,9 @@ impl Launch {
             PathUse::sure(Purpose::Result, PathOrigin::ContainerSave, absolute(start, path))
         }));
         let text = |pattern: &Pattern| self.fill(&pattern.as_path().to_string_lossy(), user);
-        for out in &self.request.out {
+        for out in
+            self.request.out.iter().filter(|out| !sstage_base::url::is_url(out.dest.as_path()))
+        {
             let origin = PathOrigin::StageOut(out.source.as_path().into());
             uses.push(PathUse::sure(Purpose::Result, origin, text(&out.dest)));
         }

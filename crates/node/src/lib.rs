@@ -1,5 +1,6 @@
 //! A job's data on a worker node: its scratch, staging in, the cache, staging out and clean-up.
 
+mod access;
 pub mod cache;
 pub mod clean;
 pub mod hook;

@@ -5,4 +5,5 @@ pub mod container;
 pub mod image;
 pub mod request;
 pub mod submission;
+pub mod url_access;
 pub mod volume;

@@ -12,6 +12,7 @@ use sstage_base::JobId;
 use sstage_base::message::Problem;
 use sstage_base::stored::Bytes;
 use sstage_site::request::Request;
+use sstage_site::url_access::Variables;
 use sstage_slurm::JobInfo;
 
 /// The argument with which the plugin runs the prolog helper for a task.
@@ -46,6 +47,9 @@ pub struct Task {
     /// It is a task of a barrier that answers [`Event::Gather`].
     #[serde(default)]
     pub gathers: bool,
+    /// They may hold the user's keys.
+    #[serde(default)]
+    pub url_variables: Variables,
 }
 
 /// The barrier's answer to a node that has sent a value: those of all nodes that did.

@@ -20,6 +20,7 @@ use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored::{self, Format};
 use sstage_site::request::{JobNames, Request, TMP_DIR};
+use sstage_site::url_access::Variables;
 use sstage_sys::channel::Channel;
 use sstage_sys::command;
 
@@ -66,6 +67,8 @@ pub struct Barrier {
     nodes: Nodes,
     /// The variables that tell Slurm's commands where the controller is.
     environment: Vec<(&'static str, OsString)>,
+    /// Those that the nodes need to reach the sources that are URLs.
+    url_variables: Variables,
     /// The file that lists the barriers passed.
     list: Option<PathBuf>,
 }
@@ -92,6 +95,7 @@ impl Barrier {
             .filter_map(|name| Some((name, variable(name)?)))
             .collect();
         Some(Self {
+            url_variables: request.url_variables(&variable),
             request,
             job,
             nodes,
@@ -171,6 +175,7 @@ impl Barrier {
 
         let mut srun = self.on_each(count, node_list.as_deref());
         srun.env(carry::REQUEST, self.request.encode()).env(carry::IS_BARRIER, GATHERS);
+        srun.envs(&self.url_variables);
         srun.args(["/bin/sh", "-c", REPORT, UNTOUCHED]).env("SSTAGE_DIR", UNTOUCHED);
         self.run(srun, count)?;
         // Without the line, the next step only passes the barrier again.

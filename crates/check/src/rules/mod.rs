@@ -6,6 +6,7 @@ mod mounts;
 mod scope;
 mod sources;
 mod spelling;
+mod urls;
 mod violation;
 mod wording;
 mod writes;
@@ -13,6 +14,7 @@ mod writes;
 use super::job::SubmittedJob;
 use scope::Scope;
 use sstage_base::message::Problem;
+use sstage_base::url::without_secrets;
 use sstage_site::config::Level::{self, Deny, Warn};
 use sstage_site::submission::{CheckFinding, Word};
 use violation::Violation;
@@ -49,6 +51,9 @@ pub const RULES: &[Rule] = &[
     rule("missing-log-directory", Warn, writes::missing_log_directory),
     rule("volume-nearly-full", Warn, writes::nearly_full),
     rule("cache-on-dataset", Warn, writes::cache_on_dataset),
+    rule("url-on-dataset", Deny, urls::to_dataset),
+    rule("keys-in-variables", Deny, urls::keys_in_variables),
+    rule("unreachable-url", Warn, urls::unreachable),
 ];
 
 /// What the rules find in one launch, each with its file and line if it has one.
@@ -64,7 +69,7 @@ pub(super) fn apply(job: &SubmittedJob, index: usize) -> Vec<(CheckFinding, Opti
             let level = if may_refuse && launch.line.is_none() { level } else { Warn };
             // Paths and mount entries still hold the placeholders of their words.
             let [cause, hint] = [problem.cause, problem.hint.unwrap_or_default()]
-                .map(|text| Word::from(text).to_string());
+                .map(|text| without_secrets(&Word::from(text).to_string()));
             let place = line.or(launch.line).map(|line| format!("{}:{line}", job.script_name()));
             let problem = Problem::new(cause).hint(hint).rule(rule.name);
             findings.push((CheckFinding { level, problem }, place));

@@ -130,7 +130,7 @@ pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
 /// A DEST that ends in a slash may be shared by files, but not by directories.
 pub fn stage_collision(scope: &Scope) -> Vec<Violation> {
     let is_dir = |source: &Path| {
-        let path = scope.site.links.real_path(source);
+        let path = scope.site.links.real_path(Some(source).filter(|path| path.is_absolute())?);
         is_checkable(scope, &path).then(|| Some(path.metadata().ok()?.is_dir()))?
     };
     let (request, array) = (&scope.launch.request, scope.launch.options.get("array"));

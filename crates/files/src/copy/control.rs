@@ -164,6 +164,7 @@ impl<'a> Meter<'a> {
             warnings.push(Problem::new(format!("{} not shown", counted(more, "more warning"))));
         }
         Report {
+            packed: Space::default(),
             linked: Space {
                 bytes: self.linked_bytes.into_inner(),
                 inodes: self.reused_files.load(Relaxed),

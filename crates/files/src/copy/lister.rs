@@ -49,8 +49,11 @@ impl Lister {
             (None, FileKind::File) => EntryKind::File,
             _ => return Err(problems::changing(&entry.label())),
         };
-        pages.open.push(Entry { source, path, kind, stat: stat.into() });
-        if pages.open.len() == PAGE_ENTRIES { pages.close_page() } else { Ok(()) }
+        pages.push(Entry { source, path, kind, stat: stat.into(), object: None })
+    }
+
+    pub fn add_entry(&self, entry: Entry) -> Result<()> {
+        lock(&self.0).push(entry)
     }
 
     pub fn finish(self) -> Result<Listing> {
@@ -63,6 +66,11 @@ impl Lister {
 }
 
 impl Pages {
+    fn push(&mut self, entry: Entry) -> Result<()> {
+        self.open.push(entry);
+        if self.open.len() == PAGE_ENTRIES { self.close_page() } else { Ok(()) }
+    }
+
     fn name_among_several(&mut self, stat: &FileStat, path: &OsStr) -> EntryKind {
         if let Some(first) = self.first_names.get(&identity(stat)) {
             return EntryKind::HardLink(first.clone());
@@ -76,7 +84,10 @@ impl Pages {
     /// Many threads walk at once. Sorting brings a directory's files together again.
     fn close_page(&mut self) -> Result<()> {
         let mut entries = std::mem::take(&mut self.open);
-        entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
+        // A store lists in order, and archives must keep the places that their numbers give.
+        if entries.iter().all(|entry| entry.object.is_none()) {
+            entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
+        }
         self.listing.add_entries(&entries)
     }
 }

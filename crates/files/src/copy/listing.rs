@@ -30,6 +30,8 @@ pub struct Entry {
     pub path: OsString,
     pub kind: EntryKind,
     pub stat: Stat,
+    /// Where the source is a URL: the key and version of a file's object.
+    pub object: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 //!
 //! `scan` decides what belongs to a source; `survey` counts that and `tree` copies it, reading
 //! through `read` and writing through `write`. `archive` unpacks in place of `tree`, and
-//! `listed` makes a copy from pieces that several nodes read.
+//! `listed` makes a copy from pieces that several nodes read. `remote` does the same for a URL.
 
 mod archive;
 mod buffers;
@@ -20,6 +20,8 @@ mod listing;
 mod placer;
 mod problems;
 mod read;
+#[doc(hidden)]
+pub mod remote;
 mod sample;
 mod scan;
 mod share;
@@ -89,6 +91,15 @@ pub struct Options {
     /// Leave out what belongs to other nodes.
     #[doc(hidden)]
     pub share: Option<Share>,
+    /// The source is this store's URL.
+    #[doc(hidden)]
+    pub store: Option<crate::objects::Store>,
+    /// A survey of a URL fails on an object that may be listed but not read.
+    #[doc(hidden)]
+    pub proves_access: bool,
+    /// A URL that ends in a slash and has no objects is an empty directory.
+    #[doc(hidden)]
+    pub may_be_missing: bool,
     /// What messages call the destination's parent directory. It is never opened.
     pub parent_label: PathBuf,
 }
@@ -105,6 +116,9 @@ pub struct Report {
     /// What the reused files take on the disk.
     #[doc(hidden)]
     pub linked: sstage_base::amount::Space,
+    /// What downloaded archives took, until they were unpacked.
+    #[doc(hidden)]
+    pub packed: sstage_base::amount::Space,
     pub warnings: Vec<Problem>,
 }
 

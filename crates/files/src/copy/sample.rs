@@ -32,6 +32,9 @@ pub struct Forecast {
 }
 
 pub fn forecast(source: &Source, options: &Options, control: &Control) -> Result<Forecast> {
+    if let Some(store) = &options.store {
+        return super::remote::forecast(source, store, options, control);
+    }
     let (began, picker) = (Instant::now(), Picker::default());
     let parents = Parents::of(source, control)?;
     let read = survey(source, options, control, &|seen| {

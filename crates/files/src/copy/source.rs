@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use super::control::Meter;
 use super::scan::Root;
 use super::write::Writer;
-use super::{Control, Hooks, Options, Report, Seen, Source, Totals, archive, glob, tree};
+use super::{Control, Hooks, Options, Report, Seen, Source, Totals, archive, glob, remote, tree};
 use sstage_base::message::Result;
+use sstage_base::url::Url;
 
 /// Makes `parent/name` the copy of `source`. After an error, what was copied so far stays.
 ///
@@ -24,16 +25,20 @@ pub fn run(
 ) -> Result<Report> {
     let meter = Meter::new(control, hooks);
     let writer = Writer::new(parent, name, options, &meter)?;
-    let unpacked = if source.extract {
-        Some(archive::extract(&source.wanted_paths(options, control)?, None, &writer)?)
+    let unpacked = if let Some(store) = &options.store {
+        remote::run(source, store, &writer)?
+    } else if source.extract {
+        let (files, bytes) =
+            archive::extract(&source.wanted_paths(options, control)?, None, &writer)?;
+        Some(Report { files, bytes, ..Report::default() })
     } else {
         tree::copy(&roots(source, options, control)?, &writer)?;
         None
     };
     writer.finish()?;
     let report = meter.into_report();
-    let (files, bytes) = unpacked.unwrap_or((report.files, report.bytes));
-    Ok(Report { files, bytes, ..report })
+    let &Report { files, bytes, packed, .. } = unpacked.as_ref().unwrap_or(&report);
+    Ok(Report { files, bytes, packed, ..report })
 }
 
 /// As [`run`] for a glob whose `matches` are known. Their last names must differ.
@@ -59,17 +64,23 @@ pub fn survey(
     control: &Control,
     visit: &(dyn Fn(&Seen) -> Result<()> + Sync),
 ) -> Result<Totals> {
-    if source.extract {
+    let meter = Meter::new(control, &());
+    if let Some(store) = &options.store {
+        return remote::survey(source, store, (options, &meter), visit, |_| Ok(()));
+    } else if source.extract {
         return archive::survey(&source.wanted_paths(options, control)?, options, control, visit);
     }
-    let meter = Meter::new(control, &());
     super::survey::roots(&roots(source, options, control)?, options, &meter, visit, None)
 }
 
 impl Source {
     /// `path` is taken as a pattern if it has wildcards and nothing has that very name.
     pub fn named(path: PathBuf, extract: bool) -> Self {
-        Self { glob: glob::is_pattern(&path), path, extract }
+        let glob = match Url::of(&path) {
+            Ok(Some(url)) => url.has_wildcards(),
+            _ => glob::is_pattern(&path),
+        };
+        Self { glob, path, extract }
     }
 
     pub(super) fn paths(&self, control: &Control) -> Result<Vec<PathBuf>> {

@@ -28,6 +28,12 @@ pub struct Opening {
     pub commit: Option<String>,
 }
 
+impl Opening {
+    pub fn new(url: Url, instance_credentials: bool) -> Self {
+        Self { url, instance_credentials, may_run_programs: true, commit: None }
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Opened {
     /// For the Hub: the commit that all requests go to.

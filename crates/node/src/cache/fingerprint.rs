@@ -42,10 +42,13 @@ impl Key {
         );
         let share = item.split.map(|share| stored::json(&share)).unwrap_or_default();
         // Any other entry of the same file may hold bytes that came from another node.
+        let query = item.query.as_deref().unwrap_or_default();
         let trust = if is_trusted_image { "trusted" } else { "" };
         Self(
-            Fingerprint::of_digest(Sha256::new_with_prefix(stored::json(&facts) + &share + trust))
-                .into(),
+            Fingerprint::of_digest(Sha256::new_with_prefix(
+                stored::json(&facts) + &share + trust + query,
+            ))
+            .into(),
         )
     }
 }
@@ -59,6 +62,8 @@ pub struct Fingerprint(pub(super) u128);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Stable {
     All,
+    /// All of them stand for an object's tag. Its survey proves that the user may read it.
+    AsOfUrl,
     /// A mounted bucket numbers inodes as it meets them, and makes up its directories' times.
     AsInBucket,
 }
@@ -130,7 +135,7 @@ struct Findings {
 impl Inspection {
     pub fn see(&self, seen: &Seen, source: &Path, stable: Stable, _: Unprivileged) -> Result<()> {
         let mode = seen.stat.st_mode;
-        if mode & libc::S_IFMT == libc::S_IFREG {
+        if mode & libc::S_IFMT == libc::S_IFREG && stable != Stable::AsOfUrl {
             retry(|| faccessat(seen.dir, seen.name, AccessFlags::R_OK, AtFlags::empty()))
                 .on("read", source.join(seen.path).components().as_path())
                 .map_err(|problem| {
@@ -146,7 +151,8 @@ impl Inspection {
 
         let mut findings = lock(&self.0);
         findings.sum = findings.sum.wrapping_add(fingerprint.0);
-        findings.has_private |= mode & for_all != for_all;
+        // Who may read an object shows in no mode, so its copy is never shared.
+        findings.has_private |= mode & for_all != for_all || stable == Stable::AsOfUrl;
         findings.settled = findings.settled.max(changed + tick);
         Ok(())
     }

@@ -130,7 +130,7 @@ fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
         CacheOwner { key, user, is_shared }
     };
     // A share is the user's own work.
-    let may_be_shared = input.is_dataset && input.item.split.is_none();
+    let may_be_shared = input.is_dataset && input.item.split.is_none() && input.access.is_none();
     let account = transfer.node.config.cache.account.as_deref().filter(|_| may_be_shared);
     let shared = account.and_then(shared_account).map(|account| owner(account, true));
     shared.into_iter().chain([owner(user.clone(), false)]).collect()

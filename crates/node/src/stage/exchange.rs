@@ -14,7 +14,7 @@ use sstage_sys::Descriptor;
 
 pub const PROGRAM: &str = "exchange";
 /// Nodes with another never meet. It rises with each change to what they send each other.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// Where a source's archives lie in the work directory, for the other nodes to fetch.
 pub fn packed_name(number: usize) -> String {

@@ -85,6 +85,7 @@ impl Group {
 
     pub fn would_exchange(&self, input: &Input, transfer: &Transfer, mounts: &MountTable) -> bool {
         self.channel.is_some()
+            && !input.location.is_stream
             && !self.sources_by_node.contains(&input.item.source)
             && transfer.node.config.exchanges(&input.location.real, self.nodes.len(), mounts)
     }
@@ -131,7 +132,7 @@ impl Group {
                     *wants_cache,
                     *is_immutable,
                 ];
-                (Bytes::from(&location.real), flags, &item.exclude, exchanged)
+                (Bytes::from(&location.real), flags, &item.exclude, exchanged, &item.query)
             })
             .collect();
         if facts.is_empty() || self.channel.is_none() {

@@ -2,26 +2,26 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Fingerprint, Inspection, Reuse, Stable};
+use super::locate::{Locate, Location};
+use crate::access::Access;
+use crate::cache::{Fingerprint, Inspection, Reuse};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_base::stored::{self, Bytes};
+use sstage_base::stored::Bytes;
 use sstage_files::copy::listed::Stat;
 use sstage_files::copy::{self, Excludes, FileStat, Hooks, Options, Seen, Share, Source, Totals};
-use sstage_site::config::{self, Config, Kind, Volume};
+use sstage_site::config::{Kind, Volume};
 use sstage_site::image::ImageFormat;
 use sstage_site::request::Item;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
-use sstage_sys::{Descriptor, Owner, Unprivileged, path_of};
+use sstage_sys::{Descriptor, Owner, path_of};
 use sstage_worker::{VolumeLimits, Work, WorkerContext};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,18 +42,8 @@ pub struct Input {
     pub trusted_image: Option<Descriptor>,
     /// Of a DEST that is resumed: the paths below it that stay there.
     pub left_out: Vec<Bytes>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Location {
-    /// With links resolved; in a glob, as far as its first wildcard.
-    #[serde(with = "stored::path")]
-    pub real: PathBuf,
-    pub is_dir: bool,
-    is_pattern: bool,
-    /// Of the top alone, if the user may read it.
-    pub stamp: Option<Fingerprint>,
-    pub stable: Stable,
+    /// If the source is a URL.
+    pub access: Option<Access>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -89,16 +79,22 @@ impl Input {
         transfer: &mut Transfer,
         owner: &Owner,
         mut item: Item,
+        mut access: Option<Access>,
         mounts: &MountTable,
     ) -> Result<Self> {
         let (config, source) = (&transfer.node.config, Path::new(&*item.source));
         let named = config.volume_of(&mounts.resolve_local_links(source), mounts);
         let work = Locate {
             item: item.clone(),
+            access: access.clone(),
             limits: named.and_then(limits_of),
             config: config.clone(),
         };
         let location = transfer.run(owner, work)?;
+        if let Some(Access { opening, .. }) = &mut access {
+            opening.commit.clone_from(&location.commit);
+            opening.url.is_prefix |= location.is_dir;
+        }
         // With a DEST of its own, a directory such as `run[1]` is no glob.
         item.glob &= location.is_pattern || item.dest.is_top();
         item.settle_dest(location.is_dir)?;
@@ -123,6 +119,7 @@ impl Input {
             format: None,
             trusted_image: None,
             left_out: Vec::new(),
+            access,
             item,
             location,
         })
@@ -184,40 +181,14 @@ impl Input {
         options.exclude = Excludes::new(&patterns)?
             .and_paths(self.left_out.iter().map(|path| path.0.clone().into()));
         options.parent_label = "scratch".into();
+        options.store = self.access.as_ref().map(Access::open).transpose()?;
+        options.may_be_missing = self.item.resume;
         if let Some(file) = &self.share {
             let mut bytes = vec![0; file.metadata().doing("read the share")?.len() as usize];
             file.read_exact_at(&mut bytes, 0).doing("read the share")?;
             options.share = Some(Share::from_bytes(&self.source(false), &bytes));
         }
         Ok(options)
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Locate {
-    item: Item,
-    limits: Option<VolumeLimits>,
-    #[serde(with = "config::as_text")]
-    config: Config,
-}
-
-impl Work for Locate {
-    type Output = Location;
-
-    fn doing(&self) -> String {
-        format!("looking for {}", shown(&*self.item.source))
-    }
-
-    fn run(self, context: &WorkerContext) -> Result<Location> {
-        context.use_volume(self.limits.as_ref());
-        let location = locate(&self.item, &self.config, context.as_user)?;
-        if self.item.optional
-            && location.is_pattern
-            && copy::glob_matches(&location.real, &context.control)?.is_empty()
-        {
-            return Err(Problem::new("nothing matches it").errno(Errno::ENOENT));
-        }
-        Ok(location)
     }
 }
 
@@ -240,7 +211,9 @@ impl Measure {
         let (Self { input, for_cache, limits }, inspection) = (self, Inspection::default());
         let (sum, outside_links) = (AtomicU64::new(0), AtomicU64::new(0));
         context.use_volume(input.limits.as_ref());
-        let totals = survey(&input.source(*for_cache), &input.options()?, &|seen| {
+        let mut options = input.options()?;
+        options.proves_access = *for_cache;
+        let totals = survey(&input.source(*for_cache), &options, &|seen| {
             limits.check(Space { bytes: 0, inodes: context.note_file() })?;
             outside_links.fetch_add(seen.leaves_tree.into(), Relaxed);
             sum.fetch_add(version(&input.item, seen.path, seen.stat), Relaxed);
@@ -330,15 +303,17 @@ impl Work for CopyIn {
         let (source, options) = (input.source(earlier.is_some()), input.options()?);
         self.with_hooks(context, |hooks| {
             let hooks = Summing { hooks, item: &input.item, version: 0.into() };
-            let copy::Report { files, bytes, reused_bytes, linked, warnings, .. } = input
-                .named(copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks))?;
+            let copy::Report { files, bytes, reused_bytes, linked, packed, warnings, .. } = input
+                .named(
+                copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks),
+            )?;
             Ok(Copied {
                 amount: Amount { files, bytes },
                 reused_bytes,
                 linked,
                 from_source: control.progress().bytes.saturating_sub(reused_bytes),
                 from_others: 0,
-                packed: Space::default(),
+                packed,
                 version: hooks.version.into_inner(),
                 warnings,
             })
@@ -369,33 +344,4 @@ impl Hooks for Summing<'_> {
         self.version.fetch_add(version(self.item, path, stat), Relaxed);
         self.hooks.copied(path, stat);
     }
-}
-
-fn locate(item: &Item, config: &Config, _: Unprivileged) -> Result<Location> {
-    let source = Path::new(&*item.source);
-    let missing = "check the path, and that you may read it on the compute nodes";
-    let is_pattern = item.glob && Source::named(source.into(), false).glob;
-    let (known, top) = if is_pattern || (item.glob && item.dest.is_top()) {
-        let resolved =
-            source.ancestors().skip(1).find_map(|above| Some((above, above.canonicalize().ok()?)));
-        resolved.unwrap_or((source, source.into()))
-    } else {
-        (source, source.canonicalize().on("read", source).map_err(|problem| problem.hint(missing))?)
-    };
-    let stat =
-        nix::sys::stat::stat(&top).on("read", source).map_err(|problem| problem.hint(missing))?;
-    let is_dir = stat.st_mode & libc::S_IFMT == libc::S_IFDIR;
-    let needed = if is_dir { AccessFlags::R_OK | AccessFlags::X_OK } else { AccessFlags::R_OK };
-    let is_bucket = config.is_in_bucket(&top, &MountTable::read()?);
-    let stable = if is_bucket { Stable::AsInBucket } else { Stable::All };
-    let stamp =
-        access(&top, needed).ok().map(|()| Fingerprint::of_entry("".as_ref(), &stat, stable));
-    let rest = source.strip_prefix(known).unwrap_or(source);
-    Ok(Location {
-        real: top.components().chain(rest.components()).collect(),
-        is_dir,
-        is_pattern,
-        stamp,
-        stable,
-    })
 }

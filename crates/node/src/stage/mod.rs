@@ -14,6 +14,7 @@ pub mod exchange;
 mod group;
 mod image;
 mod input;
+mod locate;
 mod mounter;
 mod open;
 mod prolog;
@@ -31,6 +32,7 @@ pub use group::Barrier;
 pub use prolog::begin_in_prolog;
 use sstage_base::message::Result;
 use sstage_site::request::{Item, refuse_collisions};
+use sstage_site::url_access::Variables;
 use sstage_state::{LockedJob, Node};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::spawn::{self, Registered};
@@ -47,7 +49,7 @@ pub const PROGRAMS: &[Registered] = &[
     sstage_worker::register::<open::Open>(),
     spawn::register::<prolog::AwaitStep>(),
     sstage_worker::register::<crate::stage_out::live::resume::Resume>(),
-    sstage_worker::register::<input::Locate>(),
+    sstage_worker::register::<locate::Locate>(),
     sstage_worker::register::<input::Measure>(),
     sstage_worker::register::<input::CopyIn>(),
     sstage_worker::register::<share::Divide>(),
@@ -63,6 +65,8 @@ pub struct Step {
     pub memory: Option<u64>,
     /// Of the task that waits, where scratch is RAM.
     pub cgroup: Option<TaskCgroup>,
+    /// They may hold the user's keys.
+    pub url_variables: Variables,
 }
 
 /// Starts a copy of the `items` that no copy has yet, and returns the copies that hold them all.

@@ -109,10 +109,7 @@ fn format_of(file: &File, name: &std::ffi::OsStr) -> Result<ImageFormat> {
     } else {
         0
     };
-    ImageFormat::of_head(&head[..length]).ok_or_else(|| {
-        Problem::new(format!("{} is no squashfs or erofs image, so it cannot be mounted", shown(name)))
-            .hint("make one with `sstage pack`; for an archive use the flag `extract`, and for anything else none")
-    })
+    super::locate::format_of(&head[..length], name)
 }
 
 /// The mode counts too, as the volume may be read-only here and writable on the login node. Its

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::transfer::CopyDir;
 use sstage_base::message::Result;
+use sstage_base::url::is_url;
 use sstage_site::request::{Item, Request};
 use sstage_site::volume::MountTable;
 use sstage_state::{Job, LockedJob, Node, Record};
@@ -29,7 +30,8 @@ pub fn begin_in_prolog(
     if request.has_mounts() && request.has_task {
         return Ok(());
     }
-    items.retain(|item| !item.background && !item.mount);
+    // Only a task has the variables that may hold the keys to a URL.
+    items.retain(|item| !item.background && !item.mount && !is_url(&*item.source));
     // A heterogeneous job has no barrier.
     if items.is_empty() || nodes < 2 || record.job.het_job.is_some() {
         return super::begin(node, job, &items, None, None).map(drop);

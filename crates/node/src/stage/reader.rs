@@ -205,7 +205,7 @@ impl<'a> Reader<'a> {
         self.from_source = self.from_source.saturating_add(copied.from_source);
         self.from_others = self.from_others.saturating_add(copied.from_others);
         self.version = Some(copied.version);
-        self.holds_archives |= copied.packed != Space::default();
+        self.holds_archives |= self.has_peers() && copied.packed != Space::default();
         let space = self.transfer.reservation.used() - used_before - copied.packed;
         Ok((copied, space))
     }

@@ -296,7 +296,13 @@ impl Monitor for Transfer<'_> {
     fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<bool> {
         if heartbeat.volume.as_ref() != self.share.as_ref().map(|share| &share.granted().path) {
             // The limits are looked up here, as the worker is the user's.
-            let mut limits = self.node.config.volumes.iter().filter_map(limits_of);
+            let mut limits = self
+                .node
+                .config
+                .volumes
+                .iter()
+                .chain(&self.node.config.url_volumes)
+                .filter_map(limits_of);
             let wanted = limits.find(|limits| Some(&limits.path) == heartbeat.volume.as_ref());
             (self.share, self.next_tick) = (wanted.map(VolumeShare::of), Instant::now());
         }

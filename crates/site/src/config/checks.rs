@@ -6,7 +6,7 @@ use sstage_base::message::nearest;
 /// The key under `[checks]` that no rule's level may pass.
 const CEILING_KEY: &str = "at_most";
 
-pub const RULE_NAMES: [&str; 20] = [
+pub const RULE_NAMES: [&str; 23] = [
     "write-to-read-only",
     "bad-mount-list",
     "missing-mount-source",
@@ -27,6 +27,9 @@ pub const RULE_NAMES: [&str; 20] = [
     "missing-log-directory",
     "volume-nearly-full",
     "cache-on-dataset",
+    "url-on-dataset",
+    "keys-in-variables",
+    "unreachable-url",
 ];
 
 /// The most that any finding may do to a job whose `--storage-checks` is `asked`.

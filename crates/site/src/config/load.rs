@@ -9,6 +9,7 @@ use super::Config;
 use super::checks::key_fault;
 use super::file::{DEFAULT_PATH, read_file};
 use sstage_base::message::{Problem, Result, shown};
+use sstage_base::url::is_url;
 
 const LONGEST_QUOTE: usize = 100;
 
@@ -32,7 +33,11 @@ impl Config {
             .map_err(|error| at(error.span().unwrap_or_default(), error.message()))?;
         match config.first_fault() {
             Some((span, why)) => Err(at(span, &why)),
-            None => Ok(Self { text: text.into(), ..config }),
+            None => {
+                let (url_volumes, volumes) =
+                    config.volumes.into_iter().partition(|volume| is_url(volume.path()));
+                Ok(Self { text: text.into(), volumes, url_volumes, ..config })
+            }
         }
     }
 

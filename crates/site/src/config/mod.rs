@@ -37,6 +37,10 @@ pub struct Config {
     pub tmp: TmpConfig,
     #[serde(rename = "volume")]
     pub volumes: Vec<Volume>,
+    /// The volumes that are prefixes of URLs. They are taken out of `volumes` once the file is read.
+    #[serde(skip)]
+    pub url_volumes: Vec<Volume>,
+    pub objects: ObjectsConfig,
     pub checks: BTreeMap<Spanned<String>, Level>,
     pub containers: ContainerConfig,
     pub prune: prune::PruneConfig,
@@ -55,6 +59,8 @@ impl Default for Config {
             exchange: ExchangeConfig::default(),
             tmp: TmpConfig::default(),
             volumes: Vec::new(),
+            url_volumes: Vec::new(),
+            objects: ObjectsConfig::default(),
             checks: BTreeMap::new(),
             containers: ContainerConfig::default(),
             prune: prune::PruneConfig::default(),
@@ -125,6 +131,13 @@ impl Default for CacheConfig {
     fn default() -> Self {
         Self { max_size: Share::Percent(50.0), account: None }
     }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ObjectsConfig {
+    /// Whether users' copies may use the node's own identity in its cloud.
+    pub instance_credentials: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,17 +1,18 @@
 //! The `[[volume]]` tables.
 
 use std::num::NonZeroU32;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::units::{AbsolutePath, Size};
+use sstage_base::url::Url;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Volume {
-    pub path: Spanned<AbsolutePath>,
+    pub path: Spanned<VolumePath>,
     pub kind: Kind,
     /// What belongs there, as `sstage volumes` tells users.
     pub description: Option<String>,
@@ -34,9 +35,31 @@ pub struct Volume {
     pub trusted_images: bool,
 }
 
+/// An absolute path, or the beginning of URLs.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct VolumePath(PathBuf);
+
+impl TryFrom<String> for VolumePath {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // All of an organisation's repositories may be one volume.
+        match Url::of(format!("{}/name/name", text.trim_end_matches('/'))) {
+            Ok(Some(url)) if url.query.is_none() => {
+                Ok(Self(url.to_string().strip_suffix("/name/name").unwrap_or_default().into()))
+            }
+            Ok(Some(_)) | Err(_) => {
+                Err("it must be a prefix such as s3://BUCKET or hf://ORG".into())
+            }
+            Ok(None) => AbsolutePath::try_from(text).map(|path| Self(path.to_path_buf())),
+        }
+    }
+}
+
 impl Volume {
     pub fn path(&self) -> &Path {
-        self.path.get_ref()
+        &self.path.get_ref().0
     }
 
     /// `max_bandwidth`, where zero means no limit.

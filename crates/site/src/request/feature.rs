@@ -29,6 +29,8 @@ pub enum Feature {
     Resume,
     /// The flag of that name.
     Live,
+    /// A source or a DEST that is a URL.
+    Url,
 }
 
 impl Feature {

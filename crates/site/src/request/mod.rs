@@ -1,18 +1,21 @@
 //! What a job asks of sstage. It is made at submission, and anyone can forge one.
 
 mod feature;
+mod fields;
 mod options;
 mod output;
 mod pattern;
 mod scratch_path;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Level, SavePattern};
+use crate::url_access::{self, Variables};
 pub use feature::Feature;
 pub use options::{JobOption, Place, names_a_directory};
 pub use output::{Output, StageOut};
@@ -20,6 +23,7 @@ pub use pattern::{Fields, JobNames, Pattern};
 pub use scratch_path::{ScratchPath, TMP_DIR};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::{Bytes, Format};
+use sstage_base::url::{Url, is_url};
 
 /// Slurm carries at most 128 KiB in one variable.
 pub const MAX_BYTES: usize = 96 << 10;
@@ -54,6 +58,9 @@ pub struct Request {
     /// The sources that the step itself names.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub named_by_step: Vec<Pattern>,
+    /// By variable, the queries of http(s) sources. They may be signatures, so they are never encoded.
+    #[serde(skip)]
+    pub queries: Variables,
 }
 
 impl Format for Request {
@@ -101,13 +108,16 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     /// The source is the DEST of a `--stage-out` with this flag. No entry of a request has it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resume: bool,
+    /// The variable that holds the query of an http(s) source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub query: Option<String>,
 }
 
 impl<Source, Dest> Stage<Source, Dest> {
     /// With no flag.
     pub fn new(source: Source, dest: Dest) -> Self {
         let (glob, extract, inside, background, mount, optional, resume) = Default::default();
-        let (cache, exclude, split) = Default::default();
+        let (cache, exclude, split, query) = Default::default();
         Self {
             source,
             dest,
@@ -121,6 +131,7 @@ impl<Source, Dest> Stage<Source, Dest> {
             mount,
             optional,
             resume,
+            query,
         }
     }
 }
@@ -141,6 +152,9 @@ impl Stage {
             ),
             Self { resume: true, .. } => {
                 ("`resume` is a flag of --stage-out", "write --stage-out=SRC:DEST:resume")
+            }
+            Self { query: Some(name), .. } if !url_access::is_query_variable(name) => {
+                ("a source's query is not where it belongs", "submit the job again")
             }
             _ => return Ok(()),
         };
@@ -204,6 +218,13 @@ impl Request {
             ..Stage::new(entry.dest.clone(), entry.source.clone())
         });
         self.stage.iter().cloned().chain(resumed).collect()
+    }
+
+    /// The job's variables that its sources need, if any is a URL.
+    pub fn url_variables(&self, get: impl Fn(&str) -> Option<OsString>) -> Variables {
+        let has_url = self.stage.iter().any(|entry| is_url(entry.source.as_path()));
+        let queries = self.stage.iter().filter_map(|entry| entry.query.clone());
+        url_access::variables(url_access::names().filter(|_| has_url).chain(queries), get)
     }
 
     pub fn needs_scratch(&self) -> bool {
@@ -305,6 +326,7 @@ impl Request {
                 mount: entry.mount,
                 optional: entry.optional,
                 resume: entry.resume,
+                query: entry.query,
             })
         };
         known.into_iter().map(on_node).collect()
@@ -342,7 +364,10 @@ impl Item {
     /// Makes DEST the copy's own path, once it is known whether the source is a directory.
     pub fn settle_dest(&mut self, source_is_dir: bool) -> Result<()> {
         let is_one_file = !(self.glob || self.extract || source_is_dir);
-        let name = Path::new(&*self.source).file_name();
+        let name = match Url::of(&*self.source)? {
+            Some(url) => url.last_name().map(OsString::from),
+            None => Path::new(&*self.source).file_name().map(OsString::from),
+        };
         if let Some(name) = name.filter(|_| is_one_file && self.lands_inside()) {
             self.dest = ScratchPath::for_staging(&self.dest.join(name))?;
         }

@@ -1,14 +1,17 @@
 //! The job options, from their text to a [`Request`].
 
 use std::ffi::{CStr, OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::fields::{entries, fields, unescape};
 use super::{Feature, Pattern, Prune, Request, Split, Stage, StageOut, add_once, check_size};
 use crate::config::prune::DEFAULT_KEEP;
 use crate::config::{Level, SavePattern};
+use crate::url_access;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
+use sstage_base::url::{Scheme, Url, is_url, without_secrets};
 use sstage_base::wildcards::has_wildcards;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,13 +38,13 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing).",
+                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
                 c"stage-out",
                 c"SRC:DEST[:FLAGS],...",
-                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST. A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N. FLAGS, joined by +: merge (all nodes write to DEST itself), resume (SRC starts as what DEST holds; implies merge), live (finished files and checkpoints go to DEST while the job runs).",
+                c"When the job ends, copy $SSTAGE_DIR/SRC to DEST, a path or a URL (s3, gs, az). A glob's matches land inside DEST, and so does a file if DEST ends in /. Several nodes each write to DEST/NODE, unless DEST has %N. FLAGS, joined by +: merge (all nodes write to DEST itself), resume (SRC starts as what DEST holds; implies merge), live (finished files and checkpoints go to DEST while the job runs).",
             ],
             Self::PruneCheckpoints => [
                 c"prune-checkpoints",
@@ -75,12 +78,13 @@ impl Request {
         let mut exclude = Vec::new();
         for (option, value) in given {
             check_size(value.len())?;
+            refuse_cut_query(*option, value)?;
             for entry in entries(value.as_bytes(), *option == JobOption::StageExclude) {
                 request.add(*option, entry, place, &mut exclude).map_err(|problem| {
                     problem.within(format_args!(
                         "--{}={}",
                         option.name(),
-                        shown(OsStr::from_bytes(entry))
+                        shown(&shown_entry(entry))
                     ))
                 })?;
             }
@@ -112,18 +116,16 @@ impl Request {
             add_once(exclude, Bytes(glob));
             return Ok(());
         }
-        if entry.windows(3).any(|three| three == b"://") {
-            return Err(Problem::new("URLs are not supported")
-                .hint("name a path where that storage is mounted"));
-        }
-        let fields: Vec<OsString> = split(entry, b':', false).into_iter().map(unescape).collect();
+        let fields = fields(entry);
         let fields: Vec<&OsStr> = fields.iter().map(OsString::as_os_str).collect();
         let none = OsStr::new("");
         match (option, &fields[..]) {
             (_, [first, ..]) if first.is_empty() => return Err(option.misused("the path is empty")),
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
-                let entry = stage(source, dest, flags, place)?;
+                let (entry, url) = (stage(source, dest, flags, place)?, Url::of(source)?);
+                self.needs.extend(url.is_some().then_some(Feature::Url));
+                self.queries.extend(entry.query.clone().zip(url.and_then(|url| url.query)));
                 // At the top of scratch, a file has always kept its own name.
                 if entry.inside && may_be_a_file(source) && entry.dest != Pattern::new(".") {
                     self.needs.insert(Feature::StageFileIntoDirectory);
@@ -143,11 +145,17 @@ impl Request {
                 } else if entry.inside && may_be_a_file(source) {
                     self.needs.insert(Feature::StageOutFileIntoDirectory);
                 }
+                self.needs.extend(is_url(dest).then_some(Feature::Url));
                 self.needs.extend(entry.resume.then_some(Feature::Resume));
                 self.needs.extend(entry.live.then_some(Feature::Live));
                 add_once(&mut self.out, entry);
             }
             (JobOption::PruneCheckpoints, [dir, rest @ ..]) if rest.len() <= 2 => {
+                if is_url(dir) {
+                    return Err(Problem::new("checkpoints in a bucket cannot be pruned").hint(
+                        "use the bucket's lifecycle rules, or name a path where it is mounted",
+                    ));
+                }
                 let keep = match rest {
                     [] => Ok(DEFAULT_KEEP),
                     [keep, _] if keep.is_empty() => Ok(DEFAULT_KEEP),
@@ -176,8 +184,27 @@ impl Request {
 fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<Stage> {
     let misused = |cause: &str| JobOption::StageToScratch.misused(cause);
     let holds = |any: &[u8]| source.as_bytes().iter().any(|byte| any.contains(byte));
-    let (glob, is_surely_glob) = (holds(b"*?["), holds(b"*?"));
-    let source = place.absolute(source);
+    let url = Url::of(source)?;
+    let is_web = url.as_ref().is_some_and(|url| url.scheme == Scheme::Http);
+    let (glob, is_surely_glob) = (holds(b"*?[") && !is_web, holds(b"*?") && !is_web);
+    let (source, name) = match &url {
+        // Nothing in it expands, as its percent signs are its own.
+        Some(url) if is_web => {
+            let literal = |text: String| Pattern::literal(text.as_ref());
+            (literal(url.to_string()), url.last_name().map(|name| literal(name).as_path().into()))
+        }
+        Some(url) => {
+            let slash = if url.is_prefix && !url.key.is_empty() { "/" } else { "" };
+            (Pattern::new(format!("{url}{slash}")), url.last_name().map(OsString::from))
+        }
+        None => {
+            let source = place.absolute(source);
+            (source.clone(), source.as_path().file_name().map(OsString::from))
+        }
+    };
+    if is_url(dest) {
+        return Err(misused("DEST is a path inside scratch, and no URL"));
+    }
     let (mut extract, mut background, mut mount, mut optional) = (false, false, false, false);
     let (mut cache, mut split) = (None, None);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
@@ -217,7 +244,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     }
     let inside = names_a_directory(dest) && !glob && !extract && !mount;
     let is_for_image = mount && (dest.is_empty() || dest == "." || names_a_directory(dest));
-    let dest = match source.as_path().file_name() {
+    let dest = match name.as_deref() {
         Some(name) if is_for_image => {
             tidy(Path::new(dest).join(Path::new(name).file_stem().unwrap_or(name)).as_os_str())
         }
@@ -235,6 +262,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         background,
         mount,
         optional,
+        query: url.as_ref().and_then(url_access::query_variable),
         ..Stage::new(source, dest)
     })
 }
@@ -253,8 +281,52 @@ fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Resu
             }
         }
     }
-    let (source, inside, dest) = (tidy(source), names_a_directory(dest), place.absolute(dest));
-    Ok(StageOut { source, dest, merge, inside, of_step: false, resume, live, mount_point: None })
+    let (inside, dest) = match Url::of(dest)? {
+        _ if is_url(source) => {
+            return Err(JobOption::StageOut.misused("SRC is a path inside scratch, and no URL"));
+        }
+        Some(url) if !url.is_writable() => return Err(url_access::only_for_reading(&url)),
+        Some(url) => (url.is_prefix, Pattern::new(url.to_string())),
+        None => (names_a_directory(dest), place.absolute(dest)),
+    };
+    let source = tidy(source);
+    Ok(StageOut {
+        source,
+        dest,
+        merge,
+        inside,
+        of_step: false,
+        resume,
+        live,
+        mount_point: None,
+        settings: Default::default(),
+    })
+}
+
+/// An entry for a message, without the secrets of its URL.
+fn shown_entry(entry: &[u8]) -> OsString {
+    str::from_utf8(entry)
+        .map_or_else(|_| OsStr::from_bytes(entry).into(), |text| without_secrets(text).into())
+}
+
+/// A colon or comma in a query would make a DEST or a source of the rest, and messages would show that.
+fn refuse_cut_query(option: JobOption, value: &OsStr) -> Result<()> {
+    let fields: Vec<OsString> =
+        entries(value.as_bytes(), false).into_iter().flat_map(fields).collect();
+    let has_query = |field: &OsString| {
+        Url::of(field).is_ok_and(|url| url.is_some_and(|url| url.query.is_some()))
+    };
+    let is_rest = |field: &OsString| field.as_bytes().iter().any(|byte| b"=&".contains(byte));
+    let mut later =
+        fields.iter().skip_while(|field| !has_query(field)).filter(|field| !is_url(field));
+    match later.any(is_rest) {
+        true => Err(Problem::new(format!(
+            "--{}: the query of a URL holds a colon or a comma",
+            option.name()
+        ))
+        .hint("write %3A and %2C there, or put a backslash before each")),
+        false => Ok(()),
+    }
 }
 
 impl Place {
@@ -281,36 +353,4 @@ fn may_be_a_file(path: &OsStr) -> bool {
 /// Drops `//`, `/./` and a trailing `/`, so that repeats compare equal.
 fn tidy(path: &OsStr) -> Pattern {
     Pattern::new(Path::new(path).components().collect::<PathBuf>())
-}
-
-fn entries(value: &[u8], are_globs: bool) -> Vec<&[u8]> {
-    let mut entries = split(value, b',', are_globs);
-    if entries.len() > 1 && entries.last().is_some_and(|last| last.is_empty()) {
-        entries.pop();
-    }
-    entries
-}
-
-fn split(text: &[u8], separator: u8, braces_protect: bool) -> Vec<&[u8]> {
-    let (mut escaped, mut depth) = (false, 0usize);
-    let separates = |&byte: &u8| {
-        match byte {
-            _ if std::mem::take(&mut escaped) => {}
-            b'\\' => escaped = true,
-            b'{' if braces_protect => depth += 1,
-            b'}' => depth = depth.saturating_sub(1),
-            _ => return byte == separator && depth == 0,
-        }
-        false
-    };
-    text.split(separates).collect()
-}
-
-fn unescape(mut text: &[u8]) -> OsString {
-    let mut plain = Vec::new();
-    while let [b'\\', byte @ (b',' | b':' | b'\\'), rest @ ..] | [byte, rest @ ..] = text {
-        plain.push(*byte);
-        text = rest;
-    }
-    OsString::from_vec(plain)
 }

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Fields, Pattern, Prune, Request, ScratchPath, TMP_DIR};
+use crate::url_access::{self, Variables};
 use crate::volume::MountTable;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::{self, Bytes};
+use sstage_base::url::is_url;
 use sstage_base::wildcards::{has_wildcards, name_may_match};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,9 @@ pub struct StageOut {
     /// With `resume`: where DEST's volume was mounted at submission.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_point: Option<Bytes>,
+    /// For a URL: the submitter's variables that say where credentials and servers are.
+    #[serde(default, skip_serializing_if = "Variables::is_empty")]
+    pub settings: Variables,
 }
 
 /// A [`StageOut`] with its patterns filled in for one job on one node.
@@ -63,6 +68,8 @@ pub struct Output {
     pub pruned: Vec<Prune<Bytes>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_point: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "Variables::is_empty")]
+    pub settings: Variables,
 }
 
 impl StageOut {
@@ -109,6 +116,7 @@ impl StageOut {
             resume: self.resume,
             live: self.live,
             mount_point: self.mount_point.clone(),
+            settings: self.settings.clone(),
             pruned: if self.resume || self.live { pruned.into() } else { Vec::new() },
         })
     }
@@ -125,12 +133,19 @@ impl Request {
         }
     }
 
-    /// Lets a node tell a DEST that is new from one whose volume it has not mounted.
-    pub fn note_mount_points(&mut self) -> Result<()> {
-        for entry in self.out.iter_mut().filter(|entry| entry.resume) {
-            let mounts = MountTable::read()?;
-            let mount = mounts.holding(&mounts.resolve_local_links(entry.dest.as_path()));
-            entry.mount_point = mount.map(|mount| Bytes::from(&mount.point));
+    /// Notes how this process reaches each DEST. An epilog has none of the job's variables, and a
+    /// node must tell a DEST that is new from one whose volume it has not mounted.
+    pub fn note_ways_to_dests(&mut self) -> Result<()> {
+        for entry in &mut self.out {
+            if is_url(entry.dest.as_path()) {
+                entry.settings =
+                    url_access::variables(url_access::names(), |name| std::env::var_os(name));
+                entry.settings.retain(|name, value| url_access::is_setting(name, value));
+            } else if entry.resume {
+                let mounts = MountTable::read()?;
+                let mount = mounts.holding(&mounts.resolve_local_links(entry.dest.as_path()));
+                entry.mount_point = mount.map(|mount| Bytes::from(&mount.point));
+            }
         }
         Ok(())
     }
@@ -150,6 +165,7 @@ impl Output {
             live: false,
             pruned: Vec::new(),
             mount_point: None,
+            settings: Variables::new(),
         }
     }
 

@@ -209,7 +209,9 @@ impl Pattern {
     /// Expands a path that submission made absolute, unless the request was forged.
     pub fn absolute(&self, fields: &Fields) -> Result<PathBuf> {
         let path = self.expand(fields);
-        if !path.is_absolute() || path.as_os_str().as_bytes().contains(&0) {
+        if !(path.is_absolute() || sstage_base::url::Url::of(&path)?.is_some())
+            || path.as_os_str().as_bytes().contains(&0)
+        {
             return Err(Problem::new(format!("`{}` is not an absolute path", shown(&path)))
                 .hint("submit the job again with sbatch, salloc or srun"));
         }

@@ -68,7 +68,7 @@ fn mistakes_are_refused_with_cause_and_fix() {
         (StageToScratch, "/a/x,/b/x", "collide"),
         (StageToScratch, "/a:x,/b:x/y", "collide"),
         (StageToScratch, "/a:.tmp", "TMPDIR"),
-        (StageToScratch, "s3://bucket/a", "URLs"),
+        (StageToScratch, "ftp://host/a", "unknown scheme"),
         (StageToScratch, "/a::fast", "not a flag"),
         (StageToScratch, "/a.tar:extract", "where DEST belongs"),
         (StageToScratch, "/a::cache+nocache", "contradict"),

@@ -11,6 +11,6 @@ pub use kerberos::blame_kerberos;
 pub use links::{LinkLookup, follow_links};
 pub use mount_table::{Mount, MountTable};
 pub use read_only::{
-    bind, detach_all, isolate_mounts, make_private, make_read_only, share_mount_of,
+    bind, detach_all, is_writer, isolate_mounts, make_private, make_read_only, share_mount_of,
 };
 pub use roots::VolumeRoots;

@@ -156,6 +156,9 @@ impl MountTable {
 
     /// Follows the links in `path` that lie on this machine's own disks, as `/home` often does.
     pub fn resolve_local_links(&self, path: &Path) -> PathBuf {
+        if sstage_base::url::is_url(path) {
+            return path.into();
+        }
         follow_links(path, |name| match self.holding(name) {
             Some(mount) if mount.is_local() => name.read_link().ok().into(),
             // Any other file system could hang.

@@ -103,7 +103,7 @@ impl Config {
     }
 }
 
-fn is_writer(volume: &Volume, groups: &[u32]) -> bool {
+pub fn is_writer(volume: &Volume, groups: &[u32]) -> bool {
     let mut writers =
         volume.writers.iter().filter_map(|name| Group::from_name(name).ok().flatten());
     writers.any(|group| groups.contains(&group.gid.as_raw()))

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::mount_table::MountTable;
 use crate::config::{Config, Kind, Volume};
+use sstage_base::url::is_url;
 
 /// The config's volumes, each under its real path.
 pub struct VolumeRoots<'a>(Vec<(PathBuf, &'a Volume)>);
@@ -28,7 +29,15 @@ impl<'a> VolumeRoots<'a> {
 impl Config {
     /// [`VolumeRoots::holding`], for a caller with one path.
     pub fn volume_of(&self, path: &Path, mounts: &MountTable) -> Option<&Volume> {
+        if is_url(path) {
+            return self.volume_of_url(path);
+        }
         VolumeRoots::new(self, mounts).holding(path).map(|(_, volume)| volume)
+    }
+
+    pub fn volume_of_url(&self, url: &Path) -> Option<&Volume> {
+        let holding = self.url_volumes.iter().filter(|volume| url.starts_with(volume.path()));
+        holding.max_by_key(|volume| volume.path().as_os_str().len())
     }
 
     /// Whether `path` lies in a mounted bucket, by the config or by its mount.
@@ -41,6 +50,7 @@ impl Config {
     pub fn exchanges(&self, path: &Path, nodes: usize, mounts: &MountTable) -> bool {
         let volume = self.volume_of(path, mounts);
         let is_shared = match volume.map(|volume| volume.kind) {
+            _ if is_url(path) => true,
             Some(Kind::Pfs | Kind::Sfs | Kind::Object) => true,
             Some(Kind::Local) => false,
             // Some sites keep a dataset on every node's own disk.

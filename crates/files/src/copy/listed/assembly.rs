@@ -82,7 +82,7 @@ pub fn assemble(
     let dir = parent.try_clone_to_owned().on("write", name)?;
     let stock = Arc::new(Stock::empty(listing, pieces, dir, name.into()));
     let (source, ranges_to_come, from_others) =
-        (SourceReader::new(control), Mutex::default(), 0.into());
+        (SourceReader::new(control, options.store.as_ref()), Mutex::default(), 0.into());
     let assembly = Assembly {
         stock,
         writer: &writer,

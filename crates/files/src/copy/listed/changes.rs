@@ -15,8 +15,12 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use super::assembly::{Assembly, Cursor};
 use super::pieces::numbered;
 use super::stock::Change;
+use crate::copy::control::Meter;
 use crate::copy::listing::{Entry, EntryKind, Stat};
-use crate::copy::{FileStat, Hooks, Source, disk_bytes, looks_sparse, side_by_side, size};
+use crate::copy::write::Writer;
+use crate::copy::{
+    FileStat, Hooks, Source, disk_bytes, looks_sparse, problems, remote, side_by_side, size,
+};
 use crate::walk::{FileKind, lock};
 use sstage_base::amount::Space;
 use sstage_base::message::{Problem, Result, shown};
@@ -182,10 +186,21 @@ impl Assembly<'_> {
     /// Copies one file as any copy does, and so fails if it keeps changing. `None` if it is gone.
     pub(super) fn copy_anew(&self, entry: &Entry, freed: Space) -> Result<Option<Stat>> {
         let (source, meter) = (Path::new(&entry.source), self.writer.meter);
-        self.require_unmoved(source)?;
         let (folder, name) = self.place(&mut Cursor::default(), entry.path())?;
         let dir = folder.place.open().map_err(folder.failure(name))?;
         let (hooks, options) = (self.one_file(freed), Default::default());
+        if let Some((store, (key, _))) = self.source.store.zip(entry.object.as_ref()) {
+            let meter = Meter::new(meter.control, &hooks);
+            let writer = Writer::new(dir.as_fd(), name, &options, &meter)?;
+            let copy = |object| remote::copy_object(store, &writer, (&writer.parent, name), object);
+            let stat = store.head(key)?.map(copy).transpose()?.flatten();
+            self.source.bytes.fetch_add(stat.as_ref().map_or(0, size), Relaxed);
+            return match stat {
+                None if entry.path.is_empty() => Err(problems::reading(source, Errno::ENOENT)),
+                stat => Ok(stat.as_ref().map(Stat::from)),
+            };
+        }
+        self.require_unmoved(source)?;
         match crate::copy::run(
             &Source::plain(source),
             dir.as_fd(),

@@ -43,10 +43,19 @@ pub fn list(
     visit: &(dyn Fn(&Seen) -> Result<()> + Sync),
 ) -> Result<(Listing, Totals, Vec<Problem>)> {
     let mut listing = Listing::new(file);
-    if !source.extract {
+    if !source.extract || options.store.is_some() {
         let (lister, meter) = (Lister::new(listing), Meter::new(control, &()));
-        let roots = super::source::roots(source, options, control)?;
-        let totals = super::survey::roots(&roots, options, &meter, visit, Some(&lister))?;
+        let totals = match &options.store {
+            Some(store) => {
+                super::remote::survey(source, store, (options, &meter), visit, |entry| {
+                    lister.add_entry(entry)
+                })?
+            }
+            None => {
+                let roots = super::source::roots(source, options, control)?;
+                super::survey::roots(&roots, options, &meter, visit, Some(&lister))?
+            }
+        };
         return Ok((lister.finish()?, totals, meter.into_report().warnings));
     }
     let archives = Mutex::new(Vec::new());
@@ -62,6 +71,7 @@ pub fn list(
             path: number.to_string().into(),
             kind: EntryKind::File,
             stat,
+            object: None,
         })
         .collect();
     entries.chunks(PAGE_ENTRIES).try_for_each(|page| listing.add_entries(page))?;

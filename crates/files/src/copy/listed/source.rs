@@ -10,9 +10,10 @@ use nix::errno::Errno;
 use super::pieces::{Mark, Part};
 use super::stock::mark_of;
 use crate::copy::buffers::Buffers;
-use crate::copy::listing::Entry;
+use crate::copy::listing::{Entry, unsound};
 use crate::copy::read::{CHUNK, SourceFile};
 use crate::copy::{BLOCK, Control, file, looks_sparse, problems, side_by_side};
+use crate::objects::Store;
 use crate::walk::lock;
 use sstage_base::message::Result;
 
@@ -23,6 +24,8 @@ type Opened = Arc<OnceLock<Result<Option<SourceFile>>>>;
 
 pub struct SourceReader<'a> {
     control: &'a Control,
+    /// Where the source is a URL.
+    pub store: Option<&'a Store>,
     buffers: Buffers,
     open: Mutex<VecDeque<(usize, Opened)>>,
     /// That of the first file, since asking for a file's own is a request.
@@ -31,13 +34,16 @@ pub struct SourceReader<'a> {
 }
 
 impl<'a> SourceReader<'a> {
-    pub fn new(control: &'a Control) -> Self {
+    pub fn new(control: &'a Control, store: Option<&'a Store>) -> Self {
         let (buffers, open, device, bytes) = Default::default();
-        Self { control, buffers, open, device, bytes }
+        Self { control, store, buffers, open, device, bytes }
     }
 
     /// A big file is not checked afterwards. One node does that once, when all ranges are read.
     pub fn read(&self, part: &Part, is_big: bool, content: &mut [u8]) -> Result<Mark> {
+        if let Some(store) = self.store {
+            return self.read_object(store, part, content);
+        }
         let opened = if is_big { self.kept_open(part.number) } else { Opened::default() };
         let opened =
             opened.get_or_init(|| self.open(&part.entry)).as_ref().map_err(Clone::clone)?;
@@ -65,6 +71,22 @@ impl<'a> SourceReader<'a> {
             }
             Ok(()) => Ok(mark_of(&part.entry, content)),
         }
+    }
+
+    /// The store gives only the version that was listed.
+    fn read_object(&self, store: &Store, part: &Part, content: &mut [u8]) -> Result<Mark> {
+        let (key, version) = part.entry.object.as_ref().ok_or_else(unsound)?;
+        let (is_empty, mut left) = (content.is_empty(), &mut *content);
+        let take = |bytes: &[u8]| {
+            self.control.throttle(bytes.len() as u64);
+            self.bytes.fetch_add(bytes.len() as u64, Relaxed);
+            left.split_off_mut(..bytes.len()).ok_or_else(unsound)?.copy_from_slice(bytes);
+            Ok(())
+        };
+        let range = Some(part.range.clone());
+        let is_same =
+            is_empty || self.control.request(|| store.read((key, version), range, take))?;
+        Ok(if is_same && left.is_empty() { Mark::Sent } else { Mark::Changed })
     }
 
     fn read_chunk(
@@ -120,6 +142,6 @@ impl<'a> SourceReader<'a> {
             let file = SourceFile::open_like(entry.source.as_ref(), self.device.get())?;
             Ok::<_, Errno>(entry.stat.is_same_file(&(&file.stat).into()) && file.unchanged()?)
         };
-        self.control.request(ask) == Ok(true)
+        self.store.is_some() || self.control.request(ask) == Ok(true)
     }
 }

@@ -11,7 +11,7 @@ use super::pieces::{self, Mark, Part, Pieces};
 use super::source::SourceReader;
 use crate::copy::control::Meter;
 use crate::copy::listing::{Entry, EntryKind, Listing};
-use crate::copy::{Control, Report, problems};
+use crate::copy::{Control, Options, Report, problems};
 use sstage_base::message::{Context, Problem, Result};
 
 const PIECES_AT_ONCE: usize = 8;
@@ -23,10 +23,11 @@ type Parts = Result<Vec<(Part, Bytes)>>;
 pub fn write_tar(
     listing: &Listing,
     bytes: u64,
-    control: &Control,
+    (options, control): (&Options, &Control),
     out: impl Write,
 ) -> Result<Report> {
-    let (pieces, source) = (Pieces::cut(listing, bytes, 1)?, SourceReader::new(control));
+    let (pieces, source) =
+        (Pieces::cut(listing, bytes, 1)?, SourceReader::new(control, options.store.as_ref()));
     let (meter, mut tar) = (Meter::new(control, &()), Builder::new(out));
     let each_entry = |write: &mut dyn FnMut(&Entry) -> io::Result<()>| {
         let mut pages = (0..listing.pages()).map(|page| listing.page(page));

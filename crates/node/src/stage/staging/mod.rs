@@ -1,25 +1,23 @@
 //! One copy from start to end: size, reserve, copy where no task can see, compare, and publish.
 
 mod mounts;
+mod sources;
 
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-
+use super::Step;
 use super::cached::{self, Served, Wanted};
 use super::group::{Cached, Group};
 use super::input::{Copied, CopyIn, Input, Measurement};
 use super::mounter::Point;
 use super::publish::{Publish, StagedTree};
 use super::reader::Reader;
-use crate::stage_out::live::resume::{Resume, Resumed};
-use crate::stage_out::{Caller, CopyOut, RunInfo};
 use crate::transfer::{State, Summary};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, Result, counted, shown};
-use sstage_base::stored::{self, Bytes};
+use sstage_base::stored;
 use sstage_site::image::{MANY_FILES, how_to_pack};
-use sstage_site::request::{Item, Output, ScratchPath, Split, refuse_collisions};
+use sstage_site::request::{Item, ScratchPath, Split, refuse_collisions};
 use sstage_site::volume::MountTable;
 use sstage_state::{Dir, Record};
 
@@ -31,6 +29,8 @@ pub struct Staging<'a> {
     pub reader: Reader<'a>,
     group: &'a mut Group,
     record: &'a Record,
+    /// `None` if the prolog began the copy.
+    step: Option<&'a Step>,
     summary: Summary,
     /// Of the sources that the group's nodes must agree on.
     version: u64,
@@ -64,6 +64,7 @@ impl<'a> Staging<'a> {
         reader: Reader<'a>,
         group: &'a mut Group,
         record: &'a Record,
+        step: Option<&'a Step>,
         prefix: String,
     ) -> Self {
         let (summary, version, names_taken, mounts, mounted_dirs, later) = Default::default();
@@ -71,6 +72,7 @@ impl<'a> Staging<'a> {
             reader,
             group,
             record,
+            step,
             summary,
             version,
             prefix,
@@ -166,42 +168,6 @@ impl<'a> Staging<'a> {
             self.summary.settled = settled;
         }
         Ok(trees)
-    }
-
-    /// `None` for an optional source that is missing.
-    fn locate(&mut self, item: &Item, mounts: &MountTable) -> Result<Option<Input>> {
-        let left_out = if item.resume { self.claim_dest(item)? } else { Vec::new() };
-        let Reader { transfer, user, .. } = &mut self.reader;
-        match Input::locate(transfer, user, item.clone(), mounts) {
-            Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
-                let source = shown(&*item.source);
-                self.summary.lines.push(format!("there is no {source}, which is optional"));
-                Ok(None)
-            }
-            input => input.map(|input| Some(Input { left_out, ..input })),
-        }
-    }
-
-    /// Returns what stays at the DEST that `item` resumes.
-    fn claim_dest(&mut self, item: &Item) -> Result<Vec<Bytes>> {
-        let Reader { transfer, user, .. } = &mut self.reader;
-        let is_its = |output: &&Output| output.source == item.dest && *output.dest == *item.source;
-        let output = self.record.outputs.iter().find(is_its).ok_or_else(|| {
-            Problem::new("the job's record on this node was damaged")
-                .hint("submit the job again")
-                .errno(Errno::EIO)
-        })?;
-        let work = Resume(CopyOut {
-            config: transfer.node.config.clone(),
-            run: RunInfo::of(self.record, None),
-            outputs: vec![output.clone()],
-            scratch: Some(Bytes::from(&self.record.scratch_path())),
-            caller: Caller::Live,
-        });
-        let Resumed { left_out, line, warnings } = transfer.run(user, work)?;
-        self.summary.lines.push(line);
-        self.summary.warnings.extend(warnings);
-        Ok(left_out)
     }
 
     /// Sizes the sources, and reserves the room for their private copies.

@@ -30,7 +30,8 @@ impl Staging<'_> {
         {
             self.wait_after_all(input, why);
         }
-        if !input.item.background && !input.item.mount {
+        input.format = input.location.format;
+        if input.access.is_some() || (!input.item.background && !input.item.mount) {
             return Ok(None);
         }
         let (file, about) = open::open(&mut self.reader, input)?;
@@ -203,7 +204,7 @@ impl Staging<'_> {
         let (mounts, job) = (MountTable::read()?, self.reader.transfer.job);
         for item in items.iter().filter(|item| !job.dir.has(switched(&item.dest))) {
             let Reader { transfer, user, .. } = &mut self.reader;
-            let mut input = Input::locate(transfer, user, item.clone(), &mounts)?;
+            let mut input = Input::locate(transfer, user, item.clone(), None, &mounts)?;
             self.open(&mut input, &mounts)?;
             self.later.push(input);
         }
@@ -271,7 +272,12 @@ fn switched(dest: &ScratchPath) -> String {
 /// Why the job must wait for this copy, as far as that shows without opening the source.
 fn obstacle(input: &Input, transfer: &Transfer) -> Option<Problem> {
     let item = &input.item;
-    let (cause, fix) = if item.extract {
+    let (cause, fix) = if input.access.is_some() {
+        (
+            "a URL cannot stand in for its copy",
+            "leave `background` out; with `cache`, later jobs start at once",
+        )
+    } else if item.extract {
         (
             "an archive cannot stand in for its members",
             "make an image of it with `sstage pack`, and use mount+background",

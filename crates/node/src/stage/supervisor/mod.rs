@@ -135,7 +135,7 @@ impl Supervisor {
                 let (transfer, all_items) = self.transfer(&scratch)?;
                 let reader = Reader::new(transfer, record.job.owner()?, work_dir);
                 self.stage(
-                    Staging::new(reader, group, &record, prefix.clone()),
+                    Staging::new(reader, group, &record, self.step.as_ref(), prefix.clone()),
                     &record,
                     &all_items,
                     attempt,

@@ -24,9 +24,13 @@ const RESUMED: &str = "resumed";
 /// Such a file is empty only for a moment, unless its node died just then.
 const WAIT_FOR_ID: Duration = Duration::from_secs(10);
 
-/// It has the one entry that is resumed.
 #[derive(Serialize, Deserialize)]
-pub struct Resume(pub CopyOut);
+pub struct Resume {
+    /// It has the one entry that is resumed.
+    pub all: CopyOut,
+    /// The user's own, in scratch.
+    pub work_dir: sstage_state::Dir,
+}
 
 /// One node finds this out for all.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -46,13 +50,14 @@ impl Work for Resume {
     type Output = Resumed;
 
     fn doing(&self) -> String {
-        format!("looking at {}", shown(&self.0.outputs[0].dest))
+        format!("looking at {}", shown(&self.all.outputs[0].dest))
     }
 
     fn run(self, context: &WorkerContext) -> Result<Resumed> {
         // Its tasks have yet to start, so there is no later run.
-        self.0.with_setting(|_| {
-            resume(&Target::new(&self.0.config, context, &self.0.outputs[0], &|| true)?, &self.0)
+        let all = &self.all;
+        all.with_setting(|_| {
+            resume(&Target::new(&all.config, context, &all.outputs[0], &|| true)?, all)
         })
     }
 }

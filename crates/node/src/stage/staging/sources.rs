@@ -1,0 +1,90 @@
+//! Finds each source: one that may be missing, a URL, or the DEST that a job resumes.
+
+use nix::errno::Errno;
+
+use super::Staging;
+use crate::access::Access;
+use crate::stage::input::Input;
+use crate::stage::reader::Reader;
+use crate::stage_out::live::resume::{Resume, Resumed};
+use crate::stage_out::{Caller, CopyOut, RunInfo};
+use sstage_base::message::{Problem, Result, shown};
+use sstage_base::stored::{self, Bytes};
+use sstage_base::url::Url;
+use sstage_site::request::{Item, Output};
+use sstage_site::url_access::Variables;
+use sstage_site::volume::MountTable;
+
+impl Staging<'_> {
+    /// `None` for an optional source that is missing.
+    pub(super) fn locate(&mut self, item: &Item, mounts: &MountTable) -> Result<Option<Input>> {
+        let output = item.resume.then(|| self.output_of(item)).transpose()?;
+        let left_out = output.as_ref().map(|output| self.claim_dest(output)).transpose()?;
+        let of_step = self.step.map(|step| step.url_variables.clone()).unwrap_or_default();
+        let access = self.access(item, &output.map_or(of_step, |output| output.settings))?;
+        let Reader { transfer, user, .. } = &mut self.reader;
+        let input = match Input::locate(transfer, user, item.clone(), access, mounts) {
+            Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
+                let source = shown(&*item.source);
+                self.summary.lines.push(format!("there is no {source}, which is optional"));
+                return Ok(None);
+            }
+            input => input?,
+        };
+        if let Some((access, commit)) = input.access.as_ref().zip(input.location.commit.as_ref()) {
+            transfer.job.dir.replace(&revision(&access.opening.url), &format!("{commit:.64}"))?;
+        }
+        self.summary.warnings.extend(input.location.warning.clone());
+        Ok(Some(Input { left_out: left_out.unwrap_or_default(), ..input }))
+    }
+
+    fn access(&self, item: &Item, variables: &Variables) -> Result<Option<Access>> {
+        let (Some(mut url), transfer) = (Url::of(&*item.source)?, &self.reader.transfer) else {
+            return Ok(None);
+        };
+        let lost = || {
+            Problem::new(format!("the query of {} did not reach the node", shown(&*item.source)))
+                .hint("leave the job's SLURM_SSTAGE_ variables alone, and start its steps from inside it")
+        };
+        url.query = item
+            .query
+            .as_ref()
+            .map(|name| variables.get(name).cloned().ok_or_else(lost))
+            .transpose()?;
+        let mut access = Access::new(url, &transfer.node.config, variables);
+        access.opening.commit = transfer.job.dir.text(&revision(&access.opening.url));
+        Ok(Some(access))
+    }
+
+    fn output_of(&self, item: &Item) -> Result<Output> {
+        let is_its = |output: &&Output| output.source == item.dest && *output.dest == *item.source;
+        self.record.outputs.iter().find(is_its).cloned().ok_or_else(|| {
+            Problem::new("the job's record on this node was damaged")
+                .hint("submit the job again")
+                .errno(Errno::EIO)
+        })
+    }
+
+    /// Returns what stays at the DEST that is resumed.
+    fn claim_dest(&mut self, output: &Output) -> Result<Vec<Bytes>> {
+        let Reader { transfer, user, work_dir, .. } = &mut self.reader;
+        let all = CopyOut {
+            config: transfer.node.config.clone(),
+            run: RunInfo::of(self.record, None),
+            outputs: vec![output.clone()],
+            scratch: Some(Bytes::from(&self.record.scratch_path())),
+            caller: Caller::Live,
+        };
+        let Resumed { left_out, line, warnings } =
+            transfer.run(user, Resume { all, work_dir: work_dir.clone() })?;
+        self.summary.lines.push(line);
+        self.summary.warnings.extend(warnings);
+        Ok(left_out)
+    }
+}
+
+/// The file in the job's state that holds the commit which a revision on the Hub stood for when
+/// the job first asked.
+fn revision(url: &Url) -> String {
+    format!("revision-{:.32}", stored::digest(&url.root))
+}
