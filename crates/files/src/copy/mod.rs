@@ -22,6 +22,7 @@ mod problems;
 mod read;
 #[doc(hidden)]
 pub mod remote;
+mod roots;
 mod sample;
 mod scan;
 mod share;
@@ -43,7 +44,7 @@ pub use links::first_that_leaves;
 pub use nix::sys::stat::FileStat;
 #[doc(hidden)]
 pub use placer::{At, Origin, Placer};
-pub use sample::{Forecast, forecast};
+pub use sample::forecast;
 #[doc(hidden)]
 pub use share::{Divider, Division, Share};
 pub use side_by_side::side_by_side;
@@ -132,6 +133,17 @@ pub struct Totals {
     pub inodes: u64,
     /// Rounded up to blocks, without holes and extra hard links.
     pub disk_bytes: u64,
+}
+
+pub struct Forecast {
+    /// What the copy would make.
+    pub totals: Totals,
+    /// `totals` was counted, and not scaled up from the start of the archives.
+    pub is_exact: bool,
+    /// The time that goes with the number of files: listing and opening them.
+    pub seconds_for_files: f64,
+    /// The time that goes with their size.
+    pub seconds_for_bytes: f64,
 }
 
 /// An entry that a copy would make.

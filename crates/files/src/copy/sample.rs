@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::buffers::Buffers;
 use super::read::{CHUNK, SourceFile};
 use super::side_by_side::side_by_side;
-use super::{BLOCK, Control, Options, Seen, Source, Totals, archive, problems, size, survey};
+use super::{BLOCK, Control, Forecast, Options, Seen, Source, archive, problems, size, survey};
 use crate::walk::{lock, most_threads};
 use sstage_base::message::Result;
 
@@ -19,17 +19,6 @@ const SAMPLE_TIME: Duration = Duration::from_secs(1);
 const SAMPLED_FILES: usize = 2000;
 const SAMPLED_BYTES: u64 = 512 << 20;
 const READS_AT_ONCE: usize = 64;
-
-pub struct Forecast {
-    /// What the copy would make.
-    pub totals: Totals,
-    /// `totals` was counted, and not scaled up from the start of the archives.
-    pub is_exact: bool,
-    /// The time that goes with the number of files: listing and opening them.
-    pub seconds_for_files: f64,
-    /// The time that goes with their size.
-    pub seconds_for_bytes: f64,
-}
 
 pub fn forecast(source: &Source, options: &Options, control: &Control) -> Result<Forecast> {
     if let Some(store) = &options.store {

@@ -52,7 +52,7 @@ pub fn list(
                 })?
             }
             None => {
-                let roots = super::source::roots(source, options, control)?;
+                let roots = super::roots::roots(source, options, control)?;
                 super::survey::roots(&roots, options, &meter, visit, Some(&lister))?
             }
         };

@@ -99,7 +99,7 @@ pub fn upload(
             };
             // The walk is local, and must not wait for the uploads' share of the requests.
             let (local, roots) =
-                (Control::default(), crate::copy::source::roots(source, options, control)?);
+                (Control::default(), crate::copy::roots::roots(source, options, control)?);
             let walked = Meter::new(&local, &());
             crate::copy::survey::roots(&roots, options, &walked, &visit, None)?;
             walked.into_report().warnings.into_iter().for_each(|warning| meter.warn(warning));
