@@ -7,6 +7,7 @@
 # make bench      measure speed (ONLY=SUITE, SCALE=0.5, ROUNDS=1, SCRIPTS=DIR; PUBLISH=1 updates the docs)
 # make test-install   try the packages, `make install` and `cargo install`
 # make test-containers   run the tests with Apptainer and pyxis's stand-in (needs micromamba, mamba or conda)
+# make test-objects   run the tests of object stores, with SeaweedFS (needs the same)
 # make test-loaders   run real data loaders, from PyPI, on staged data
 # make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-vm    run the tests that need systemd, cgroups and NFS, in an emulated machine (x86-64)
@@ -38,7 +39,7 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-containers test-install test-loaders loaders-build test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
@@ -85,15 +86,15 @@ demo-setup:
 programs:
 	MAKEFLAGS= $(CARGO) build --workspace --bins $(OPTIMISED)
 
-# The container stories need conda, the loaders PyPI, the upgrade git's history and the machine QEMU, so they have their own targets.
+# Containers and object stores need conda, the loaders PyPI, the upgrade git's history and the machine QEMU, so they have their own targets.
 # Those look in every test program, so that they run exactly what is left out here.
 test:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip loaders:: --skip upgrade:: --skip vm::
+	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip objects:: --skip loaders:: --skip upgrade:: --skip vm::
 
 test-e2e:
-	tools/setup.sh build cluster test apptainer
+	tools/setup.sh build cluster test apptainer objects
 	$(MAKE) test-build
 	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip loaders:: --skip upgrade:: --skip vm::
 
@@ -101,6 +102,11 @@ test-containers:
 	tools/setup.sh build cluster test apptainer
 	$(MAKE) test-build
 	$(TEST) containers::$(TESTS)
+
+test-objects:
+	tools/setup.sh build cluster test objects
+	$(MAKE) test-build
+	$(TEST) objects::$(TESTS)
 
 test-loaders:
 	tools/setup.sh build cluster test
@@ -150,7 +156,7 @@ $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
 
 test-old-kernel: $(TARGET)/tools/old-kernel
-	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test test-containers
+	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test test-containers test-objects
 
 $(TARGET)/tools/old-kernel: tools/old-kernel.c
 	mkdir -p $(@D)

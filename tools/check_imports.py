@@ -6,7 +6,7 @@ re-exported name counts for the module that defines it. A parent and its child m
 and test code may use anything. Method calls and re-exports by `*` are not followed.
 
 The plugin runs inside every Slurm command and daemon, and the helpers run as root, so they may not
-link what UNWANTED names.
+link what UNWANTED names. Only the program `objects` may link the clients in CLOUD.
 """
 
 import json
@@ -17,8 +17,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 NETWORK = {"hyper", "rustls", "tokio"}
+CLOUD = {"object_store", "reqsign-core", "reqwest"}
 UNWANTED = {
     "sstage-spank": {"sstage-files", "sstage-check", "brush-parser", *NETWORK},
     "sstage-prolog": NETWORK,
@@ -174,10 +176,12 @@ def cargo(*arguments: str) -> str:
     return subprocess.check_output(["cargo", *arguments], text=True)
 
 
+def packages() -> Any:
+    return json.loads(cargo("metadata", "--no-deps", "--format-version=1"))["packages"]
+
+
 def crates() -> Iterator[Module]:
-    for package in json.loads(cargo("metadata", "--no-deps", "--format-version=1"))[
-        "packages"
-    ]:
+    for package in packages():
         for target in package["targets"]:
             if target["kind"] not in (["test"], ["custom-build"]):
                 file = Path(target["src_path"]).relative_to(Path.cwd())
@@ -189,13 +193,14 @@ def crates() -> Iterator[Module]:
 def unwanted_in(package: str) -> Iterator[str]:
     tree = ["tree", "--package", package, "--edges=normal"]
     linked = {line.split()[0] for line in cargo(*tree, "--prefix=none").splitlines()}
-    for name in sorted(linked & UNWANTED[package]):
+    cloud = set() if package == "sstage-objects" else CLOUD
+    for name in sorted(linked & (UNWANTED.get(package, set()) | cloud)):
         yield f"{package} links {name}:\n{cargo(*tree, '--invert', name).rstrip()}"
 
 
 def main() -> None:
     faults = [circle for root in crates() for circle in circles(root)]
-    faults += [fault for package in UNWANTED for fault in unwanted_in(package)]
+    faults += [fault for each in packages() for fault in unwanted_in(each["name"])]
     if faults:
         sys.exit(
             "\n".join(

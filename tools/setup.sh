@@ -2,7 +2,7 @@
 # Installs what each named job needs on Debian or Ubuntu, if it is missing. No package here brings
 # a service, and a Slurm that the machine has is left as it is.
 #
-#   setup.sh build|cluster|demo|test|apptainer|loaders|vm|bench|lint|deb|rpm ...
+#   setup.sh build|cluster|demo|test|apptainer|objects|loaders|vm|bench|lint|deb|rpm ...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -17,6 +17,7 @@ for job in "$@"; do
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev man-db squashfs-tools squashfuse strace xz-utils zip zstd) ;;
     apptainer) ;;
+    objects) packages+=(iproute2 openssl) ;;
     loaders) packages+=(python3-pip) ;;
     vm) packages+=(openssh-client qemu-system-x86 qemu-utils) ;;
     bench) packages+=(fuse3 libfuse3-dev openssl python3 rclone rsync squashfs-tools squashfuse time unzip zip zstd) ;;
@@ -54,6 +55,7 @@ if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
     "${as_root[@]}" tools/slurm-root.sh "$SUITE" "$SLURM_ROOT"
 fi
 if [[ " $* " == *" apptainer "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
+if [[ " $* " == *" objects "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/seaweedfs.sh; fi
 linters=${CARGO_TARGET_DIR:-target}/linters
 if [[ " $* " == *" lint "* && ! -x $linters/bin/mypy ]]; then
     python3 -m venv "$linters"

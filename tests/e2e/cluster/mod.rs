@@ -10,6 +10,7 @@
 
 mod builder;
 mod job;
+mod s3;
 mod shell;
 
 use std::process::Child;

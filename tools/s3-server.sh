@@ -1,0 +1,64 @@
+#!/bin/bash
+# Starts SeaweedFS as an S3 server at http://127.0.0.1:8333, and returns once it takes uploads.
+# It prints the server's process id. Run it in a network namespace that leads nowhere else, such as
+# that of tools/cluster.sh.
+#
+#   s3-server.sh [DIR]      DIR gets the data and the log (default: a new temporary folder)
+#
+#   WEED   the program (default: where tools/seaweedfs.sh installs it)
+#
+# The key `writer`, with the secret `writer-secret`, may do anything. The key `reader`, with
+# `reader-secret`, may read and list. The buckets are `private`, and `public`, which anyone may read.
+set -euo pipefail
+weed=${WEED:-/var/cache/sstage/seaweedfs/bin/weed}
+dir=${1:-$(mktemp -d)}
+
+# The server's own ports ask for no key.
+if [ -n "$(PATH=$PATH:/usr/sbin:/sbin ip route show default)" ]; then
+    echo "s3-server.sh: run this in a network namespace of its own" >&2
+    exit 2
+fi
+mkdir -p "$dir"
+cd "$dir"
+cat >users.json <<'END'
+{"identities": [
+  {"name": "writer", "credentials": [{"accessKey": "writer", "secretKey": "writer-secret"}],
+   "actions": ["Admin", "Read", "List", "Write"]},
+  {"name": "reader", "credentials": [{"accessKey": "reader", "secretKey": "reader-secret"}],
+   "actions": ["Read", "List"]},
+  {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+]}
+END
+env -i HOME="$PWD" "$weed" -logtostderr server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 \
+    -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024 \
+    -volume.max=64 -volume.minFreeSpace=0 -volume.preStopSeconds=0 -filer.localSocket=filer.sock \
+    -s3 -s3.config=users.json -s3.localSocket=s3.sock -s3.port.iceberg=0 </dev/null &>log &
+server=$!
+
+# Prints the status of a request: PORT METHOD PATH BODY.
+status() (
+    exec 3<>"/dev/tcp/127.0.0.1/$1"
+    printf '%s %s HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s' "$2" "$3" "${#4}" "$4" >&3
+    read -r -t 30 _ code _ <&3
+    echo "$code"
+) 2>/dev/null
+
+await() {
+    until [[ $(status "$@") == 20? ]]; do
+        if ! kill -0 $server 2>/dev/null || ((SECONDS > 100)); then
+            echo "s3-server.sh: the server did not start" >&2
+            tail -n 20 log >&2
+            kill -KILL $server
+            exit 1
+        fi
+        sleep 0.1
+    done
+}
+
+# The filer needs no signature. A bucket is a folder of it, and its first upload makes its volumes.
+for bucket in private public; do
+    await 8888 PUT /buckets/$bucket/first x
+    await 8888 DELETE /buckets/$bucket/first ''
+done
+await 8333 GET /public ''
+echo $server
