@@ -307,3 +307,56 @@ fn a_killed_supervisor_is_started_again() {
     job.wait().completed();
     cluster.assert_clean();
 }
+
+#[test]
+fn what_is_replaced_faster_than_it_comes_to_rest_still_goes_home() {
+    let cluster = Cluster::builder().config("scratch.live_interval = '4s'").nodes(1).start();
+    let script = format!(
+        "{SAVING} cd ckpt; for ((i = 1; ; i++)); do
+            echo $i >last.pt; mkdir step_$i; echo $i >step_$i/model.pt; rm -rf step_$((i - 1)); sleep 1
+            if ls ~/run/last.pt ~/run/step_*; then break; fi
+        done"
+    );
+    cluster.alice().sbatch("--stage-out=ckpt:run:live", &script).wait().completed();
+    cluster.assert_clean();
+}
+
+#[test]
+fn the_pointer_that_was_written_last_wins_and_a_tagged_save_waits_for_its_ranks() {
+    let cluster = quick().start();
+    let alice = cluster.alice();
+    let script = format!(
+        r#"{SAVING}
+        mkdir ckpt/warm; echo w >ckpt/warm/mp_rank_00_model_states.pt; echo warm >ckpt/latest; wait_for run/latest
+        srun bash -ec 'mkdir ckpt/hot; exec 3>ckpt/hot/zero_pp_rank_${{SLURM_PROCID}}_optim_states.pt; echo w >&3
+            if [ $SLURM_PROCID = 0 ]; then touch ~/open; wait_for go; else exec 3>&-; wait_for open; echo hot >ckpt/latest; echo marked; fi'"#
+    );
+    let job = alice.sbatch("-N2 --stage-out=ckpt:run:resume+live", &script);
+    job.wait_for("marked");
+    let_it_look(&alice.on("n2"), job.id, "run");
+    alice.run("test ! -e run/hot; cat run/latest; touch go").ok().stdout_is("warm");
+    job.wait().completed().never_says("warning");
+    alice.run("cat run/latest; ls run/hot | wc -l").ok().stdout_is("hot\n2");
+    cluster.assert_clean();
+}
+
+#[test]
+fn an_emptied_or_shortened_file_of_any_name_spares_the_copy_at_dest() {
+    let cluster = quick().nodes(1).start();
+    let alice = cluster.alice();
+    let script = format!(
+        "{SAVING} cd ckpt; head -c 5000 /dev/urandom | tee last.pt >state.chk; echo [1] >state.json
+        for file in *; do wait_for run/$file; done
+        : >last.pt; exec 3>state.chk 4>state.json; head -c 2000 /dev/urandom >&3; echo saving; sleep 999"
+    );
+    let job = alice.sbatch("--stage-out=ckpt:run:live", &script);
+    job.wait_for("saving");
+    let_it_look(&alice.on("n1"), job.id, "run");
+    alice.run(&format!("scancel {}", job.id)).ok();
+    job.wait().says("state.chk was not written to its end");
+    alice
+        .run("stat -c %s run/{last,state}.* run.unfinished/*/state.chk")
+        .ok()
+        .stdout_is("5000\n5000\n4\n2000");
+    cluster.assert_clean();
+}

@@ -174,3 +174,31 @@ fn what_cannot_be_resumed_is_refused_at_submission() {
     job.wait().completed();
     cluster.alice().run("ls run/[01]/done").ok().stdout_is("run/0/done\nrun/1/done");
 }
+
+#[test]
+fn saves_that_only_resemble_a_frameworks_go_home_and_come_back() {
+    let cluster = Cluster::builder().nodes(1).start();
+    let alice = cluster.alice();
+    let script = "cd $SSTAGE_DIR/ckpt; mkdir checkpoint-{1,2} step_1 pool; touch step_1/DONE
+        echo data | tee checkpoint-{1,2}/{model.safetensors,training_args.bin} faiss-768.index
+        cd pool; mkdir step_{1,2}; yes | head -c 1000000 >step_1/state.pkl; yes | head -c 900000 >step_2/state.pkl; echo step_2 >latest";
+    alice.sbatch("--stage-out=ckpt:run:resume", script).wait().completed().never_says("warning");
+    let script = "cd $SSTAGE_DIR/ckpt; ls checkpoint-2 step_1/DONE faiss-768.index pool/step_2";
+    alice.sbatch("--stage-out=ckpt:run:resume", script).wait().completed().never_says("warning");
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_save_may_be_made_again_and_by_fewer_ranks() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    let script = format!("{SAVING} srun bash -c 'save 1'; mark 1");
+    alice.sbatch("-N2 --stage-out=ckpt:run:resume", &script).wait().completed();
+    alice.run("mkdir run/step_2; echo >run/step_2/.metadata.tmp").ok();
+    let script = format!(
+        "{SAVING} save 2; cat ckpt/step_1/__1_0.distcp >>ckpt/step_2/__0_0.distcp; mark 2 ''; scancel $SLURM_JOB_ID; sleep 999"
+    );
+    alice.sbatch("--stage-out=ckpt:run:resume", &script).wait().is("CANCELLED");
+    alice.run("cat run/latest; ls -A run/step_2").ok().stdout_is("step_2\n.metadata\n__0_0.distcp");
+    cluster.assert_clean();
+}

@@ -16,13 +16,23 @@ fn saves_are_home_when_it_returns_on_every_node() {
         &script.replace("--ntasks-per-node=2", "-n4 --ntasks-per-node=2"),
     );
     job.wait()
-        .completed()
+        .failed()
         .says("copied `ckpt` from n2 to /pfs/alice/run: 1 file")
         .says("\nstep_1\n")
-        .says("the save step_2 lacks a file")
-        .says(r#""error":null"#);
+        .says(r#""error":{"cause":"the save step_2 lacks a file"#);
     alice.run("ls -i run/step_1 | cmp - before").ok();
     assert_nothing_hidden(&alice);
+    cluster.assert_clean();
+}
+
+#[test]
+fn without_live_a_node_that_has_nothing_still_answers_for_a_save() {
+    let cluster = Cluster::builder().config("scratch.stall_timeout = '20s'").start();
+    let script = format!(
+        "{SAVING} srun -N1 -w n2 sstage sync; save 1; mark 1 ''; sstage sync; cat ~/run/latest"
+    );
+    let job = cluster.alice().sbatch("-N2 --stage-out=ckpt:run:resume", &script);
+    job.wait().completed().says("\nstep_1\n");
     cluster.assert_clean();
 }
 

@@ -65,6 +65,13 @@ pub fn is_shard(name: &OsStr) -> bool {
     name.as_bytes().ends_with(b".distcp")
 }
 
+/// Whether DeepSpeed or Accelerate writes such a file for each rank, in a directory of any name.
+pub fn is_of_rank(name: &OsStr) -> bool {
+    let name = name.as_bytes();
+    [b"_model_states.pt", b"_optim_states.pt"].iter().any(|end| name.ends_with(*end))
+        || (name.starts_with(b"random_states_") && name.ends_with(b".pkl"))
+}
+
 /// Whether a framework writes such a file last, to say that a save is whole.
 pub fn is_marker(name: &OsStr) -> bool {
     const ENDS: [&str; 7] = [
@@ -154,17 +161,29 @@ fn judge(
     save: SaveFiles,
     open: impl Fn(&Path) -> Option<File>,
 ) -> Wholeness {
-    if save.being_written() || !save.all_shards("-of-") || lacks_a_shard(save, open) {
+    let is_flag = |file: &SaveFile| {
+        let name = OsStr::from_bytes(file.name());
+        file.bytes == 0 && !holds_weights(name) && !is_temporary(name)
+    };
+    // Pipelines leave an empty file such as `step_1/DONE`.
+    if is_directory && save.0.iter().all(is_flag) {
+        return Wholeness::Unknown;
+    } else if save.being_written() || !save.all_shards("-of-") || lacks_a_shard(save, open) {
         return Wholeness::Unfinished;
     }
     match (layout.whole)(save) {
         Evidence::Marked => Wholeness::Marked,
         Evidence::Unmarked => Wholeness::Unmarked,
-        Evidence::Unfinished if !is_directory || save.has("training_args.bin") => {
+        Evidence::Unfinished if save.0.iter().any(|file| is_tensorflows(file.name())) => {
             Wholeness::Unfinished
         }
         Evidence::Unfinished => Wholeness::Unknown,
     }
+}
+
+/// Other programs use TensorFlow's endings `.index` and `.meta` too, but not this one.
+fn is_tensorflows(name: &[u8]) -> bool {
+    contents::holds(name, ".data-")
 }
 
 /// The index of a distributed checkpoint is a pickle, in which the shards' names stand as text.
@@ -185,7 +204,7 @@ fn lacks_a_shard(save: SaveFiles, open: impl Fn(&Path) -> Option<File>) -> bool 
 pub fn may_be_trainers<'a>(member: &OsStr, mut files: impl Iterator<Item = &'a Path>) -> bool {
     let is_models = |file: &Path| {
         let name = file.as_os_str().as_bytes();
-        ["config.json", "safetensors", "pytorch_model", "global_step", "rng_state"]
+        ["config.json", "safetensors", "training_args", "pytorch_model", "global_step", "rng_state"]
             .iter()
             .any(|part| contents::holds(name, part))
     };
@@ -238,10 +257,17 @@ pub fn resumed(top: &Path, patterns: &[SavePattern], limiter: &RequestLimiter) -
         for series in run.saves.chunk_by(|a, b| a.series == b.series) {
             let mut newest = None;
             for (index, (save, verdict)) in series.iter().zip(&mut verdicts).enumerate() {
+                let is_named = || {
+                    survey.references.pointer_to(run, save).is_some()
+                        || run.pointers.iter().any(|pointer| save.is_named_by(&pointer.text))
+                };
+                let is_cut_short = || is_cut_short(run, series, index, is_named());
                 let is_unfinished = match verdict.reason {
-                    Reason::Unfinished => is_surely_unfinished(run, series, index),
+                    Reason::Unfinished => {
+                        is_surely_unfinished(run, series, index) || is_cut_short()
+                    }
                     Reason::AboveTracker => plan.stopped.is_none(),
-                    Reason::Short => is_cut_short(run, series, index),
+                    Reason::Short => is_cut_short(),
                     _ => false,
                 };
                 if is_unfinished {
@@ -270,19 +296,20 @@ fn is_surely_unfinished(run: &RunDir, series: &[Save], index: usize) -> bool {
     let holds = |test: &dyn Fn(&OsStr) -> bool| {
         dir.read_dir().into_iter().flatten().flatten().any(|entry| test(&entry.file_name()))
     };
-    save.bytes == 0
-        || !dir.is_dir()
+    (save.bytes == 0 && (!dir.is_dir() || holds(&holds_weights) || !holds(&|_| true)))
+        || save.members.iter().any(|member| is_tensorflows(member.as_bytes()))
         || run.others.contains(&marker)
         || series.iter().any(|other| other.evidence != Evidence::Unfinished)
-        || holds(&|name| is_shard(name) || is_temporary(name) || name == "training_args.bin")
-        || is_cut_short(run, series, index)
+        || holds(&|name| is_shard(name) || is_temporary(name))
+        // The Trainer begins no second save before it has finished the first.
+        || (series.len() == 1 && holds(&|name| name == "training_args.bin"))
 }
 
 /// Only the newest can have been cut short by a kill. A series may also shrink for good.
-fn is_cut_short(run: &RunDir, series: &[Save], index: usize) -> bool {
+fn is_cut_short(run: &RunDir, series: &[Save], index: usize, is_named: bool) -> bool {
     let ([.., before, last], true) = (series, index + 1 == series.len()) else { return false };
     let by_format = File::open(run.path.join(&last.name)).ok().and_then(|f| reaches_its_end(&f));
-    by_format.map_or(is_much_smaller(last.bytes, before.bytes), |is_whole| !is_whole)
+    by_format.map_or(!is_named && is_much_smaller(last.bytes, before.bytes), |is_whole| !is_whole)
 }
 
 #[cfg(test)]

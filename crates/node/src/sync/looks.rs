@@ -39,7 +39,8 @@ impl Looks {
 
     /// Between its own looks, a node answers the others: often after news, and then less and less.
     fn next(&self, record: &Record) -> Option<Instant> {
-        let mut live = record.outputs.iter().filter(|output| output.live).peekable();
+        let mut live =
+            record.outputs.iter().filter(|output| output.live || output.resume).peekable();
         live.peek()?;
         let pause =
             (self.last_look.saturating_duration_since(self.last_news) / 2).min(self.interval / 4);

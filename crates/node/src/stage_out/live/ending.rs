@@ -66,10 +66,13 @@ pub fn end(target: &Target, dir: &RunDir, sender: &mut Sender, patience: Duratio
             }
         }
         let turn = match dir.try_turn()? {
-            Ok(turn) => turn,
-            Err(holder) if is_left_over(dir, &holder, &mut completing) => dir.seize_turn()?,
-            Err(_) => return Ok(false),
+            Ok(turn) => Some(turn),
+            Err(holder) if is_left_over(dir, &holder, &mut completing) => {
+                dir.take_turn_of(&holder)?
+            }
+            Err(_) => None,
         };
+        let Some(turn) = turn else { return Ok(false) };
         let is_closed = close(target, dir, turn, gives_up && !target.has_failed())?;
         Ok(is_closed || gives_up || target.has_failed())
     };

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::journal::{Journal, OpenFile, Stamp};
+use super::journal::{Journal, OpenFile, SentFile, Stamp};
 use super::messages::{Pointer, Progress, Save};
 use super::scan::{Contents, Local, LocalSave, Scan};
 use super::{Target, growing, tree, whole};
@@ -21,6 +21,7 @@ use sstage_state::absent_is_none;
 const NEWS_OF_KILL: Duration = Duration::from_secs(2);
 /// A save that had been still for longer was not being written when a task was killed.
 const LEAST_PAUSE: Duration = Duration::from_secs(10);
+const SHORT_PAUSES: u32 = 15;
 const MAX_POINTER_BYTES: u64 = 1 << 20;
 
 /// What is not in the journal yet, and may be sent now.
@@ -102,6 +103,26 @@ impl Finder<'_> {
         is_still
     }
 
+    /// Whether what was last written from `begun` to `changed` has come to rest. A program that
+    /// replaces its saves faster than that would never have one sent, so it gets a shorter pause.
+    fn has_rested(
+        &mut self,
+        busy: fn(&mut Journal) -> &mut BTreeMap<Bytes, SystemTime>,
+        name: Bytes,
+        (begun, changed): (SystemTime, SystemTime),
+    ) -> bool {
+        let (since, pause) = (busy(self.journal).get(&name).copied(), self.pause());
+        if since.is_some_and(|since| begun > since && changed > since + pause) {
+            return self.is_still(changed, pause / SHORT_PAUSES);
+        }
+        let is_still = self.is_still(changed, pause);
+        match is_still {
+            true => drop(busy(self.journal).remove(&name)),
+            false => drop(busy(self.journal).entry(name).or_insert(changed)),
+        }
+        is_still
+    }
+
     /// One that cannot be read is not.
     fn is_closed(&mut self, local: &Local) -> bool {
         if !local.about.is_file() {
@@ -130,18 +151,18 @@ impl Finder<'_> {
         self.killed_after(changed).is_some_and(|failed| failed <= changed + pause)
     }
 
+    fn was_open_at_kill(&self, local: &Local) -> bool {
+        let open = self.journal.open.get(&Bytes::from(&local.path));
+        open.zip(self.killed_after(local.changed())).is_some_and(|(open, failed)| {
+            open.stamp == Stamp::of(&local.about)
+                && open.found_closed.is_none_or(|closed| failed <= closed + NEWS_OF_KILL)
+        })
+    }
+
     fn is_cut_short(&self, local: &Local) -> bool {
-        let was_open_at = |failed: SystemTime| {
-            self.journal.open.get(&Bytes::from(&local.path)).is_some_and(|open| {
-                open.stamp == Stamp::of(&local.about)
-                    && open.found_closed.is_none_or(|closed| failed <= closed + NEWS_OF_KILL)
-            })
-        };
-        reaches_its_end(local).map_or_else(
-            || {
-                !growing::may_grow(local)
-                    && self.killed_after(local.changed()).is_some_and(was_open_at)
-            },
+        let is_whole = reaches_its_end(local);
+        is_whole.map_or_else(
+            || !growing::may_grow(local) && self.was_open_at_kill(local),
             |is_whole| !is_whole,
         )
     }
@@ -160,11 +181,15 @@ impl Finder<'_> {
         if !unsent.is_empty() {
             // Each is looked at, so that the journal knows of all that are open.
             let are_closed = unsent.iter().fold(true, |all, file| self.is_closed(file) & all);
-            let pause = match *is_followed && !local.is_shrinking() {
-                true => Duration::ZERO,
-                false => self.pause(),
-            };
-            if are_closed && self.is_still(changed, pause) && (!is_being_written || self.is_end()) {
+            let begun = files.iter().map(|file| file.changed()).min().unwrap_or(changed);
+            let is_at_rest = are_closed
+                && ((*is_followed && !local.is_shrinking())
+                    || self.has_rested(
+                        |journal| &mut journal.busy_series,
+                        Bytes::from(&save.series),
+                        (begun, changed),
+                    ));
+            if is_at_rest && (!is_being_written || self.is_end()) {
                 finished.saves.push((save.clone(), unsent.clone()));
             } else {
                 finished.held.push(self.held(save.path(), "is still being written"));
@@ -209,22 +234,42 @@ impl Finder<'_> {
             // It is being rewritten, or was when its program was killed.
             return self.journal.add(local);
         }
-        let is_at_rest = is_closed && self.is_still(local.changed(), self.pause());
+        let (name, changed) = (Bytes::from(&local.path), local.changed());
+        let is_at_rest = is_closed
+            && self.has_rested(|journal| &mut journal.busy_files, name, (changed, changed));
         let is_old =
             || local.about.created().map_or(true, |born| self.is_still(born, self.pause()));
-        if (sent.is_some() || (!is_at_rest && is_old())) && growing::may_grow(local) {
+        if is_at_rest && self.is_spoilt(local, sent) {
+            return self.set_aside(local, finished);
+        } else if (sent.is_some() || (!is_at_rest && is_old())) && growing::may_grow(local) {
             return finished.growing.push((local, is_at_rest));
         } else if !is_at_rest {
             return finished.held.push(self.held(&local.path, "is still open for writing"));
         }
+        finished.files.push(local);
+    }
+
+    /// Whether a file that belongs to no save was cut short. Only weights are of no use even
+    /// where DEST has no earlier version.
+    fn is_spoilt(&self, local: &Local, sent: Option<SentFile>) -> bool {
+        let (bytes, is_weights) = (local.about.len(), saves::holds_weights(local.name()));
+        let earlier = || {
+            let at_dest = || Some(tree::look_at(&self.target.at_dest(&local.path)).ok()??.len());
+            sent.map(|sent| sent.stamp.bytes).or_else(at_dest).unwrap_or(0)
+        };
         let has_shrunk = || {
-            sent.is_some_and(|sent| whole::is_smaller(local.about.len(), sent.stamp.bytes))
-                && self.was_killed_at(local.changed())
+            (self.was_killed_at(local.changed()) || self.was_open_at_kill(local))
+                && whole::is_smaller(bytes, earlier())
                 && reaches_its_end(local).is_none()
         };
-        if !saves::holds_weights(local.name()) || !(self.is_cut_short(local) || has_shrunk()) {
-            return finished.files.push(local);
-        }
+        let is_emptied =
+            || (is_weights || self.was_open_at_kill(local)) && bytes == 0 && earlier() > 0;
+        local.about.is_file()
+            && !growing::is_named_as_log(local)
+            && (is_weights && self.is_cut_short(local) || has_shrunk() || is_emptied())
+    }
+
+    fn set_aside<'s>(&mut self, local: &'s Local, finished: &mut Finished<'s>) {
         let held = self.held(&local.path, "was not written to its end");
         match (self.is_end(), local.path.file_name()) {
             (false, _) => finished.held.push(held),
@@ -290,7 +335,14 @@ impl Finder<'_> {
                     && !self.journal.has(other)
                     && (self.journal.sent(other).is_none() || !growing::may_grow(other))
             };
-            if let Some(save) = saves().find(is_named) {
+            if let Some(local) = contents.saves.iter().find(|local| is_named(&&local.save)) {
+                // An earlier attempt at DEST must not be taken for the save that has yet to be sent.
+                let save = &local.save;
+                if !local.files().iter().all(|file| self.journal.has(file))
+                    && save.members.iter().any(|member| self.target.has_at_dest(member.as_ref()))
+                {
+                    return None;
+                }
                 pointer.awaits.extend(save.members.iter().cloned());
                 pointer.tracks = is_tracker.then(|| (save.series.clone(), save.number));
             } else if contents.others.iter().any(is_awaited)

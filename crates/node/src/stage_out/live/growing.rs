@@ -22,7 +22,7 @@ fn has_ending(local: &Local, endings: &[&str]) -> bool {
 }
 
 /// Whether its name says that it is a log. A program may start that afresh and keep it open for days.
-fn is_named_as_log(local: &Local) -> bool {
+pub fn is_named_as_log(local: &Local) -> bool {
     has_ending(local, &["log", "out", "err", "wandb"])
         || local.name().to_string_lossy().contains(".tfevents.")
 }

@@ -76,6 +76,10 @@ pub struct Journal {
     pub sent: BTreeMap<Bytes, SentFile>,
     pub open: BTreeMap<Bytes, OpenFile>,
     pub word: Word,
+    /// Since when each file has changed too often to be sent.
+    pub busy_files: BTreeMap<Bytes, SystemTime>,
+    /// The same for each series of saves.
+    pub busy_series: BTreeMap<Bytes, SystemTime>,
 }
 
 impl Format for Journal {

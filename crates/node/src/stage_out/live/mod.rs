@@ -122,6 +122,10 @@ impl<'a> Target<'a> {
         tree::below(&self.dest, path)
     }
 
+    fn has_at_dest(&self, path: &Path) -> bool {
+        matches!(tree::look_at(&self.at_dest(path)), Ok(Some(_)))
+    }
+
     fn warn(&self, warning: Problem) {
         lock(&self.report).warnings.push(warning);
     }
@@ -145,7 +149,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// One look at the job's `live` entries, while it runs.
+/// One look at the job's entries, while it runs.
 #[derive(Serialize, Deserialize)]
 pub struct Look {
     pub all: CopyOut,
@@ -179,13 +183,18 @@ impl Look {
                 || all.run.staged.iter().any(|staged| staged.place == output.source)
         };
         for (index, output) in all.outputs.iter().enumerate() {
-            if !output.live || (output.resume && !is_staged(output)) {
+            if !output.has_saves() || (output.resume && !is_staged(output)) {
                 continue;
             }
             let looked = Target::new(&all.config, context, output, is_current).map(|target| {
                 let look = || {
                     let dir = join(&target, all)?;
-                    if !is_due && !dir.awaits_word()? {
+                    // Without `live`, only another node's `sstage sync` is answered.
+                    let is_asked = || -> Result<bool> {
+                        Ok((output.live || !dir.progress()?.saves.is_empty())
+                            && dir.awaits_word()?)
+                    };
+                    if !(*is_due && output.live || is_asked()?) {
                         return Ok(());
                     }
                     Sender::new(&target, &dir, all, index)?.look().map(drop)
@@ -247,7 +256,7 @@ fn sync(target: &Target, sender: &mut Sender) -> Result<()> {
         let left = sender.look()?;
         let Some(awaited) = left.awaited.filter(|_| !target.has_failed()) else {
             left.unfinished.into_iter().for_each(|warning| target.warn(warning));
-            return Ok(());
+            return left.refused.map_or(Ok(()), Err);
         };
         if last_news.0 != Some(left.epoch) {
             last_news = (Some(left.epoch), Instant::now());

@@ -52,7 +52,7 @@ pub struct Arrival<'a> {
     pub path: &'a Path,
     pub to: &'a Path,
     pub sender: &'a Sent,
-    /// Every node may write the same pointer, and they never arrive at the same moment.
+    /// Every node may write the same pointer. The version that was written last keeps the name.
     pub is_pointer: bool,
 }
 
@@ -123,13 +123,15 @@ impl Names<'_> {
                     return tree::remove(file);
                 }
                 Some(holder) if holder.node == sender.node => {}
-                Some(holder) if (holder.rank, &holder.node) < (sender.rank, &sender.node) => {
-                    return match is_pointer {
-                        true => tree::remove(file),
-                        false => give_way(&format!("the file from {}", shown(&holder.node))),
-                    };
+                // Rank 0 may move to another node within a run.
+                Some(_) if is_pointer && there.modified().ok() > about.modified().ok() => {
+                    return tree::remove(file);
                 }
-                Some(holder) if !is_pointer && differs() => {
+                Some(_) if is_pointer => {}
+                Some(holder) if (holder.rank, &holder.node) < (sender.rank, &sender.node) => {
+                    return give_way(&format!("the file from {}", shown(&holder.node)));
+                }
+                Some(holder) if differs() => {
                     let why = format!("the file from {}", shown(&sender.node));
                     self.to_conflicts(rival, path, &holder.node, &why)?;
                 }

@@ -12,6 +12,7 @@ use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::copy::side_by_side;
 use sstage_files::walk::lock;
+use sstage_prune::saves;
 
 /// Inside a part: the tree as it will be at DEST.
 pub const TREE: &str = "tree";
@@ -159,10 +160,10 @@ impl<'a> Publisher<'a> {
         let shares: Vec<_> = words.iter().filter_map(|word| word.saves.get(&save.name)).collect();
         let doubt = match shares.iter().find(|share| share.part.is_none()) {
             Some(unsent) if !unsent.is_gone => return Ok(()),
-            Some(_) => Some("was partly deleted before it was copied"),
+            Some(_) => Some("lacks files that a node lost or deleted before they were copied"),
             None => {
                 let tracked = self.progress.trackers.get(&save.series).copied();
-                whole::doubt(self.target, &self.dir.tree(), save, words, tracked)?
+                whole::doubt(self.target, self.dir, save, words, tracked)?
             }
         };
         let Some(doubt) = doubt else { return self.move_to_dest(save) };
@@ -222,6 +223,10 @@ impl<'a> Publisher<'a> {
                 _ => fs::rename(&named, &old).on("replace", &named)?,
             }
         }
+        // What the earlier attempt left would make this one look unfinished.
+        for name in tree::names(&old)?.iter().filter(|name| saves::is_temporary(name.as_ref())) {
+            tree::remove(&old.join(name))?;
+        }
         tree::merge(&new, &old, &[PathBuf::new()])?;
         tree::rename(&old, &named)
     }
@@ -231,8 +236,7 @@ impl<'a> Publisher<'a> {
         let holds_it = |waiting: &WaitingSave| {
             waiting.save.members.iter().any(|member| path.starts_with(&**member))
         };
-        !self.progress.saves.values().any(holds_it)
-            && matches!(tree::look_at(&self.target.at_dest(path)), Ok(Some(_)))
+        !self.progress.saves.values().any(holds_it) && self.target.has_at_dest(path)
     }
 
     /// Of each pointer, the newest version whose save is at DEST goes there, and older ones are dropped.

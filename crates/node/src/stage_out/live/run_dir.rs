@@ -246,12 +246,23 @@ impl RunDir {
         }
     }
 
-    /// For when the node that holds the turn is known to be gone.
+    /// For when `holder` is known to be gone. Only one node gets its turn, and none if it gave that back.
+    pub fn take_turn_of(&self, holder: &str) -> Result<Option<Turn<'_>>> {
+        let is_first = File::create_new(self.path.join(format!("seized.{holder}"))).is_ok();
+        let is_held = fs::read_to_string(self.path.join(TURN)).is_ok_and(|now| now == holder);
+        (is_first && is_held).then(|| self.seize_turn()).transpose()
+    }
+
+    /// For a run that is over.
     pub fn seize_turn(&self) -> Result<Turn<'_>> {
         fs::write(self.path.join(TURN), &self.node).on("write in", &self.path).map(|()| Turn(self))
     }
 
     pub fn remove(&self) -> Result<()> {
+        if tree::walk(&self.tree(), Path::new(""))?.iter().any(|(_, about)| !about.is_dir()) {
+            let cause = format!("some results are still in {}", shown(&self.tree()));
+            return Err(Problem::new(cause).hint("move them away"));
+        }
         tree::remove(&self.path.join(ABOUT))?;
         // A node that is on its way out may still leave a file there.
         tree::remove(&self.path).or_else(|_| tree::remove(&self.path))?;

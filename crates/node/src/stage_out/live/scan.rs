@@ -207,7 +207,13 @@ impl<'a> Contents<'a> {
                 _ if is_top => None,
                 _ if is_temporary => entry.is_temporary_save().then(|| unnumbered(entry.name())),
                 Some(own) => Some(own).filter(|own| !entry.holds_other_saves(own, patterns)),
-                None if entry.children.iter().any(is_shard) => Some(unnumbered(entry.name())),
+                None if entry
+                    .children
+                    .iter()
+                    .any(|child| is_shard(child) || saves::is_of_rank(child.name())) =>
+                {
+                    Some(unnumbered(entry.name()))
+                }
                 None if has_shards && (is_shard(entry) || entry.name() == ".metadata") => {
                     Some(unnumbered("*.distcp".as_ref()))
                 }

@@ -27,6 +27,8 @@ use sstage_files::walk::lock;
 const WAIT_FOR_TURN: Duration = Duration::from_secs(2);
 /// A turn that takes this node's own part asks for one more word, and one that prunes for another.
 const MAX_ANSWERS: u32 = 2;
+/// Saves that are copied within this time share one scan and one turn.
+const SMALL_SAVES: Duration = Duration::from_secs(1);
 
 pub struct Sender<'a> {
     target: &'a Target<'a>,
@@ -48,6 +50,8 @@ pub struct Left {
     pub awaited: Option<Problem>,
     /// What is not at DEST because it is not finished.
     pub unfinished: Vec<Problem>,
+    /// Set if the program's newest save is not whole.
+    pub refused: Option<Problem>,
 }
 
 impl<'a> Sender<'a> {
@@ -97,11 +101,11 @@ impl<'a> Sender<'a> {
             let to_try = to_try.get_or_insert_with(|| {
                 finished.saves.iter().map(|(save, _)| save.name.clone()).collect()
             });
-            let save = finished.saves.iter().find(|(save, _)| to_try.contains(&save.name));
+            let has_saves = finished.saves.iter().any(|(save, _)| to_try.contains(&save.name));
             let has_files =
                 !has_tried_files && (!finished.files.is_empty() || !finished.growing.is_empty());
             self.save_journal()?;
-            if is_end && save.is_none() && !has_files {
+            if is_end && !has_saves && !has_files {
                 self.require_all_sent(&scan);
                 self.has_finished = !target.has_failed();
             }
@@ -113,9 +117,13 @@ impl<'a> Sender<'a> {
                 answers += 1;
                 continue;
             }
-            if let Some((save, files)) = save {
-                to_try.remove(&save.name);
-                target.note(self.send_save(&scan, save, files));
+            if has_saves {
+                let began = Instant::now();
+                for (save, files) in &finished.saves {
+                    if began.elapsed() < SMALL_SAVES && to_try.remove(&save.name) {
+                        target.note(self.send_save(&scan, save, files));
+                    }
+                }
             } else if has_files {
                 has_tried_files = true;
                 self.send_growing(&mut finished);
@@ -146,6 +154,7 @@ impl<'a> Sender<'a> {
         if !self.target.has_failed() {
             self.journal.sent.retain(|path, _| present.contains(Path::new(&**path)));
             self.journal.open.retain(|path, _| present.contains(Path::new(&**path)));
+            self.journal.busy_files.retain(|path, _| present.contains(Path::new(&**path)));
         }
         let (run, scratch) = (&self.all.run, self.all.scratch().unwrap_or(Path::new("")));
         let staged =
@@ -329,9 +338,9 @@ impl<'a> Sender<'a> {
     }
 
     fn left(&self, progress: &Progress, mut unfinished: Vec<Problem>) -> Result<Left> {
-        let mut awaited = None;
+        let (mut awaited, mut refused) = (None, None);
         if self.all.caller != Caller::Sync {
-            return Ok(Left { epoch: progress.epoch, awaited, unfinished });
+            return Ok(Left { epoch: progress.epoch, awaited, unfinished, refused });
         }
         let (epochs, dest) = (self.dir.epochs()?, shown(&self.target.dest));
         let stalled = |what: String| {
@@ -347,9 +356,16 @@ impl<'a> Sender<'a> {
             let (name, missing) = (shown(&**name), behind(&epochs, waiting.epoch));
             match &waiting.doubt {
                 Some(doubt) if missing.is_empty() => {
-                    unfinished.push(Problem::new(format!(
-                        "the save {name} {doubt}, so it is not in {dest}"
-                    )));
+                    let problem =
+                        Problem::new(format!("the save {name} {doubt}, so it is not in {dest}"));
+                    match share.is_followed || share.is_gone {
+                        true => unfinished.push(problem),
+                        false => {
+                            refused = Some(problem.hint(
+                                "run sstage sync between saves, and delete one that was given up",
+                            ))
+                        }
+                    }
                 }
                 _ if missing.is_empty() => awaited = Some(stalled(format!("the save {name}"))),
                 _ => {
@@ -361,6 +377,6 @@ impl<'a> Sender<'a> {
         if !self.dir.own_parts()?.is_empty() {
             awaited = Some(stalled("what this node sent".into()));
         }
-        Ok(Left { epoch: progress.epoch, awaited, unfinished })
+        Ok(Left { epoch: progress.epoch, awaited, unfinished, refused })
     }
 }

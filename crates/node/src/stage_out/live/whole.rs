@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::messages::{Save, Share, Word};
+use super::run_dir::RunDir;
 use super::scan::series_in;
 use super::{Target, tree};
-use sstage_base::message::Result;
+use sstage_base::message::{Problem, Result, shown};
 use sstage_prune::saves::{self, SaveFile, Wholeness};
 
 /// What the files of one save add up to.
@@ -16,6 +18,8 @@ struct Size {
     wholeness: Wholeness,
     files: usize,
     bytes: u64,
+    /// An earlier run may have had more ranks, and so more files.
+    is_of_this_run: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,29 +45,31 @@ struct Facts {
 /// Each file of a save, by its path inside the save, with where it lies.
 type Files = BTreeMap<PathBuf, (PathBuf, SaveFile)>;
 
-/// Why the save that waits below `top` may not be whole. The text follows "it".
+/// Why the save that waits in `dir` may not be whole. The text follows "it".
 pub fn doubt(
     target: &Target,
-    top: &Path,
+    dir: &RunDir,
     save: &Save,
     words: &[&Word],
     tracked: Option<(u64, u64)>,
 ) -> Result<Option<&'static str>> {
     let shares: Vec<&Share> = words.iter().filter_map(|word| word.saves.get(&save.name)).collect();
     let any = |test: fn(&Share) -> bool| shares.iter().any(|share| test(share));
-    let (new, (at_dest, other)) = (files_of(top, save)?, at_dest(target, save)?);
+    let (new, (mut at_dest, other)) = (files_of(&dir.tree(), save)?, at_dest(target, save)?);
+    at_dest.retain(|path, _| !path.iter().next().is_some_and(saves::is_temporary));
+    let size = |save: &Save, files: &Files| size(target, save, files, dir.about.began);
     let only_adds = !at_dest.is_empty() && new.keys().all(|path| !at_dest.contains_key(path));
-    let (alone, amends) = (size(target, save, &new), any(|share| share.amends));
+    let (alone, amends) = (size(save, &new), any(|share| share.amends));
     let other = match other {
-        Some(other) => Some(size(target, &other, &files_of(&target.dest, &other)?)),
-        None => (!at_dest.is_empty()).then(|| size(target, save, &at_dest)),
+        Some(other) => Some(size(&other, &files_of(&target.dest, &other)?)),
+        None => (!at_dest.is_empty()).then(|| size(save, &at_dest)),
     };
     let lacks_share =
         |word: &&Word| word.series.contains(&save.series) && !word.saves.contains_key(&save.name);
     let facts = Facts {
         may_be_trainers: saves::may_be_trainers(last_name(save), new.keys().map(|path| &**path)),
         size: match only_adds || amends {
-            true => size(target, save, &at_dest.into_iter().chain(new).collect()),
+            true => size(save, &at_dest.into_iter().chain(new).collect()),
             false => alone,
         },
         other,
@@ -77,17 +83,29 @@ pub fn doubt(
         was_killed: any(|share| share.was_killed),
         is_cut_short: any(|share| share.is_cut_short),
     };
-    Ok(facts.doubt())
+    let doubt = facts.doubt();
+    if doubt.is_none() && facts.has_fewer_files() && facts.size.wholeness != Wholeness::Marked {
+        let cause = format!(
+            "the save {} has fewer files than the one before it",
+            shown(&target.at_dest(save.path()))
+        );
+        target.warn(Problem::new(cause).hint("if its program crashed while it saved, delete it"));
+    }
+    Ok(doubt)
 }
 
 impl Facts {
+    fn has_fewer_files(&self) -> bool {
+        self.other.is_some_and(|other| other.is_of_this_run && self.size.files < other.files)
+    }
+
     fn doubt(&self) -> Option<&'static str> {
         const LACKS_MARKER: &str = "lacks a file that its framework writes";
         const KILLED: &str = "was being written when a task was killed";
         const LACKS_NODE: &str = "lacks the files of a node that wrote other saves";
         let (size, other) = (self.size, self.other);
         let than_other = |test: &dyn Fn(Size) -> bool| other.is_some_and(test);
-        let has_fewer_files = than_other(&|other| size.files < other.files);
+        let has_fewer_files = self.has_fewer_files();
         let is_marked = size.wholeness == Wholeness::Marked;
         let is_unknown = size.wholeness == Wholeness::Unknown;
         let is_smaller = than_other(&|other| is_smaller(size.bytes, other.bytes));
@@ -141,7 +159,7 @@ fn files_of(top: &Path, save: &Save) -> Result<Files> {
         for (path, about) in tree::walk(top, &member)?.into_iter().filter(|(_, a)| !a.is_dir()) {
             let inside = path.strip_prefix(within).unwrap_or(&path).to_owned();
             let (bytes, modified) =
-                (about.len(), about.modified().unwrap_or(std::time::UNIX_EPOCH));
+                (about.len(), about.modified().unwrap_or(SystemTime::UNIX_EPOCH));
             let file = SaveFile { path: inside.clone(), bytes, disk_bytes: bytes, modified };
             files.insert(inside, (top.join(path), file));
         }
@@ -149,7 +167,7 @@ fn files_of(top: &Path, save: &Save) -> Result<Files> {
     Ok(files)
 }
 
-fn size(target: &Target, save: &Save, files: &Files) -> Size {
+fn size(target: &Target, save: &Save, files: &Files, began: SystemTime) -> Size {
     let listed: Vec<SaveFile> = files.values().map(|(_, file)| file.clone()).collect();
     let open = |path: &Path| File::open(&files.get(path)?.0).ok();
     Size {
@@ -160,6 +178,7 @@ fn size(target: &Target, save: &Save, files: &Files) -> Size {
             &listed,
             open,
         ),
+        is_of_this_run: listed.iter().any(|file| file.modified >= began),
         files: listed.len(),
         bytes: listed.iter().fold(0, |sum, file| file.bytes.saturating_add(sum)),
     }
