@@ -1,7 +1,7 @@
 #!/bin/bash
-# Starts SeaweedFS as an S3 server at http://127.0.0.1:8333, and returns once it takes uploads.
-# It prints the server's process id. Run it in a network namespace that leads nowhere else, such as
-# that of tools/cluster.sh.
+# Starts SeaweedFS as an S3 server at http://127.0.0.1:8333, and returns once it takes uploads,
+# after about 15 s. It prints the server's process id. Run it in a network namespace that leads
+# nowhere else, such as that of tools/cluster.sh. Needs root.
 #
 #   s3-server.sh [DIR]      DIR gets the data and the log (default: a new temporary folder)
 #
@@ -29,10 +29,17 @@ cat >users.json <<'END'
   {"name": "anonymous", "actions": ["Read:public", "List:public"]}
 ]}
 END
-env -i HOME="$PWD" "$weed" -logtostderr server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 \
+# A new server is slow to make volumes, so it is given some empty ones.
+for volume in private_1 public_2 3; do
+    printf '\3\0\0\0\0\0\0\0' >$volume.dat
+    : >$volume.idx
+done
+# It puts sockets with fixed names in /tmp, so DIR becomes its /tmp.
+unshare --mount sh -c 'mount --bind . /tmp && cd /tmp && exec "$@"' sh \
+    env -i HOME=/tmp "$weed" -logtostderr server -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 \
     -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024 \
-    -volume.max=64 -volume.minFreeSpace=0 -volume.preStopSeconds=0 -filer.localSocket=filer.sock \
-    -s3 -s3.config=users.json -s3.localSocket=s3.sock -s3.port.iceberg=0 </dev/null &>log &
+    -volume.max=64 -volume.minFreeSpace=0 -volume.preStopSeconds=0 \
+    -s3 -s3.config=users.json -s3.port.iceberg=0 </dev/null &>log &
 server=$!
 
 # Prints the status of a request: PORT METHOD PATH BODY.
@@ -55,7 +62,7 @@ await() {
     done
 }
 
-# The filer needs no signature. A bucket is a folder of it, and its first upload makes its volumes.
+# The filer needs no signature. A bucket is a folder of it.
 for bucket in private public; do
     await 8888 PUT /buckets/$bucket/first x
     await 8888 DELETE /buckets/$bucket/first ''

@@ -105,7 +105,7 @@ pub async fn upload(
         let is_stored = bucket.put(key, payload, only_if_new).await?;
         return Ok(if is_stored { Upload::Done } else { Upload::Exists });
     }
-    let (part, caller) = (part_size(input.size)?, Arc::new(Channel::of(caller)?.into()));
+    let (part, caller) = (part_size(input.size)?, Arc::new(Some(Channel::of(caller)?).into()));
     let big = InParts { bucket, key, input, part, only_if_new, caller };
     if big.is_taken().await? {
         return Ok(Upload::Exists);
@@ -120,6 +120,9 @@ pub async fn upload(
     if !matches!(outcome, Ok(Upload::Done)) {
         parts.abort().await;
     }
+    drop(delay);
+    // This waits for the answer to a question that is still open, which would else pass for a request.
+    lock(&big.caller).take();
     outcome
 }
 
@@ -129,7 +132,8 @@ struct InParts<'a> {
     input: Input,
     part: u64,
     only_if_new: bool,
-    caller: Arc<Mutex<Channel>>,
+    /// `None` once the upload is over.
+    caller: Arc<Mutex<Option<Channel>>>,
 }
 
 /// Runs `work` on another thread, so that the parts under way go on meanwhile.
@@ -147,8 +151,8 @@ impl InParts<'_> {
         let caller = self.caller.clone();
         aside(move || {
             let mut caller = lock(&caller);
-            caller.send(&Result::<_>::Ok(question));
-            caller.wait().ok_or_else(|| Problem::new("the caller is gone"))
+            let asked = caller.as_mut().filter(|caller| caller.send(&Result::<_>::Ok(question)));
+            asked.and_then(Channel::wait).ok_or_else(|| Problem::new("the caller is gone"))
         })
         .await
     }
