@@ -1,2 +1,10 @@
+mod aws;
+mod clouds;
+mod faults;
+mod hub;
 mod lab;
+mod listing;
+mod mock;
 mod s3;
+mod uploads;
+mod web;
