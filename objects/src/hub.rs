@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use http::HeaderValue;
+use http::{HeaderValue, Method};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use crate::environment::{self, expanded, first_variable, path_in, variable};
 use crate::failure::{Attempt, Failure, Refusal};
 use crate::network::{self, header};
 use crate::retry::retried;
-use crate::web::{Token, fetch, probe};
+use crate::web::{Answer, Token, fetch, follow, probe};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_files::objects::{Object, Opening};
 
@@ -74,6 +74,15 @@ fn next_page(links: &str) -> Option<&str> {
 
 fn is_id(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The Hub's redirect tells them best, as the server that holds a large file has ETags of its own.
+fn id_and_size(answer: &Answer) -> Option<(String, u64)> {
+    let all = || answer.redirects.iter().chain([answer.response.headers()]);
+    let first = |name| all().find_map(|headers| header(headers, name));
+    let id = first("x-linked-etag").or(answer.header("etag"))?;
+    let size = answer.size().or_else(|| first("x-linked-size")?.parse().ok())?;
+    Some((id.trim_start_matches("W/").trim_matches('"').into(), size))
 }
 
 fn not_the_hub() -> Problem {
@@ -149,20 +158,19 @@ impl Hub {
         if key.is_empty() {
             return Ok(None);
         }
-        let answer = match probe(&self.file(&self.commit, key), self.token.as_ref()).await {
+        let (url, token) = (self.file(&self.commit, key), self.token.as_ref());
+        let answer = match probe(&url, token).await {
             Err(failure) if Self::is_missing_file(&failure) => return Ok(None),
             answer => answer?,
         };
-        // The server that holds a large file has ETags of its own.
-        let all = || answer.redirects.iter().chain([answer.response.headers()]);
-        let linked = |name| all().find_map(|headers| header(headers, name));
-        let tag = linked("x-linked-etag").or(answer.header("etag")).ok_or_else(not_the_hub)?;
-        let tag = tag.trim_start_matches("W/").trim_matches('"');
-        let size = answer.size().or_else(|| linked("x-linked-size")?.parse().ok());
-        let object = self.object(key.into(), size.ok_or_else(not_the_hub)?, tag.into());
-        let is_stream = !answer.has_ranges();
+        let (mut about, is_stream) = (id_and_size(&answer), !answer.has_ranges());
         answer.finish().await;
-        Ok(Some(Object { is_stream, ..object }))
+        if about.is_none() {
+            // A mirror may tell these only when asked as the Hub's own client asks.
+            about = id_and_size(&follow(Method::HEAD, url, None, token).await?);
+        }
+        let (tag, size) = about.ok_or_else(not_the_hub)?;
+        Ok(Some(Object { is_stream, ..self.object(key.into(), size, tag) }))
     }
 
     pub async fn get(&self, wanted: Wanted<'_>) -> Attempt<Option<Content>> {
@@ -218,7 +226,10 @@ impl Hub {
             "RevisionNotFound" => refusal
                 .means(&format!("the repository {name} has no such revision"))
                 .hint("put a branch, a tag or a commit after the @"),
-            code if code == "RepoNotFound" || refusal.status == 404 => refusal
+            "" if refusal.status == 404 => refusal
+                .means(&format!("there is no repository {name}, or no such revision of it"))
+                .hint(format!("check both, and HF_ENDPOINT; if it is private, {login}")),
+            "RepoNotFound" => refusal
                 .means(&format!("the repository {name} does not exist, or is private"))
                 .hint(format!(
                     "check the name (a data set is hf://datasets/ORG/NAME); if it is private, {login}"

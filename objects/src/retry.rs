@@ -18,7 +18,7 @@ fn patience(failure: &Failure) -> Duration {
         Failure::Refused(refusal) if refusal.is_passing() => 30,
         // A server that has answered before may be restarting. Any other is likely a mistake.
         Failure::Unreachable { .. } | Failure::Broken { .. } if !network::has_answered() => 1,
-        Failure::Unreachable { .. } => 7,
+        Failure::Unreachable { .. } => 6,
         Failure::Broken { .. } => 30,
         Failure::Refused(_) | Failure::Final(_) => 0,
     })

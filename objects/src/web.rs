@@ -28,10 +28,19 @@ pub struct Answer {
     pub redirects: Vec<HeaderMap>,
 }
 
-pub async fn fetch(mut url: Url, range: Option<&str>, token: Option<&Token>) -> Attempt<Answer> {
+pub async fn fetch(url: Url, range: Option<&str>, token: Option<&Token>) -> Attempt<Answer> {
+    follow(Method::GET, url, range, token).await
+}
+
+pub async fn follow(
+    method: Method,
+    mut url: Url,
+    range: Option<&str>,
+    token: Option<&Token>,
+) -> Attempt<Answer> {
     let mut redirects = Vec::new();
     while redirects.len() <= MOST_REDIRECTS {
-        let mut request = Request::new(Method::GET, url.clone());
+        let mut request = Request::new(method.clone(), url.clone());
         let headers = request.headers_mut();
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         headers.extend(range.and_then(|range| Some((RANGE, range.parse().ok()?))));

@@ -55,7 +55,12 @@ impl Transport {
             None => progress.of(body),
         };
         let response = network::send_direct(network::request(parts, body)?, progress).await?;
-        let (parts, body) = response.into_parts();
+        let (mut parts, body) = response.into_parts();
+        // The library fails on an object whose metadata is not ASCII.
+        let foreign = parts.headers.iter().filter(|(_, value)| value.to_str().is_err());
+        for name in foreign.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            parts.headers.remove(name);
+        }
         let body = match text {
             Some(AnswerText(text)) => {
                 let bytes = body.bytes(LARGEST_PAGE).await?;

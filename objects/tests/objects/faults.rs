@@ -38,6 +38,12 @@ fn an_object_that_changes_during_a_read_is_never_mixed() {
 }
 
 #[test]
+fn metadata_that_is_not_ascii_does_no_harm() {
+    let (lab, _mock) = with_s3(|request| hello(request).with("x-amz-meta-author", "Zoë"));
+    assert_eq!(lab.open("s3://b").unwrap().bytes("k").unwrap().unwrap(), b"hello");
+}
+
+#[test]
 fn one_connection_serves_many_requests() {
     let (lab, mock) = with_s3(|request| match &*request.target {
         "/b/none" => Reply::error(404, "NoSuchKey"),

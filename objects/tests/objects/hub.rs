@@ -28,6 +28,8 @@ fn answer(request: &Request, storage: &str) -> Reply {
         }
         "/org/model/resolve/c0ffee/z%20%23" => Reply::redirect("/cached"),
         "/cached" => hello(request),
+        "/org/mirrored/resolve/c0ffee/file" if request.method == "HEAD" => hello(request),
+        "/org/mirrored/resolve/c0ffee/file" => Reply::range(request, b"hello"),
         "/org/model/resolve/c0ffee/a/big" => {
             Reply::redirect(&format!("{storage}/first?sig=query-secret"))
                 .with("X-Linked-Etag", "\"abc\"")
@@ -71,6 +73,13 @@ fn a_repository_is_read_at_one_commit_and_its_token_stays_with_the_hub() {
     );
     assert!(hub.seen().iter().all(|it| it.header("authorization") == "Bearer file-secret"));
     assert!(storage.seen().iter().all(|it| it.header("authorization").is_empty()));
+}
+
+#[test]
+fn a_mirror_may_tell_a_files_id_only_in_answer_to_head() {
+    let (lab, _hub, _storage) = start();
+    let found = lab.head("hf://org/mirrored/file").unwrap().unwrap();
+    assert_eq!((&*found.tag, found.size, found.is_stream), ("1", 5, false));
 }
 
 #[test]

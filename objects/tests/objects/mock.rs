@@ -170,6 +170,9 @@ fn serve(
         if reply.has_length {
             reply.headers += &format!("Content-Length: {}\r\n", reply.body.len());
         }
+        if request.method == "HEAD" {
+            reply.body.clear();
+        }
         let head = format!("HTTP/1.1 {} X\r\n{}\r\n", reply.status, reply.headers);
         stream.get_mut().write_all(head.as_bytes()).ok()?;
         stream
