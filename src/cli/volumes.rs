@@ -9,8 +9,12 @@ use super::Global;
 use crate::volume_survey::{self, Sight};
 use sstage_base::message::{Result, bytes, shown};
 use sstage_base::stored;
-use sstage_site::config::Config;
+use sstage_base::url::Url;
+use sstage_site::config::{Config, Volume};
 use sstage_site::volume::{Kind, MountTable};
+
+/// The state of a volume that is a URL.
+const REMOTE: &str = "remote";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,8 +48,8 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         volume_survey::look_at(places.iter().map(|place| place.path.as_path()), *args.timeout)?;
     // Read again, as the look may have woken an automounter.
     let mounts = MountTable::read()?;
-    let rows: Vec<Row> =
-        places.into_iter().zip(sights).map(|(place, sight)| place.row(sight, &mounts)).collect();
+    let seen = places.into_iter().zip(sights).map(|(place, sight)| place.row(sight, &mounts));
+    let rows: Vec<Row> = seen.chain(config.url_volumes.iter().map(Row::of_url)).collect();
     if args.json {
         super::print(&stored::json(&rows));
     } else {
@@ -133,11 +137,30 @@ fn usual_contents(kind: Kind, in_ram: bool) -> &'static str {
 }
 
 impl Row {
+    /// It is not asked, as its answer would depend on each user's credentials and network.
+    fn of_url(volume: &Volume) -> Self {
+        // A volume may be all of an organisation's repositories, which is no whole URL.
+        let url = Url::of(volume.path().join("name/name")).ok().flatten();
+        let read_only = volume.kind == Kind::Dataset || !url.is_some_and(|url| url.is_writable());
+        let usual = || usual_contents(volume.kind, false).into();
+        Self {
+            path: volume.path().into(),
+            kind: volume.kind,
+            state: REMOTE,
+            file_system: None,
+            read_only,
+            read_only_in_jobs: read_only,
+            size_bytes: None,
+            used_bytes: None,
+            description: volume.description.clone().unwrap_or_else(usual),
+        }
+    }
+
     fn cells(&self) -> [String; 7] {
         let access = match (self.read_only, self.read_only_in_jobs) {
             (true, _) => "read-only",
             (_, true) => "read-only in jobs",
-            _ if self.file_system.is_none() => "-",
+            _ if self.file_system.is_none() && self.state != REMOTE => "-",
             _ => "read-write",
         };
         let size = |count: Option<u64>| count.map_or("-".into(), bytes);

@@ -105,7 +105,8 @@ fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {
             "remove `enabled = false` to switch it on",
         ),
         Ok(config) => {
-            let volumes = counted(config.volumes.len() as u64, "volume");
+            let volumes =
+                counted((config.volumes.len() + config.url_volumes.len()) as u64, "volume");
             Finding::ok("config", format!("{name}, with {volumes}"))
         }
     }

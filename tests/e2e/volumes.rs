@@ -18,6 +18,8 @@ fn each_volume_is_shown_as_it_stands_and_a_hung_one_blocks_nothing() {
         { path = "/empty", kind = "sfs" },
         { path = "/missing", kind = "object" },
         { path = "/hung", kind = "sfs" },
+        { path = "s3://results", kind = "object" },
+        { path = "hf://models", kind = "object", description = "our models" },
     ]"#;
     let cluster = Cluster::builder()
         .config(config)
@@ -37,6 +39,8 @@ fn each_volume_is_shown_as_it_stands_and_a_hung_one_blocks_nothing() {
     assert!(row(&listing, "/empty").contains("unmounted"));
     assert!(row(&listing, "/missing").contains("unmounted"));
     assert!(row(&listing, "/hung").contains(" hung - -"));
+    assert!(row(&listing, "s3://results").contains("object read-write remote - -"));
+    assert!(row(&listing, "hf://models").ends_with("read-only remote - - our models"));
     cluster.root().eventually("! pgrep -x sstage");
 }
 
