@@ -41,7 +41,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let (config, mut options) = (global.config()?, Options::default());
     options.exclude = Excludes::new(&args.exclude)?;
     let source = source_of(args.source, args.extract, &config, &mut options)?;
-    if let Some(url) = Url::of(&args.destination)? {
+    if let Some(url) = url_of(&args.destination)? {
         return upload(&source, &options, url, &config, "copied").map(|()| ExitCode::SUCCESS);
     }
     let control = limited(&config, &source.path)?;
@@ -59,6 +59,21 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// As [`Url::of`], but a URL that has lost a slash, as in Python's paths, is not taken for a path.
+pub(super) fn url_of(path: &Path) -> Result<Option<Url>> {
+    let text = path.to_string_lossy();
+    let slipped = text.split_once(":/").filter(|(scheme, _)| {
+        !is_url(path)
+            && Url::of(format!("{scheme}://name/name")).is_ok_and(|url| url.is_some())
+            && !Path::new(&format!("{scheme}:")).exists()
+    });
+    match slipped {
+        Some((scheme, _)) => Err(Problem::new(format!("a URL begins with only `{scheme}:/`"))
+            .hint(format!("write {scheme}:// with two slashes"))),
+        None => Url::of(path),
+    }
+}
+
 fn open_store(url: Url, config: &Config) -> Result<Store> {
     Store::open(Opening::new(url, config.objects.instance_credentials), None)
 }
@@ -70,7 +85,7 @@ pub(super) fn source_of(
     config: &Config,
     options: &mut Options,
 ) -> Result<Source> {
-    let Some(url) = Url::of(&path)? else { return Ok(Source::named(path, extract)) };
+    let Some(url) = url_of(&path)? else { return Ok(Source::named(path, extract)) };
     // Its path is for messages, so it has no query.
     let source = Source::named(url.to_string().into(), extract);
     options.store = Some(open_store(url, config)?);

@@ -12,10 +12,9 @@ use std::process::{Command, ExitCode, Stdio};
 use nix::errno::Errno;
 
 use super::Global;
-use super::copy::{file_name, limited, source_of, upload};
+use super::copy::{file_name, limited, source_of, upload, url_of};
 use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, quoted, shown};
-use sstage_base::url::Url;
 use sstage_files::copy::{self, Control, Excludes, Options, Report, Seen, Source, listed};
 use sstage_files::remove;
 use sstage_site::image::ImageFormat;
@@ -50,7 +49,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let mut source = source_of(args.source, args.extract, &config, &mut options)?;
     source.extract |= file_name(&source, &options)?.is_some();
     // The format's program needs a file, so an image for a bucket is made in TMPDIR.
-    let url = Url::of(&args.image)?;
+    let url = url_of(&args.image)?;
     url.iter().try_for_each(|url| config.require_writable(url, &own_groups()))?;
     let made_here = url.as_ref().map(|_| Unpacked::new()).transpose()?;
     let image = made_here.as_ref().map_or(args.image.clone(), |dir| dir.0.path().join("image"));

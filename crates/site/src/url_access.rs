@@ -19,6 +19,7 @@ const QUERY: &str = "SLURM_SSTAGE_QUERY_";
 const SETTINGS: &str = "HOME XDG_CACHE_HOME XDG_CONFIG_HOME \
     AWS_CA_BUNDLE AWS_CONFIG_FILE AWS_DEFAULT_PROFILE AWS_DEFAULT_REGION AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 \
     AWS_PROFILE AWS_REGION AWS_ROLE_ARN AWS_ROLE_SESSION_NAME AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE \
+    AWS_IGNORE_CONFIGURED_ENDPOINT_URLS AZURITE_BLOB_STORAGE_URL CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE \
     AZURE_AUTHORITY_HOST AZURE_CLIENT_ID AZURE_CONFIG_DIR AZURE_FEDERATED_TOKEN_FILE AZURE_STORAGE_ACCOUNT \
     AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_ENDPOINT AZURE_STORAGE_SERVICE_ENDPOINT AZURE_TENANT_ID \
     CLOUDSDK_CONFIG CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE GOOGLE_APPLICATION_CREDENTIALS STORAGE_EMULATOR_HOST \
@@ -28,7 +29,12 @@ const PROXIES: [&str; 4] = ["ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"
 /// The variables that hold a store's keys. Each store's tools take these before any file.
 pub fn secrets_of(scheme: Scheme) -> &'static [&'static str] {
     match scheme {
-        Scheme::S3 => &["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"],
+        Scheme::S3 => &[
+            "AWS_ACCESS_KEY_ID",
+            "AWS_SECRET_ACCESS_KEY",
+            "AWS_SESSION_TOKEN",
+            "AWS_SECURITY_TOKEN",
+        ],
         Scheme::Azure => &[
             "AZURE_CLIENT_SECRET",
             "AZURE_STORAGE_ACCOUNT_KEY",
@@ -37,7 +43,8 @@ pub fn secrets_of(scheme: Scheme) -> &'static [&'static str] {
             "AZURE_STORAGE_SAS_TOKEN",
         ],
         Scheme::Hub => &["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"],
-        Scheme::Google | Scheme::Http => &[],
+        Scheme::Google => &["CLOUDSDK_AUTH_ACCESS_TOKEN", "GOOGLE_OAUTH_ACCESS_TOKEN"],
+        Scheme::Http => &[],
     }
 }
 
@@ -47,8 +54,10 @@ pub fn is_proxy(name: &str) -> bool {
 
 /// Every variable that may bear on a URL, but for the queries.
 pub fn names() -> impl Iterator<Item = String> {
-    let secrets =
-        [Scheme::S3, Scheme::Azure, Scheme::Hub].into_iter().flat_map(secrets_of).copied();
+    let secrets = [Scheme::S3, Scheme::Google, Scheme::Azure, Scheme::Hub]
+        .into_iter()
+        .flat_map(secrets_of)
+        .copied();
     let upper = SETTINGS.split_whitespace().chain(secrets).chain(PROXIES).map(String::from);
     upper.chain(PROXIES.map(str::to_ascii_lowercase))
 }

@@ -53,6 +53,13 @@ pub fn keys_in_variables(scope: &Scope) -> Vec<Violation> {
                 .then_some(())?;
                 (name, "put the keys in ~/.aws/credentials, as `aws configure` does")
             }
+            Some(name) if url.scheme == Scheme::Google => {
+                let own = place("CLOUDSDK_CONFIG", ".config/gcloud");
+                let has_file = is_set(&"GOOGLE_APPLICATION_CREDENTIALS")
+                    || own.join("application_default_credentials.json").exists();
+                (!has_file).then_some(())?;
+                (name, "run `gcloud auth application-default login`")
+            }
             Some(name) => {
                 (!holds(
                     place("AZURE_CONFIG_DIR", ".azure").join("config"),

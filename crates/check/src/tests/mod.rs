@@ -3,6 +3,7 @@
 mod good_jobs;
 mod levels;
 mod mistakes;
+mod urls;
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -110,6 +110,10 @@ impl Pattern {
         })
     }
 
+    fn is_in_one_folder(&self) -> bool {
+        self.names.iter().rev().skip(1).all(|(_, glob)| glob.is_none())
+    }
+
     /// If `key` is a match or lies in one: the key of that match, and its own path from that one's last name.
     fn split<'k>(&self, key: &'k str) -> Option<(&'k str, &'k str)> {
         let (mut names, mut start, mut end) = (key.split('/'), 0, 0);
@@ -150,13 +154,9 @@ pub fn each(
     visit(Selected { path: String::new(), object: None })?;
     let mut tree = Tree::new(store, options, visit);
     store.list(&url.key, |object| {
-        let path = object
-            .key
-            .strip_prefix(&url.key)
-            .unwrap_or_default()
-            .trim_start_matches('/')
-            .to_owned();
-        tree.add(path, object)
+        let rest = object.key.strip_prefix(&url.key).unwrap_or_default();
+        // A second slash stays, so that `set//a` is refused and not taken for `set/a`.
+        tree.add(rest.strip_prefix('/').unwrap_or(rest).to_owned(), object)
     })?;
     tree.finish()
 }
@@ -180,6 +180,10 @@ fn each_match(
     store.list(&pattern.prefix, |object| {
         let Some((whole, path)) = pattern.split(&object.key) else { return Ok(()) };
         let name = whole.rsplit('/').next().unwrap_or(whole);
+        // The matches in one folder differ in name, so millions of them need not be remembered.
+        if pattern.is_in_one_folder() {
+            matches.clear();
+        }
         let first = matches.entry(name.into()).or_insert_with(|| whole.into());
         if options.share.as_ref().is_some_and(|share| !share.has_match(Path::new(whole))) {
             Ok(())
@@ -202,7 +206,7 @@ fn each_match(
     if matches.is_empty() { Err(no_match(store)) } else { tree.finish() }
 }
 
-/// Takes keys in the order of their bytes.
+/// Takes keys as they are listed, which is mostly in the order of their bytes.
 struct Tree<'a, V> {
     store: &'a Store,
     options: &'a Options,
@@ -237,9 +241,7 @@ impl<'a, V: FnMut(Selected) -> Result<()>> Tree<'a, V> {
         while let Some((earlier, file)) = self.unsure.pop() {
             match path.strip_prefix(&earlier) {
                 Some(rest) if rest.starts_with('/') || (rest.is_empty() && object.is_folder) => {
-                    if file.size > 0 && !self.options.exclude.matches(earlier.as_ref(), true) {
-                        return Err(self.refuse(&file.key, "it is an object and also a prefix, and a file cannot be a directory too"));
-                    }
+                    self.take_for_marker(&earlier, &file)?;
                 }
                 Some(_) => {
                     self.unsure.push((earlier, file));
@@ -260,6 +262,15 @@ impl<'a, V: FnMut(Selected) -> Result<()>> Tree<'a, V> {
         Ok(())
     }
 
+    /// For an object whose path is a directory's too. An empty one only marks that.
+    fn take_for_marker(&self, path: &str, file: &Object) -> Result<()> {
+        if file.size == 0 || self.options.exclude.matches(path.as_ref(), true) {
+            return Ok(());
+        }
+        let why = "it is an object and also a prefix, and a file cannot be a directory too";
+        Err(self.refuse(&file.key, why))
+    }
+
     /// Says whether it is wanted.
     fn dir(&mut self, path: &str) -> Result<bool> {
         if let Some(is_wanted) = self.dirs.get(path) {
@@ -274,6 +285,10 @@ impl<'a, V: FnMut(Selected) -> Result<()>> Tree<'a, V> {
     }
 
     fn file(&mut self, path: String, object: Object) -> Result<()> {
+        // Some stores list a folder's keys before the object of its name.
+        if self.dirs.contains_key(&path) {
+            return self.take_for_marker(&path, &object);
+        }
         let Options { exclude, share, .. } = self.options;
         if exclude.matches(path.as_ref(), false)
             || share.as_ref().is_some_and(|share| !share.has_file(|| path.clone().into()))
