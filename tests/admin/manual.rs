@@ -35,6 +35,7 @@ fn every_config_key_is_in_the_man_page_and_the_docs() {
         "[scratch]",
         "[cache]",
         "[exchange]",
+        "[objects]",
         "[tmp]",
         "[containers]",
         "[[volume]]",
