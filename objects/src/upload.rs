@@ -32,7 +32,7 @@ const LARGEST_PART: u64 = 4000 * MIB;
 const MOST_PARTS: u64 = 10_000;
 /// A file is read in pieces of this size. Each one that is sent shows that the server still listens.
 const PIECE: u64 = 512 << 10;
-const MEMORY: u64 = 128 * MIB;
+const MEMORY: u64 = 96 * MIB;
 
 /// The bytes that all uploads together may hold.
 static ROOM: Semaphore = Semaphore::const_new(MEMORY as usize);
