@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::config::Config;
+use sstage_site::url_access;
 use sstage_sys::command;
 
 /// A site may require these of every job. Other variables are left out, as they could make srun
@@ -68,6 +69,8 @@ fn partitions(config: &Config, node: &str) -> Result<Vec<String>> {
 fn srun(config: &Config, node: &str, arguments: &[OsString]) -> Result<Command> {
     let mut srun = config.slurm_command("srun");
     srun.envs(PASSED_ON.iter().filter_map(|name| Some((name, env::var_os(name)?))))
+        // Results may go to a bucket.
+        .envs(url_access::variables(url_access::names(), |name| env::var_os(name)))
         .args(["--nodes=1", "--ntasks=1", "--job-name=sstage", "--chdir=/", "--quit-on-interrupt"])
         .arg(format!("--nodelist={node}"))
         .arg(env::current_exe().doing("find this program")?)

@@ -22,6 +22,7 @@ mod limits;
 mod live;
 mod loaders;
 mod no_loss;
+mod objects;
 mod prune;
 mod resume;
 mod sharing;

@@ -1,7 +1,7 @@
 //! What the layouts tell those who copy saves: which names are saves, whether one is whole, and
 //! which are worth bringing to a job that resumes.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::num::NonZeroU32;
@@ -95,6 +95,11 @@ pub fn is_temporary(name: &OsStr) -> bool {
         || ENDS.iter().any(|end| name.ends_with(end.as_bytes()))
         || ([b"tmp-", b"tmp_", b"tmp."].iter().any(|start| name.starts_with(*start))
             && (name.iter().any(u8::is_ascii_digit) || holds_weights(OsStr::from_bytes(name))))
+}
+
+/// The name of the empty file beside a save that says that it is not finished. It is NeMo's way.
+pub fn flag_of(save: &OsStr) -> OsString {
+    [save, "-unfinished".as_ref()].into_iter().collect()
 }
 
 /// Whether its ending is that of a file which is of no use unless it is whole.
@@ -217,6 +222,12 @@ pub fn is_much_smaller(bytes: u64, other: u64) -> bool {
     missing > other / 100 && (missing > 64 << 10 || bytes < other / 2)
 }
 
+/// Whether [`resumed`] may read a file of that name.
+pub fn is_read(name: &OsStr) -> bool {
+    let records = [pointer::TRAINER_STATE, pointer::ORBAX_METRICS];
+    is_pointer(name) || records.iter().any(|record| Path::new(record).ends_with(name))
+}
+
 pub fn is_pointer(name: &OsStr) -> bool {
     pointer::reader(name).is_some()
 }
@@ -291,8 +302,7 @@ pub fn resumed(top: &Path, patterns: &[SavePattern], limiter: &RequestLimiter) -
 /// Pruning takes a home-made save for unfinished too, and a job must get that.
 fn is_surely_unfinished(run: &RunDir, series: &[Save], index: usize) -> bool {
     let save = &series[index];
-    let (dir, mut marker) = (run.path.join(&save.name), save.name.clone());
-    marker.push("-unfinished");
+    let (dir, marker) = (run.path.join(&save.name), flag_of(&save.name));
     let holds = |test: &dyn Fn(&OsStr) -> bool| {
         dir.read_dir().into_iter().flatten().flatten().any(|entry| test(&entry.file_name()))
     };

@@ -2,6 +2,7 @@
 
 mod aws;
 mod azure;
+mod copy;
 mod explain;
 mod google;
 mod listing;
@@ -14,9 +15,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
-use object_store::{
-    Attribute, GetOptions, GetRange, GetResult, ObjectMeta, ObjectStoreExt, PutMode, PutPayload,
-};
+use object_store::{Attribute, GetOptions, GetRange, GetResult, ObjectMeta, PutMode, PutPayload};
 
 use crate::content::{Content, Wanted};
 use crate::failure::{Attempt, Failure};
@@ -183,11 +182,6 @@ impl Bucket {
             },
             stored => stored.map(|_| true),
         }
-    }
-
-    pub async fn copy(&self, from: &str, to: &str) -> Attempt<()> {
-        let (from, to) = (&path(from)?, &path(to)?);
-        retried(|| self.ask(|client| async move { client.copy(from, to).await })).await
     }
 
     pub async fn delete(&self, keys: &[String]) -> Attempt<()> {

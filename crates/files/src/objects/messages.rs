@@ -72,7 +72,7 @@ pub enum Request {
     /// Uploads the file from its start. Gives `Result<Upload>`s, until one asks nothing. With
     /// `bytes` it takes only so many, and the file may grow meanwhile.
     Put { key: String, file: Descriptor, bytes: Option<u64>, only_if_new: bool },
-    /// Within the store, for small objects. Gives a `Result<()>`.
+    /// Within the store. Gives a `Result<()>`.
     Copy { from: String, to: String },
     /// Gives a `Result<()>`. A key that is not there is no error.
     Delete { keys: Vec<String> },

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::unistd::User;
 use serde::{Deserialize, Serialize};
@@ -189,8 +189,8 @@ impl Kept {
                 return output;
             }
             let top = copy::glob_top(&self.path.join(&*output.source));
-            let below = output.dest.iter().chain(top.strip_prefix(&self.path).unwrap_or(&top));
-            let dest: PathBuf = below.collect();
+            let mut dest = output.dest.clone();
+            dest.extend(top.strip_prefix(&self.path).unwrap_or(&top));
             let common =
                 if output.is_merged() { Some(Bytes::from(&dest)) } else { output.common.clone() };
             Output { dest, common, inside: false, per_node: false, ..output }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::compare::are_equal;
-use super::private;
+use super::{paths, private};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_site::request::Output;
@@ -22,7 +22,7 @@ pub fn warning(name: &Path, why: &str, node: &OsStr, moved: &Path) -> Problem {
 /// The directory for all of one job's nodes. `dest` is that of `output`, with or without its links.
 pub fn of_job(output: &Output, dest: &Path, job: JobId) -> PathBuf {
     let as_written = dest.parent().filter(|_| output.per_node).unwrap_or(dest);
-    with_ending(as_written, ".conflicts".as_ref()).join(job.to_string())
+    paths::beside(as_written, ".conflicts").join(job.to_string())
 }
 
 /// Moves `file` to `name` below the node's directory, and returns where it is now.

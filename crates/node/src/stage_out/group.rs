@@ -8,8 +8,10 @@ use super::claims::{Claims, MergedDest};
 use super::entry::{Entry, require_lasting};
 use super::mounted::require_mounted;
 use super::peers::Peers;
+use super::volume::Volume;
 use super::{Caller, CopyOut, Start};
 use sstage_base::message::{Problem, Result};
+use sstage_base::url::is_url;
 
 pub struct Group<'a> {
     pub members: Vec<usize>,
@@ -41,14 +43,18 @@ impl<'a> Group<'a> {
                 require_lasting(top, all)?;
                 entries().try_for_each(|entry| require_mounted(entry.output, top, &all.config))?;
                 let count = entries().map(|entry| job.nodes_with(entry.output).len()).max();
-                let peers = Peers::join(job, all.caller, top, count.unwrap_or(0))?;
+                let outermost =
+                    entries().min_by_key(|entry| entry.top != top).map(|entry| entry.output);
+                let volume =
+                    outermost.map_or(Ok(Volume::Files), |output| Volume::of(output, all))?;
+                let peers = Peers::join(job, all.caller, (volume, top), count.unwrap_or(0))?;
                 if all.run.start == Start::Failed {
                     peers.announce_failed_staging();
                 }
                 entries().for_each(|entry| peers.announce(entry.output, entry.has_source()));
                 Ok(peers)
             });
-            let may_fetch = is_fetch && require_lasting(top, all).is_ok();
+            let may_fetch = is_fetch && !is_url(top) && require_lasting(top, all).is_ok();
             let fetchers = may_fetch.then(|| Peers::join_fetchers(job, top).ok()).flatten();
             Self { top: top.into(), peers, fetchers, is_merged, is_partial, members }
         };

@@ -3,8 +3,9 @@
 //! Each `entry` is copied with a `placer`, which gives a name that several files want to one of
 //! them and moves the others to `conflicts`. Nodes cannot talk once a job is over, so they leave
 //! `claims` on names, and say whether they have a SRC, in a directory of `peers` beside DEST.
-//! An entry with `resume` or `live` takes the way of the module `live`.
+//! An entry with `resume` or `live`, or whose DEST is in a `bucket`, takes the way of the module `live`.
 
+mod bucket;
 mod claims;
 mod compare;
 pub mod conflicts;
@@ -21,7 +22,9 @@ mod private;
 mod staged;
 #[cfg(test)]
 mod tests;
+mod tree;
 pub mod unswept;
+mod volume;
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -38,6 +41,7 @@ pub use paths::real_path;
 use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Bytes;
+use sstage_base::url::is_url;
 use sstage_site::config::{self, Config};
 use sstage_site::request::Output;
 use sstage_slurm::JobInfo;
@@ -209,7 +213,7 @@ impl CopyOut {
         let (claims, mut warnings) = (ClaimsByPath::new(merged), Vec::new());
         let copy = |entry: &Entry| {
             // The others wait for this node's word, also if it has nothing.
-            if entry.output.has_saves() {
+            if entry.output.has_saves() || is_url(&entry.output.dest) {
                 let sent = live::finish(entry, self, context, is_current, &mut warnings);
                 return entry
                     .has_source()

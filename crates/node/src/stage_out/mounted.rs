@@ -12,7 +12,7 @@ use sstage_site::volume::{MountTable, VolumeRoots};
 
 /// A job that resumed from an empty mount point would start again from nothing. `dest` is real.
 pub fn require_mounted(output: &Output, dest: &Path, config: &Config) -> Result<()> {
-    if !output.resume {
+    if !output.resume || sstage_base::url::is_url(dest) {
         return Ok(());
     }
     // Looking first has an automounter do its work.

@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{AccessFlags, access};
 
+use super::volume::Volume;
 use super::{Caller, Outcome, private};
 use sstage_base::message::{Context, Problem, Result};
 use sstage_base::stored;
@@ -38,6 +39,7 @@ const UNSTAGED: &str = "unstaged";
 pub struct Peers<'a> {
     job: &'a JobInfo,
     caller: Caller,
+    volume: Volume,
     /// The DEST that it serves.
     dest: PathBuf,
     /// `None` for the fetches of all runs.
@@ -48,25 +50,37 @@ pub struct Peers<'a> {
 }
 
 impl<'a> Peers<'a> {
-    pub fn join(job: &'a JobInfo, caller: Caller, dest: &Path, count: usize) -> Result<Self> {
+    pub fn join(
+        job: &'a JobInfo,
+        caller: Caller,
+        (volume, dest): (Volume, &Path),
+        count: usize,
+    ) -> Result<Self> {
         let restarts = match caller {
-            Caller::EpilogWithoutProlog if job.restarts > 0 => find_run(job, dest)?,
+            Caller::EpilogWithoutProlog if job.restarts > 0 => find_run(job, &volume, dest)?,
             _ => job.restarts,
         };
-        Self { count, ..Self::of_run(job, caller, dest, Some(restarts)) }.make()
+        Self { count, ..Self::of_run(job, caller, (volume, dest), Some(restarts)) }.make()
     }
 
     pub fn join_fetchers(job: &'a JobInfo, dest: &Path) -> Result<Self> {
-        Self::of_run(job, Caller::Fetch, dest, None).make()
+        Self::of_run(job, Caller::Fetch, (Volume::Files, dest), None).make()
     }
 
-    fn of_run(job: &'a JobInfo, caller: Caller, dest: &Path, restarts: Option<u32>) -> Self {
-        let dir = directory(job, restarts, dest);
-        Self { job, caller, dest: dest.into(), restarts, dir, count: 0 }
+    fn of_run(
+        job: &'a JobInfo,
+        caller: Caller,
+        (volume, dest): (Volume, &Path),
+        restarts: Option<u32>,
+    ) -> Self {
+        let dir = directory(job, restarts, &volume, dest);
+        Self { job, caller, volume, dest: dest.into(), restarts, dir, count: 0 }
     }
 
     fn make(self) -> Result<Self> {
-        if let Some(parent) = self.dest.parent() {
+        if self.volume.bucket().is_some() {
+            return self.mark(&self.own("busy")).map(|()| self);
+        } else if let Some(parent) = self.dest.parent() {
             fs::create_dir_all(parent).on("make", parent)?;
         }
         self.enter().on("write beside", &self.dest).map(|()| self)
@@ -76,7 +90,7 @@ impl<'a> Peers<'a> {
     pub fn enter(&self) -> io::Result<()> {
         private::make_dir(&self.dir)?;
         fs::DirBuilder::new().recursive(true).mode(0o700).create(self.claims())?;
-        self.mark(&self.own("busy"))
+        self.touch(&self.own("busy"))
     }
 
     pub fn claims(&self) -> PathBuf {
@@ -87,14 +101,23 @@ impl<'a> Peers<'a> {
         format!("{word}.{}", self.job.node.to_string_lossy())
     }
 
-    fn mark(&self, name: &str) -> io::Result<()> {
+    fn mark(&self, name: &str) -> Result<()> {
+        match self.volume {
+            Volume::Files => self.touch(name).on("write in", &self.dir),
+            // Stores limit how often one key is written, and every node may have the same to say.
+            Volume::Bucket(_) if self.volume.look_at(&self.dir.join(name))?.is_some() => Ok(()),
+            Volume::Bucket(_) => self.volume.put(&self.dir.join(name), ""),
+        }
+    }
+
+    fn touch(&self, name: &str) -> io::Result<()> {
         File::options().append(true).create(true).open(self.dir.join(name)).map(drop)
     }
 
     /// Listing the directory also makes an NFS client ask its server again.
-    fn marks(&self) -> io::Result<Vec<String>> {
-        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        fs::read_dir(&self.dir)?.map(|entry| entry.map(name)).collect()
+    fn marks(&self) -> Result<Vec<String>> {
+        let names = self.volume.names(&self.dir)?;
+        Ok(names.iter().map(|name| name.to_string_lossy().into_owned()).collect())
     }
 
     fn lacks(&self) -> &'static str {
@@ -110,7 +133,6 @@ impl<'a> Peers<'a> {
         let entry = output.entry.as_deref().unwrap_or_default();
         let lacks = self.own(&format!("{}.{entry}", self.lacks()));
         self.mark(&if has_source { format!("has.{entry}") } else { lacks })
-            .on("write in", &self.dir)
             .unwrap_or_else(|problem| log::warn!("{problem}"));
     }
 
@@ -119,7 +141,9 @@ impl<'a> Peers<'a> {
         let (entry, began) = (output.entry.as_deref().unwrap_or_default(), Instant::now());
         let (has, lacks) = (format!("has.{entry}"), format!("{}.{entry}.", self.lacks()));
         let nodes = self.job.nodes_with(output);
-        while let Ok(marks) = self.marks() {
+        while let Ok(marks) = self.marks()
+            && !marks.is_empty()
+        {
             let lacking: std::collections::HashSet<&str> =
                 marks.iter().filter_map(|mark| mark.strip_prefix(&lacks)).collect();
             let is_nowhere =
@@ -145,15 +169,15 @@ impl<'a> Peers<'a> {
             let count = |mark: &String| mark.strip_prefix("done.")?.split('.').next()?.parse().ok();
             marks.iter().filter_map(count).collect()
         };
-        let leave = || -> io::Result<bool> {
+        let leave = || -> Result<bool> {
             if self.caller == Caller::Sync {
-                return fs::remove_file(self.dir.join(self.own("busy"))).map(|()| false);
+                return self.volume.remove_file(&self.dir.join(self.own("busy"))).map(|()| false);
             }
             // A fetch stands in for an epilog that was killed, if the others still expect that.
             if self.caller != Caller::Fetch || !counts(&self.marks()?).is_empty() {
                 self.mark(&self.own(&format!("done.{}", self.count)))?;
             }
-            fs::remove_file(self.dir.join(self.own("busy")))?;
+            self.volume.remove_file(&self.dir.join(self.own("busy")))?;
             let marks = self.marks()?;
             let done = counts(&marks);
             let all_came = done.iter().max().is_none_or(|most| (1..=done.len()).contains(most));
@@ -170,6 +194,9 @@ impl<'a> Peers<'a> {
 
     /// Of several nodes that find themselves the last, the one whose rename works does it.
     fn remove(&self, dir: &Path) {
+        if self.volume.bucket().is_some() {
+            return self.volume.remove(dir).unwrap_or_else(|problem| log::warn!("{problem}"));
+        }
         let gone = dir.with_extension(self.own("gone"));
         if let (Ok(()), Some(parent), Some(name)) =
             (fs::rename(dir, &gone), gone.parent(), gone.file_name())
@@ -197,16 +224,24 @@ pub fn has_no_place_beside(dest: &Path) -> bool {
     })
 }
 
-fn directory(job: &JobInfo, restarts: Option<u32>, dest: &Path) -> PathBuf {
-    let place = if has_no_place_beside(dest) { dest } else { dest.parent().unwrap_or(dest) };
+fn directory(job: &JobInfo, restarts: Option<u32>, volume: &Volume, dest: &Path) -> PathBuf {
+    let place = match volume {
+        Volume::Bucket(bucket) => &bucket.home,
+        Volume::Files if has_no_place_beside(dest) => dest,
+        Volume::Files => dest.parent().unwrap_or(dest),
+    };
     place.join(name(job, restarts, dest))
 }
 
 /// After a requeue, Slurm may give an epilog the restart count of the run that is still to come.
-fn find_run(job: &JobInfo, dest: &Path) -> Result<u32> {
+fn find_run(job: &JobInfo, volume: &Volume, dest: &Path) -> Result<u32> {
     let began = Instant::now();
     while began.elapsed() < SEARCH {
-        let exists = |restarts: &u32| directory(job, Some(*restarts), dest).read_dir().is_ok();
+        let exists = |restarts: &u32| {
+            volume
+                .names(&directory(job, Some(*restarts), volume, dest))
+                .is_ok_and(|names| !names.is_empty())
+        };
         if let Some(restarts) = [job.restarts, job.restarts - 1].into_iter().find(exists) {
             return Ok(restarts);
         }

@@ -29,10 +29,10 @@ pub use upload::{as_key, link_left_out, put_file, upload};
 /// For the Hub and for web servers that tell no time. Zip files cannot hold one before 1980.
 const NO_TIME: i64 = 946_684_800;
 /// Requests for small objects spend their time waiting, so many are made at once.
-const SMALL_AT_ONCE: usize = 256;
+pub const SMALL_AT_ONCE: usize = 256;
 /// Each of these holds buffers, in this process and in the store's.
-const LARGE_AT_ONCE: usize = 24;
-const LARGEST_SMALL: u64 = 256 << 10;
+pub const LARGE_AT_ONCE: usize = 24;
+pub const LARGEST_SMALL: u64 = 256 << 10;
 
 /// What a file with the object's content is like, or with `None` a directory. The fraction of its
 /// time stands for its tag, so whatever tells versions of files apart does so for objects.

@@ -67,7 +67,7 @@ impl Staging<'_> {
 
     /// Returns what stays at the DEST that is resumed.
     fn claim_dest(&mut self, output: &Output) -> Result<Vec<Bytes>> {
-        let Reader { transfer, user, work_dir, .. } = &mut self.reader;
+        let Reader { transfer, user, .. } = &mut self.reader;
         let all = CopyOut {
             config: transfer.node.config.clone(),
             run: RunInfo::of(self.record, None),
@@ -75,8 +75,7 @@ impl Staging<'_> {
             scratch: Some(Bytes::from(&self.record.scratch_path())),
             caller: Caller::Live,
         };
-        let Resumed { left_out, line, warnings } =
-            transfer.run(user, Resume { all, work_dir: work_dir.clone() })?;
+        let Resumed { left_out, line, warnings } = transfer.run(user, Resume(all))?;
         self.summary.lines.push(line);
         self.summary.warnings.extend(warnings);
         Ok(left_out)

@@ -1,9 +1,8 @@
 //! The end of a run. The last node to finish publishes what is whole, and sets the rest aside.
 
-use std::fs::File;
 use std::time::{Duration, Instant};
 
-use super::run_dir::{LAST_EPOCH, RunDir, Turn, behind};
+use super::run_dir::{LAST_EPOCH, RunDir, TURN, Turn, behind};
 use super::send::Sender;
 use super::{Target, resume, takeover};
 use crate::stage_out::peers;
@@ -58,7 +57,7 @@ pub fn end(target: &Target, dir: &RunDir, sender: &mut Sender, patience: Duratio
         let mut gives_up = progress.is_set_aside || target.has_failed();
         if !missing.is_empty() && !has_parts && !gives_up {
             stays = stays
-                || (progress.has_waiting() && File::create_new(dir.path.join("watched")).is_ok());
+                || (progress.has_waiting() && dir.volume.put_new(&dir.path.join("watched"), "")?);
             gives_up = stays
                 && (began.elapsed() >= patience || completing.are_gone(missing.iter().copied()));
             if !gives_up {
@@ -89,8 +88,9 @@ pub fn end(target: &Target, dir: &RunDir, sender: &mut Sender, patience: Duratio
 fn is_left_over(dir: &RunDir, holder: &str, completing: &mut Completing) -> bool {
     const FETCHING: Duration = Duration::from_secs(60);
     let is_still = || {
-        let changed = dir.path.join("names").metadata().and_then(|names| names.modified());
-        changed.is_ok_and(|changed| changed.elapsed().is_ok_and(|age| age > FETCHING))
+        let sign = if dir.volume.bucket().is_some() { TURN } else { "names" };
+        let sign = dir.volume.look_at(&dir.path.join(sign)).ok().flatten();
+        sign.is_some_and(|sign| sign.modified.elapsed().is_ok_and(|age| age > FETCHING))
     };
     completing.are_gone([holder].into_iter()) && ((completing.target.is_current)() || is_still())
 }

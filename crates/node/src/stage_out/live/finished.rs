@@ -10,7 +10,8 @@ use std::time::{Duration, SystemTime};
 use super::journal::{Journal, OpenFile, SentFile, Stamp};
 use super::messages::{Pointer, Progress, Save};
 use super::scan::{Contents, Local, LocalSave, Scan};
-use super::{Target, growing, tree, whole};
+use super::{Target, growing, whole};
+use crate::stage_out::tree;
 use crate::stage_out::{Caller, CopyOut};
 use sstage_base::message::{Context, Problem, shown};
 use sstage_base::stored::Bytes;
@@ -224,6 +225,9 @@ impl Finder<'_> {
             // It may yet become a save.
             return finished.files.extend((self.all.caller != Caller::Live).then_some(local));
         }
+        if !self.target.output.has_saves() {
+            return finished.files.push(local);
+        }
         let is_closed = self.is_closed(local);
         if let Some(targets) = self.targets(local, scan).filter(|_| is_closed) {
             let pointer = self.pointer(local, &targets, contents);
@@ -254,7 +258,8 @@ impl Finder<'_> {
     fn is_spoilt(&self, local: &Local, sent: Option<SentFile>) -> bool {
         let (bytes, is_weights) = (local.about.len(), saves::holds_weights(local.name()));
         let earlier = || {
-            let at_dest = || Some(tree::look_at(&self.target.at_dest(&local.path)).ok()??.len());
+            let at_dest =
+                || Some(self.target.volume.look_at(&self.target.at_dest(&local.path)).ok()??.bytes);
             sent.map(|sent| sent.stamp.bytes).or_else(at_dest).unwrap_or(0)
         };
         let has_shrunk = || {

@@ -7,10 +7,11 @@ use std::path::Path;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::Target;
 use super::journal::{SentFile, Stamp};
 use super::names::Names;
 use super::scan::Local;
-use super::{Target, tree};
+use crate::stage_out::tree;
 use sstage_base::message::{Context, Result};
 use sstage_files::walk::{note_step, while_flushing};
 use sstage_prune::saves;
@@ -44,7 +45,7 @@ pub fn may_grow(local: &Local) -> bool {
 }
 
 /// Shows `visit` the bytes of `file` in `range`, with their offset. False if the file ends sooner.
-fn read(
+pub fn read(
     file: &File,
     range: std::ops::Range<u64>,
     mut visit: impl FnMut(&[u8], u64) -> io::Result<()>,

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::messages::Word;
 use super::run_dir::RunDir;
 use super::scan::Local;
-use super::tree;
 use sstage_base::message::Result;
 use sstage_base::stored::{Bytes, Format};
 use sstage_files::copy::FileStat;
@@ -93,11 +92,11 @@ impl Journal {
     }
 
     pub fn read(dir: &RunDir) -> Result<Option<Self>> {
-        tree::read(&Self::path(dir))
+        dir.volume.read(&Self::path(dir))
     }
 
     pub fn save(&self, dir: &RunDir) -> Result<()> {
-        tree::write(&Self::path(dir), self, &dir.node)
+        dir.volume.write(&Self::path(dir), self, &dir.node)
     }
 
     pub fn sent(&self, local: &Local) -> Option<&SentFile> {

@@ -7,11 +7,15 @@
 //!
 //! A later run makes a `takeover` of the directory by renaming it. All of the earlier run's writes
 //! go by paths in there, so from then on they fail.
+//!
+//! A bucket cannot rename, so there an `upload` puts most files under their own names at once.
+//! Plain entries for a bucket come here too, with no file counting as part of a save.
 
 mod ending;
 mod finished;
 mod growing;
 mod journal;
+mod keys;
 mod messages;
 mod names;
 mod part;
@@ -21,11 +25,12 @@ pub mod resume;
 mod run_dir;
 mod scan;
 mod send;
+mod shadow;
 mod takeover;
 #[cfg(test)]
 mod tests;
-mod tree;
 mod unfinished;
+mod upload;
 mod whole;
 
 use std::path::{Path, PathBuf};
@@ -36,9 +41,10 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, require_lasting};
 use super::mounted::require_mounted;
-use super::paths::real_path;
+use super::paths::{is_whole_bucket, real_path};
 use super::unswept::Unswept;
-use super::{Caller, CopyOut, Start, peers};
+use super::volume::Volume;
+use super::{Caller, CopyOut, Start, peers, tree};
 use crate::transfer::limits_of;
 use run_dir::RunDir;
 use send::Sender;
@@ -61,9 +67,10 @@ struct Target<'a> {
     /// With its links resolved.
     dest: PathBuf,
     patterns: Vec<SavePattern>,
-    /// A bucket cannot rename a directory.
+    volume: Volume,
+    /// A mounted bucket cannot rename a directory either.
     is_bucket: bool,
-    threads: usize,
+    max_requests: usize,
     /// Whether Slurm still counts this run. If not, it replaces nothing that came after it began.
     is_current: &'a (dyn Fn() -> bool + Sync),
     report: Mutex<Report>,
@@ -94,12 +101,12 @@ impl Report {
 
 impl<'a> Target<'a> {
     fn new(
-        config: &'a Config,
+        all: &'a CopyOut,
         context: &'a WorkerContext,
         output: &'a Output,
         is_current: &'a (dyn Fn() -> bool + Sync),
     ) -> Result<Self> {
-        let mounts = MountTable::read()?;
+        let (config, volume, mounts) = (&all.config, Volume::of(output, all)?, MountTable::read()?);
         let dest = real_path(&output.dest);
         require_mounted(output, &dest, config)?;
         let limits = config.volume_of(&dest, &mounts).and_then(limits_of);
@@ -107,8 +114,9 @@ impl<'a> Target<'a> {
         let requests = limits.and_then(|limits| limits.requests).unwrap_or(u64::MAX);
         Ok(Self {
             patterns: output.pruned.iter().filter_map(|prune| prune.pattern.clone()).collect(),
-            is_bucket: config.is_in_bucket(&dest, &mounts),
-            threads: requests.clamp(1, RENAMES_AT_ONCE as u64) as usize,
+            is_bucket: volume.bucket().is_some() || config.is_in_bucket(&dest, &mounts),
+            volume,
+            max_requests: requests.max(1) as usize,
             report: Mutex::default(),
             config,
             context,
@@ -118,12 +126,24 @@ impl<'a> Target<'a> {
         })
     }
 
+    fn threads(&self) -> usize {
+        self.max_requests.min(RENAMES_AT_ONCE)
+    }
+
     fn at_dest(&self, path: &Path) -> PathBuf {
         tree::below(&self.dest, path)
     }
 
+    /// Whether a SRC that is a file lands inside DEST.
+    fn is_directory(&self) -> bool {
+        match self.volume {
+            Volume::Files => self.output.inside || self.dest.is_dir(),
+            Volume::Bucket(_) => self.output.inside || is_whole_bucket(&self.dest),
+        }
+    }
+
     fn has_at_dest(&self, path: &Path) -> bool {
-        matches!(tree::look_at(&self.at_dest(path)), Ok(Some(_)))
+        self.volume.has(&self.at_dest(path)).unwrap_or(false)
     }
 
     fn warn(&self, warning: Problem) {
@@ -186,7 +206,7 @@ impl Look {
             if !output.has_saves() || (output.resume && !is_staged(output)) {
                 continue;
             }
-            let looked = Target::new(&all.config, context, output, is_current).map(|target| {
+            let looked = Target::new(all, context, output, is_current).map(|target| {
                 let look = || {
                     let dir = join(&target, all)?;
                     // Without `live`, only another node's `sstage sync` is answered.
@@ -224,7 +244,7 @@ pub(super) fn finish(
     is_current: &(dyn Fn() -> bool + Sync),
     warnings: &mut Vec<Problem>,
 ) -> Result<Amount> {
-    let target = Target::new(&all.config, context, entry.output, is_current)?;
+    let target = Target::new(all, context, entry.output, is_current)?;
     let finish = || {
         let dir = join(&target, all)?;
         let unswept = Unswept::new(&all.config);

@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::Target;
 use super::messages::Sent;
 use super::run_dir::RunDir;
-use super::{Target, tree};
 use crate::stage_out::compare::{are_equal, is_newer, keep_private};
 use crate::stage_out::conflicts;
+use crate::stage_out::tree::{self, FileInfo};
 use sstage_base::message::{Context, Result, shown};
 use sstage_base::stored::{self, Bytes};
 use sstage_files::walk::lock;
 
-const MAX_CONFLICTS_SHOWN: usize = 10;
+pub const MAX_CONFLICTS_SHOWN: usize = 10;
 
 /// Size and second of modification, by which a file is known again on any node and volume.
 type Stamp = (u64, i64);
@@ -101,7 +102,28 @@ impl Names<'_> {
         self.write(path, node, &Place { path: place.into(), stamp: stamp(file) })
     }
 
+    /// In a bucket, the version that was sent last keeps the name.
+    fn place_pointer_in_bucket(
+        &self,
+        &Arrival { file, path, to, sender, .. }: &Arrival,
+    ) -> Result<()> {
+        let (volume, note) = (&self.target.volume, self.file_for(path, "-pointer"));
+        let is_newer = |there: FileInfo| there.modified >= self.dir.about.began;
+        let is_outdated = match volume.text(&note) {
+            Some(part) => part > sender.part,
+            None => volume.look_at(to)?.is_some_and(is_newer) && !(self.may_replace_newer)(),
+        };
+        if is_outdated || volume.look_at(file)?.is_none() {
+            return volume.remove_file(file);
+        }
+        volume.put(&note, &sender.part)?;
+        volume.rename(file, to)
+    }
+
     pub fn place(&self, arrival: &Arrival) -> Result<()> {
+        if self.target.volume.bucket().is_some() {
+            return self.place_pointer_in_bucket(arrival);
+        }
         let Arrival { file, path, to, sender, is_pointer } = *arrival;
         let (named, Some(about)) = (self.target.at_dest(path), tree::look_at(file)?) else {
             return Ok(());

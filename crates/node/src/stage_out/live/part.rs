@@ -12,9 +12,10 @@ use super::messages::{Part, Pointer, Save, Sent};
 use super::publish::TREE;
 use super::run_dir::RunDir;
 use super::scan::{Local, Scan};
-use super::{Target, growing, tree};
+use super::{Target, growing};
 use crate::stage_out::entry::copy_options;
 use crate::stage_out::paths::open_parent;
+use crate::stage_out::tree;
 use sstage_base::message::{Context, Result, shown};
 use sstage_files::copy::{self, Excludes, FileStat, Hooks, Source};
 use sstage_files::walk::lock;
@@ -50,12 +51,18 @@ impl<'a> NewPart<'a> {
     pub fn new(target: &'a Target<'a>, dir: &'a RunDir) -> Result<Self> {
         let name =
             format!("{:020}.{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos(), dir.node);
-        fs::create_dir(dir.part(&name)).on("write beside", &target.dest)?;
+        target.volume.with_directories(|| {
+            fs::create_dir(dir.part(&name)).on("write beside", &target.dest)
+        })?;
         Ok(Self { target, dir, name, is_handed_in: false })
     }
 
+    pub fn tree(&self) -> PathBuf {
+        self.dir.part(&self.name).join(TREE)
+    }
+
     fn place_of(&self, local: &Local) -> PathBuf {
-        tree::below(&self.dir.part(&self.name).join(TREE), &local.path)
+        tree::below(&self.tree(), &local.path)
     }
 
     /// Returns those of `files` that it now has as they were in the scan. It is no failure if the
@@ -127,7 +134,7 @@ impl<'a> NewPart<'a> {
     ) -> Result<String> {
         let (node, part) = (self.dir.node.clone(), self.name.clone());
         let note = Part { sender: Sent { node, rank, part }, save, pointers };
-        tree::write(&self.dir.note_on_part(&self.name), &note, &self.dir.node)?;
+        self.dir.volume.write(&self.dir.note_on_part(&self.name), &note, &self.dir.node)?;
         self.is_handed_in = true;
         lock(&self.target.report).was_busy = true;
         Ok(self.name.clone())
@@ -137,7 +144,7 @@ impl<'a> NewPart<'a> {
 impl Drop for NewPart<'_> {
     fn drop(&mut self) {
         if !self.is_handed_in {
-            let _ = tree::remove(&self.dir.part(&self.name));
+            let _ = self.dir.volume.remove(&self.dir.part(&self.name));
         }
     }
 }

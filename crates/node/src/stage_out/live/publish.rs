@@ -1,13 +1,14 @@
 //! The turn of one node: it puts the parts that have come together, and moves to DEST what is whole.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::messages::{Part, Progress, Save, WaitingPointer, WaitingSave, Word};
 use super::names::{Arrival, Names};
 use super::run_dir::{Epochs, LAST_EPOCH, RunDir, Turn, behind};
-use super::{Target, tree, whole};
+use super::{Target, upload, whole};
+use crate::stage_out::tree;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::copy::side_by_side;
@@ -90,7 +91,9 @@ impl<'a> Publisher<'a> {
     fn take_parts(&mut self) -> Result<BTreeSet<Bytes>> {
         let (mut taken, mut incomplete) = (Vec::new(), BTreeSet::new());
         for (name, _) in self.dir.parts()?.into_iter().filter(|(_, is_whole)| *is_whole) {
-            let Some(part) = tree::read::<Part>(&self.dir.note_on_part(&name))? else { continue };
+            let Some(part) = self.dir.volume.read::<Part>(&self.dir.note_on_part(&name))? else {
+                continue;
+            };
             let took = self.take_part(&part);
             match self.target.note(took) {
                 Some(()) => taken.push(name),
@@ -102,8 +105,8 @@ impl<'a> Publisher<'a> {
             self.save_progress()?;
         }
         for name in taken {
-            tree::remove(&self.dir.part(&name))?;
-            tree::remove(&self.dir.note_on_part(&name))?;
+            self.dir.volume.remove(&self.dir.part(&name))?;
+            self.dir.volume.remove_file(&self.dir.note_on_part(&name))?;
         }
         Ok(incomplete)
     }
@@ -121,9 +124,11 @@ impl<'a> Publisher<'a> {
             let waiting = WaitingSave { save, epoch: self.progress.epoch, doubt: None };
             self.progress.saves.insert(waiting.save.name.clone(), waiting);
         }
-        let found = tree::walk(&from, Path::new(""))?;
+        // In a bucket, only pointers are in the part itself.
+        let (volume, mut found) = (&self.target.volume, Vec::new());
+        volume.with_directories(|| tree::walk(&from, Path::new("")).map(|all| found = all))?;
         let (dirs, files): (Vec<_>, Vec<_>) = found.iter().partition(|(_, about)| about.is_dir());
-        let _ = File::open(self.dir.path.join("names"));
+        volume.refresh(&self.dir.path.join("names"));
         for (path, about) in &dirs {
             tree::make_writable(&tree::below(&from, path), about)?;
             tree::make_dir_like(&tree::below(&to, path), about)?;
@@ -131,8 +136,8 @@ impl<'a> Publisher<'a> {
         for (index, pointer) in pointers.iter().enumerate() {
             let file = format!("{}.{index}", sender.part);
             let sent = tree::below(&from, pointer.path.as_ref());
-            if tree::look_at(&sent)?.is_some() {
-                tree::rename(&sent, &self.pointer_file(&file))?;
+            if volume.look_at(&sent)?.is_some() {
+                volume.rename(&sent, &self.pointer_file(&file))?;
             }
             self.progress.trackers.extend(pointer.tracks.clone());
             if !self.progress.pointers.iter().any(|waiting| waiting.file == file) {
@@ -141,7 +146,7 @@ impl<'a> Publisher<'a> {
             }
         }
         let (names, failure) = (&self.names, std::sync::OnceLock::new());
-        side_by_side(&files, self.target.threads, |_, (path, _)| {
+        side_by_side(&files, self.target.threads(), |_, (path, _)| {
             let (file, to) = (&tree::below(&from, path), &tree::below(&to, path));
             let placed = names.place(&Arrival { file, path, to, sender, is_pointer: false });
             // One file that cannot be placed must not keep the others from DEST.
@@ -182,26 +187,33 @@ impl<'a> Publisher<'a> {
             waiting.pointer.awaits.iter().any(|path| save.members.contains(path))
         };
         self.progress.pointers.retain(|waiting| !names_it(waiting));
-        save.member_paths()
-            .iter()
-            .try_for_each(|member| tree::remove(&self.dir.tree().join(member)))
+        let remove = |member: &PathBuf| self.target.volume.remove(&self.dir.tree().join(member));
+        save.member_paths().iter().try_for_each(remove)?;
+        upload::withdraw(self.target, save)
     }
 
     fn move_to_dest(&mut self, save: &Save) -> Result<()> {
         self.progress.moving = Some(save.clone());
         self.save_progress()?;
         let (top, dest, dir) = (self.dir.tree(), &self.target.dest, tree::parent(save.path()));
-        for above in dir.ancestors().collect::<Vec<_>>().into_iter().rev() {
+        let make = |above: &Path| {
             let model = tree::below(&top, above);
-            tree::make_dir_like(&tree::below(dest, above), &model.metadata().on("read", &model)?)?;
-        }
+            tree::make_dir_like(&tree::below(dest, above), &model.metadata().on("read", &model)?)
+        };
+        let volume = &self.target.volume;
+        volume.with_directories(|| {
+            dir.ancestors().collect::<Vec<_>>().into_iter().rev().try_for_each(make)
+        })?;
         match save.is_directory && !self.target.is_bucket {
             true => {
                 save.member_paths().iter().try_for_each(|member| self.move_directory(member))?
             }
-            false => tree::merge(&top, dest, &save.member_paths())?,
+            false => volume.merge(&top, dest, &save.member_paths())?,
         }
-        tree::flush(&tree::below(dest, dir));
+        match volume.bucket() {
+            Some(_) => volume.remove_file(&upload::flag(self.target, save))?,
+            None => tree::flush(&tree::below(dest, dir)),
+        }
         (self.progress.moving, self.published) = (None, self.published + 1);
         self.progress.saves.remove(&save.name);
         log::info!("{} is at DEST", shown(&dest.join(save.path())));
@@ -248,7 +260,7 @@ impl<'a> Publisher<'a> {
             let whose = (pointer.path.clone(), sender.node.clone());
             let to = &self.target.at_dest(path);
             let done = if published.contains(&whose) {
-                Some(tree::remove(file))
+                Some(self.target.volume.remove_file(file))
             } else {
                 let arrival = Arrival { file, path, to, sender, is_pointer: true };
                 pointer

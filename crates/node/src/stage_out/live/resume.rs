@@ -1,21 +1,23 @@
 //! Before a job resumes a DEST: it makes sure that no other does, and learns what to leave there.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::run_dir::{self, RunDir};
-use super::{Target, join, takeover, tree};
+use super::{Target, join, shadow, takeover};
+use crate::stage_out::tree;
+use crate::stage_out::volume::Volume;
 use crate::stage_out::{CopyOut, peers};
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result, counted, listed, shown};
+use sstage_base::message::{Problem, Result, counted, listed, shown};
 use sstage_base::stored::{Bytes, Format};
 use sstage_files::walk::RequestLimiter;
 use sstage_prune::saves;
 use sstage_slurm::controller;
+
 use sstage_worker::{Work, WorkerContext};
 
 /// Numbered files with this name each hold a job's id. The highest says who resumes DEST.
@@ -24,13 +26,9 @@ const RESUMED: &str = "resumed";
 /// Such a file is empty only for a moment, unless its node died just then.
 const WAIT_FOR_ID: Duration = Duration::from_secs(10);
 
+/// It has the one entry that is resumed.
 #[derive(Serialize, Deserialize)]
-pub struct Resume {
-    /// It has the one entry that is resumed.
-    pub all: CopyOut,
-    /// The user's own, in scratch.
-    pub work_dir: sstage_state::Dir,
-}
+pub struct Resume(pub CopyOut);
 
 /// One node finds this out for all.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -50,20 +48,21 @@ impl Work for Resume {
     type Output = Resumed;
 
     fn doing(&self) -> String {
-        format!("looking at {}", shown(&self.all.outputs[0].dest))
+        format!("looking at {}", shown(&self.0.outputs[0].dest))
     }
 
     fn run(self, context: &WorkerContext) -> Result<Resumed> {
         // Its tasks have yet to start, so there is no later run.
-        let all = &self.all;
-        all.with_setting(|_| {
-            resume(&Target::new(&all.config, context, &all.outputs[0], &|| true)?, all)
-        })
+        let all = &self.0;
+        all.with_setting(|_| resume(&Target::new(all, context, &all.outputs[0], &|| true)?, all))
     }
 }
 
 fn resume(target: &Target, all: &CopyOut) -> Result<Resumed> {
-    if tree::look_at(&target.dest)?.is_some() && !target.dest.is_dir() {
+    let volume = &target.volume;
+    if volume.look_at(&target.dest)?.is_some()
+        && (volume.bucket().is_some() || !target.dest.is_dir())
+    {
         let cause = format!("cannot resume from {}: it is no directory", shown(&target.dest));
         return Err(Problem::new(cause).hint("name the directory that holds the saves"));
     }
@@ -72,30 +71,33 @@ fn resume(target: &Target, all: &CopyOut) -> Result<Resumed> {
     let (dir, began) = (join(target, all)?, Instant::now());
     let file = dir.path.join(RESUMED);
     loop {
-        let turn = match tree::read(&file)? {
+        let turn = match volume.read(&file)? {
             Some(resumed) => return Ok(resumed),
             None => dir.try_turn()?,
         };
-        if let (Ok(turn), None) = (&turn, tree::look_at(&file)?) {
+        if let (Ok(turn), None) = (&turn, volume.look_at(&file)?) {
             takeover::once(target, &dir, turn)?;
-            tree::write(&file, &look_at_dest(target)?, &dir.node)?;
+            volume.write(&file, &look_at_dest(target, all)?, &dir.node)?;
         } else {
             peers::pause(began);
         }
     }
 }
 
-fn look_at_dest(target: &Target) -> Result<Resumed> {
+fn look_at_dest(target: &Target, all: &CopyOut) -> Result<Resumed> {
     let report = target.take_report();
     if let Some(problem) = report.failures.into_iter().next() {
         return Err(problem.within("cannot finish an earlier run's stage-out"));
     }
-    fs::create_dir_all(&target.dest).on("make", &target.dest)?;
+    target.volume.make_dirs(&target.dest)?;
     let limiter = RequestLimiter::default();
-    limiter.set_max_requests(target.threads);
+    limiter.set_max_requests(target.threads());
     let saves::Resumed { newest, older, unfinished, mut left_out } =
-        saves::resumed(&target.dest, &target.patterns, &limiter)?;
-    let (own, names): (Vec<_>, Vec<_>) = (tree::names(&target.dest)?.into_iter())
+        match target.volume.bucket().zip(all.scratch()) {
+            Some((bucket, scratch)) => shadow::resumed(target, bucket, scratch)?,
+            None => saves::resumed(&target.dest, &target.patterns, &limiter)?,
+        };
+    let (own, names): (Vec<_>, Vec<_>) = (target.volume.names(&target.dest)?.into_iter())
         .partition(|name| name.as_os_str().as_encoded_bytes().starts_with(b".sstage-"));
     left_out.extend(own.iter().map(Bytes::from));
     let list = |paths: &[Bytes]| {
@@ -118,25 +120,25 @@ fn look_at_dest(target: &Target) -> Result<Resumed> {
     Ok(Resumed { left_out, line, warnings })
 }
 
-fn claims(base: &Path) -> Result<Vec<(u64, PathBuf)>> {
+fn claims(volume: &Volume, base: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let number = |name: &PathBuf| name.to_str()?.strip_prefix(RESUMED_BY)?.parse().ok();
-    let names = tree::names(base)?;
+    let names = volume.names(base)?;
     let mut claims: Vec<_> =
         names.iter().filter_map(|name| Some((number(name)?, base.join(name)))).collect();
     claims.sort();
     Ok(claims)
 }
 
-fn job_in(claim: &Path) -> Option<JobId> {
-    fs::read_to_string(claim).ok()?.parse().ok()
+fn job_in(volume: &Volume, claim: &Path) -> Option<JobId> {
+    volume.text(claim)?.parse().ok()
 }
 
 /// Only one job can make each number, so of two that start at once exactly one goes on.
 fn claim(target: &Target, own: JobId) -> Result<()> {
-    let began = Instant::now();
+    let (volume, began) = (&target.volume, Instant::now());
     loop {
-        let earlier = claims(&run_dir::base(&target.dest))?;
-        match earlier.last().map(|(_, claim)| job_in(claim)) {
+        let earlier = claims(volume, &run_dir::base(volume, &target.dest))?;
+        match earlier.last().map(|(_, claim)| job_in(volume, claim)) {
             Some(Some(job)) if job == own => return Ok(()),
             Some(Some(job)) if takeover::is_alive(target, job)? => {
                 let cause = format!(
@@ -154,13 +156,11 @@ fn claim(target: &Target, own: JobId) -> Result<()> {
             _ => {}
         }
         let next = earlier.last().map_or(0, |(number, _)| number + 1);
-        let file = run_dir::make_base(&target.dest)?.join(format!("{RESUMED_BY}{next}"));
-        match File::create_new(&file)
-            .and_then(|mut file| file.write_all(own.to_string().as_bytes()))
-        {
-            Err(error)
-                if [ErrorKind::AlreadyExists, ErrorKind::NotFound].contains(&error.kind()) => {}
-            made => made.on("write beside", &target.dest)?,
+        let file = run_dir::make_base(volume, &target.dest)?.join(format!("{RESUMED_BY}{next}"));
+        match volume.put_new(&file, &own.to_string()) {
+            // Another job has just removed the directory.
+            Err(problem) if volume.bucket().is_none() && problem.is(Errno::ENOENT) => {}
+            made => drop(made?),
         }
     }
 }
@@ -168,13 +168,15 @@ fn claim(target: &Target, own: JobId) -> Result<()> {
 /// A job that was requeued keeps its claim while it waits.
 pub(super) fn release(target: &Target, dir: &RunDir) {
     let (base, about) = (tree::parent(&dir.path), &dir.about);
-    let claims = claims(base).unwrap_or_default();
+    let claims = claims(&dir.volume, base).unwrap_or_default();
     let is_over = || {
         let job = controller::look_up(target.config, about.job, Duration::from_secs(5));
         job.is_ok_and(|job| job.is_none_or(|job| job.restarts <= about.restarts))
     };
-    if claims.last().is_some_and(|(_, claim)| job_in(claim) == Some(about.job)) && is_over() {
-        claims.iter().for_each(|(_, claim)| drop(fs::remove_file(claim)));
-        let _ = fs::remove_dir(base);
+    if claims.last().is_some_and(|(_, claim)| job_in(&dir.volume, claim) == Some(about.job))
+        && is_over()
+    {
+        claims.iter().for_each(|(_, claim)| drop(dir.volume.remove_file(claim)));
+        dir.volume.remove_if_empty(base);
     }
 }

@@ -12,22 +12,22 @@
 //! | `names/` | Whose file has each name |
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::Target;
 use super::messages::{About, Progress, Word};
-use super::{Target, tree};
 use crate::stage_out::paths::unfinished_of_run;
-use crate::stage_out::{Caller, RunInfo, conflicts, peers, private};
+use crate::stage_out::tree;
+use crate::stage_out::volume::Volume;
+use crate::stage_out::{Caller, RunInfo, bucket, conflicts, peers, private};
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_base::stored;
+use sstage_base::{JobId, stored};
 use sstage_site::request::Output;
 use sstage_slurm::host_list::distinct_nodes;
 
 pub const ABOUT: &str = "about";
-const TURN: &str = "turn";
+pub const TURN: &str = "turn";
 const PROGRESS: &str = "progress";
 const LAST: &str = "last";
 /// Stands for the epoch of a node whose tasks are over, so that its word holds for all that comes.
@@ -36,6 +36,7 @@ pub const LAST_EPOCH: u64 = u64::MAX;
 pub struct RunDir {
     pub path: PathBuf,
     pub dest: PathBuf,
+    pub volume: Volume,
     pub about: About,
     /// This node.
     pub node: String,
@@ -49,7 +50,10 @@ pub type Epochs = BTreeMap<String, Option<u64>>;
 
 /// The directory that holds those of all the runs that write to `dest`. It lies beside DEST, unless
 /// a file made there could not be renamed into DEST or would get another group or ACL.
-pub fn base(dest: &Path) -> PathBuf {
+pub fn base(volume: &Volume, dest: &Path) -> PathBuf {
+    if let Volume::Bucket(bucket) = volume {
+        return base_in(&bucket.home, dest);
+    }
     let name = format!(".sstage-saves-{:.8}", stored::digest(dest.file_name().unwrap_or_default()));
     let (beside, inside) = (tree::parent(dest).join(&name), dest.join(&name));
     let inherited = |dir: &Path| {
@@ -66,22 +70,32 @@ pub fn base(dest: &Path) -> PathBuf {
     if !beside.exists() && must_be_inside() { inside } else { beside }
 }
 
+fn base_in(home: &Path, dest: &Path) -> PathBuf {
+    home.join(format!(".sstage-saves-{:.8}", stored::digest(dest)))
+}
+
+fn name(job: JobId, restarts: u32, output: &Output) -> String {
+    format!("{job}.{restarts}.{:.8}", stored::digest(output.source.as_os_str()))
+}
+
 /// Others may read it, to learn which job resumes DEST.
-pub fn make_base(dest: &Path) -> Result<PathBuf> {
-    fs::create_dir_all(tree::parent(dest)).on("make", tree::parent(dest))?;
-    let base = base(dest);
-    private::make_dir_with_mode(&base, 0o755).on("write beside", dest).map(|()| base)
+pub fn make_base(volume: &Volume, dest: &Path) -> Result<PathBuf> {
+    volume.make_dirs(tree::parent(dest))?;
+    let base = base(volume, dest);
+    volume
+        .with_directories(|| private::make_dir_with_mode(&base, 0o755).on("write beside", dest))?;
+    Ok(base)
 }
 
 impl RunDir {
     pub fn join(target: &Target, run: &RunInfo, caller: Caller) -> Result<Self> {
-        let (job, output, dest) = (&run.job, target.output, &target.dest);
+        let (job, Target { output, dest, volume, .. }) = (&run.job, target);
         let node = job.node.to_string_lossy().into_owned();
-        let name = |restarts: u32| {
-            format!("{}.{restarts}.{:.8}", job.id, stored::digest(output.source.as_os_str()))
+        let name = |restarts: u32| name(job.id, restarts, output);
+        let (base, mut restarts) = (base(volume, dest), job.restarts);
+        let is_there = |restarts| {
+            matches!(volume.look_at(&base.join(name(restarts)).join(ABOUT)), Ok(Some(_)))
         };
-        let (base, mut restarts) = (base(dest), job.restarts);
-        let is_there = |restarts| base.join(name(restarts)).join(ABOUT).exists();
         // After a requeue, Slurm may give an epilog the restart count of the run that is to come.
         if caller == Caller::EpilogWithoutProlog && restarts > 0 && !is_there(restarts) {
             restarts -= 1;
@@ -89,9 +103,16 @@ impl RunDir {
                 return Err(Problem::new("no other node has begun to copy results out"));
             }
         }
-        if let Some(joined) = Self::open(&base.join(name(restarts)), dest, &node)? {
-            private::make_dir(&base).on("write beside", dest)?;
-            return Ok(joined);
+        let open = |path, about| Self {
+            path,
+            dest: dest.clone(),
+            volume: volume.clone(),
+            about,
+            node: node.clone(),
+        };
+        if let Some(about) = volume.read(&base.join(name(restarts)).join(ABOUT))? {
+            volume.make_private_dir(&base, dest)?;
+            return Ok(open(base.join(name(restarts)), about));
         }
         if caller == Caller::Live && !(target.is_current)() {
             return Err(Problem::new(format!(
@@ -99,29 +120,18 @@ impl RunDir {
                 shown(dest)
             )));
         }
-        let path = make_base(dest)?.join(name(restarts));
-        private::make_dir(&path).on("write beside", dest)?;
+        let path = make_base(volume, dest)?.join(name(restarts));
+        volume.make_private_dir(&path, dest)?;
         for name in ["parts", "words", "journals", "pointers", "names"] {
-            private::make_dir(&path.join(name)).on("write beside", dest)?;
+            volume.make_private_dir(&path.join(name), dest)?;
         }
         let nodes = match output.is_merged() {
             true => output.step_nodes.as_ref().unwrap_or(&job.nodes),
             false => &node,
         };
         let about = About { job: job.id, restarts, nodes: nodes.clone(), began: run.began };
-        tree::write(&path.join(ABOUT), &about, &node)?;
-        Ok(Self { path, dest: dest.clone(), about, node })
-    }
-
-    /// `None` if it is not there, or a later run has taken it over.
-    pub fn open(path: &Path, dest: &Path, node: &str) -> Result<Option<Self>> {
-        let about = tree::read(&path.join(ABOUT))?;
-        Ok(about.map(|about| Self {
-            path: path.into(),
-            dest: dest.into(),
-            about,
-            node: node.into(),
-        }))
+        volume.write(&path.join(ABOUT), &about, &node)?;
+        Ok(open(path, about))
     }
 
     pub fn unfinished(&self) -> PathBuf {
@@ -135,6 +145,15 @@ impl RunDir {
     /// Where saves wait, by their paths below DEST.
     pub fn tree(&self) -> PathBuf {
         self.path.join("tree")
+    }
+
+    /// The directory that this run has for another entry whose DEST is in a bucket.
+    pub fn of_entry(&self, output: &Output) -> PathBuf {
+        base_in(&bucket::home(output), &output.dest).join(name(
+            self.about.job,
+            self.about.restarts,
+            output,
+        ))
     }
 
     pub fn part(&self, name: &str) -> PathBuf {
@@ -162,19 +181,18 @@ impl RunDir {
     }
 
     fn names_in(&self, dir: &str) -> Result<Vec<String>> {
-        let names = tree::names(&self.path.join(dir))?.into_iter();
+        let names = self.volume.names(&self.path.join(dir))?.into_iter();
         let names = names.filter_map(|name| name.into_os_string().into_string().ok());
         Ok(names.filter(|name| !name.starts_with('.')).collect())
     }
 
     pub fn progress(&self) -> Result<Progress> {
-        // Opening a directory makes an NFS client ask its server what is in it now.
-        let _ = File::open(&self.path);
-        Ok(tree::read(&self.path.join(PROGRESS))?.unwrap_or_default())
+        self.volume.refresh(&self.path);
+        Ok(self.volume.read(&self.path.join(PROGRESS))?.unwrap_or_default())
     }
 
     pub fn save_progress(&self, progress: &Progress, _: &Turn) -> Result<()> {
-        tree::write(&self.path.join(PROGRESS), progress, &self.node)
+        self.volume.write(&self.path.join(PROGRESS), progress, &self.node)
     }
 
     /// One listing tells them all, so that a thousand nodes need not read each other's words.
@@ -198,7 +216,7 @@ impl RunDir {
 
     /// `None` if the node has just replaced it.
     pub fn word(&self, node: &str, epoch: u64) -> Result<Option<Word>> {
-        tree::read(&self.word_file(node, epoch))
+        self.volume.read(&self.word_file(node, epoch))
     }
 
     /// Says whether that changed anything.
@@ -207,77 +225,78 @@ impl RunDir {
             return Ok(false);
         }
         let earlier = self.epochs()?.remove(&self.node).flatten();
-        tree::write(&self.word_file(&self.node, epoch), word, &self.node)?;
+        self.volume.write(&self.word_file(&self.node, epoch), word, &self.node)?;
         let earlier = earlier.filter(|earlier| *earlier != epoch);
-        earlier.map_or(Ok(()), |earlier| tree::remove(&self.word_file(&self.node, earlier)))?;
+        earlier.map_or(Ok(()), |earlier| {
+            self.volume.remove_file(&self.word_file(&self.node, earlier))
+        })?;
         Ok(true)
     }
 
     pub fn withdraw_word(&self) -> Result<()> {
         let epoch = self.epochs()?.remove(&self.node).flatten();
-        epoch.map_or(Ok(()), |epoch| tree::remove(&self.word_file(&self.node, epoch)))
+        epoch.map_or(Ok(()), |epoch| self.volume.remove_file(&self.word_file(&self.node, epoch)))
     }
 
     /// Whether there is news that this node has yet to answer.
     pub fn awaits_word(&self) -> Result<bool> {
-        Ok(tree::look_at(&self.word_file(&self.node, self.progress()?.epoch))?.is_none())
+        Ok(self.volume.look_at(&self.word_file(&self.node, self.progress()?.epoch))?.is_none())
     }
 
     /// A turn that this node holds already is that of a process which was killed.
     pub fn try_turn(&self) -> Result<Result<Turn<'_>, String>> {
         let path = self.path.join(TURN);
-        let made = File::create_new(&path).and_then(|mut file| {
-            let written = file.write_all(self.node.as_bytes()).and_then(|()| file.sync_all());
-            written.inspect_err(|_| drop(fs::remove_file(&path)))
-        });
-        match made {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                let holder = fs::read_to_string(&path).unwrap_or_default();
-                if holder != self.node {
-                    return Ok(Err(holder));
-                }
+        if !self.volume.put_new(&path, &self.node)? {
+            let holder = self.volume.text(&path).unwrap_or_default();
+            if holder != self.node {
+                return Ok(Err(holder));
             }
-            made => made.on("write in", &self.path)?,
         }
         let turn = Turn(self);
-        match tree::look_at(&self.path.join(ABOUT))? {
-            Some(_) => Ok(Ok(turn)),
-            None => Err(Problem::new(format!("a later run has taken over {}", shown(&self.dest)))),
-        }
+        self.require_own().map(|()| Ok(turn))
     }
 
     /// For when `holder` is known to be gone. Only one node gets its turn, and none if it gave that back.
     pub fn take_turn_of(&self, holder: &str) -> Result<Option<Turn<'_>>> {
-        let is_first = File::create_new(self.path.join(format!("seized.{holder}"))).is_ok();
-        let is_held = fs::read_to_string(self.path.join(TURN)).is_ok_and(|now| now == holder);
+        let is_first = self.volume.put_new(&self.path.join(format!("seized.{holder}")), "")?;
+        let is_held = self.volume.text(&self.path.join(TURN)).is_some_and(|now| now == holder);
         (is_first && is_held).then(|| self.seize_turn()).transpose()
     }
 
     /// For a run that is over.
     pub fn seize_turn(&self) -> Result<Turn<'_>> {
-        fs::write(self.path.join(TURN), &self.node).on("write in", &self.path).map(|()| Turn(self))
+        self.volume.put(&self.path.join(TURN), &self.node).map(|()| Turn(self))
     }
 
     pub fn remove(&self) -> Result<()> {
-        if tree::walk(&self.tree(), Path::new(""))?.iter().any(|(_, about)| !about.is_dir()) {
+        // In a bucket, an upload that was cut off leaves files there that no part speaks of.
+        if self.volume.bucket().is_none()
+            && !self.volume.files(&self.tree(), Path::new(""))?.is_empty()
+        {
             let cause = format!("some results are still in {}", shown(&self.tree()));
             return Err(Problem::new(cause).hint("move them away"));
         }
-        tree::remove(&self.path.join(ABOUT))?;
+        self.volume.remove_file(&self.path.join(ABOUT))?;
         // A node that is on its way out may still leave a file there.
-        tree::remove(&self.path).or_else(|_| tree::remove(&self.path))?;
-        let _ = fs::remove_dir(tree::parent(&self.path));
+        self.volume.remove(&self.path).or_else(|_| self.volume.remove(&self.path))?;
+        self.volume.remove_if_empty(tree::parent(&self.path));
         Ok(())
     }
 
+    /// An error once a later run has taken it over.
+    pub fn require_own(&self) -> Result<()> {
+        let lost = || Problem::new(format!("a later run has taken over {}", shown(&self.dest)));
+        self.volume.look_at(&self.path.join(ABOUT))?.map(drop).ok_or_else(lost)
+    }
+
     pub fn is_gone(&self) -> bool {
-        matches!(tree::look_at(&self.path.join(ABOUT)), Ok(None))
+        matches!(self.volume.look_at(&self.path.join(ABOUT)), Ok(None))
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.0.path.join(TURN));
+        let _ = self.0.volume.remove_file(&self.0.path.join(TURN));
     }
 }
 

@@ -7,16 +7,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::Target;
 use super::messages::Save;
-use super::{Target, tree};
 use crate::stage_out::compare::file_time;
 use crate::stage_out::entry::{Entry, Found};
+use crate::stage_out::tree;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Bytes};
 use sstage_prune::saves::{self, Numbered};
 use sstage_site::config::SavePattern;
 use sstage_site::request::TMP_DIR;
 use sstage_site::volume::MountTable;
+
+/// Names the save whose shards lie in SRC itself, or among other files.
+pub const LOOSE_SHARDS: &str = "*.distcp";
 
 /// A file, link or directory in scratch.
 pub struct Local {
@@ -130,7 +134,7 @@ impl Scan {
         let named = |path: &PathBuf| (path.file_name().unwrap_or_default().into(), path.clone());
         let sources: Vec<(PathBuf, PathBuf)> = match entry.found.as_ref().map_err(Problem::clone)? {
             Found::Nothing => Vec::new(),
-            Found::File(file) if target.output.inside || target.dest.is_dir() => vec![named(file)],
+            Found::File(file) if target.is_directory() => vec![named(file)],
             Found::File(path) | Found::Directory(path) => vec![(PathBuf::new(), path.clone())],
             Found::Matches(matches) => matches.iter().map(named).collect(),
         };
@@ -152,9 +156,14 @@ impl Scan {
         Ok(Self { roots })
     }
 
-    pub fn contents(&self, patterns: &[SavePattern]) -> Contents<'_> {
+    pub fn contents(&self, target: &Target) -> Contents<'_> {
         let mut contents = Contents::default();
-        contents.sort(&self.roots, patterns);
+        if !target.output.has_saves() {
+            let all = self.roots.iter().flat_map(Local::all);
+            contents.others.extend(all.filter(|local| local.children.is_empty()));
+            return contents;
+        }
+        contents.sort(&self.roots, &target.patterns);
         contents
             .saves
             .sort_by(|a, b| (&a.save.series, a.save.number).cmp(&(&b.save.series, b.save.number)));
@@ -215,7 +224,7 @@ impl<'a> Contents<'a> {
                     Some(unnumbered(entry.name()))
                 }
                 None if has_shards && (is_shard(entry) || entry.name() == ".metadata") => {
-                    Some(unnumbered("*.distcp".as_ref()))
+                    Some(unnumbered(LOOSE_SHARDS.as_ref()))
                 }
                 None => None,
             };
@@ -229,8 +238,7 @@ impl<'a> Contents<'a> {
                 self.sort(if is_temporary { &[] } else { &entry.children }, patterns);
                 continue;
             };
-            let mut marker = stem.0.clone();
-            marker.push("-unfinished");
+            let marker = saves::flag_of(&stem);
             let name = Bytes::from(&dir.join(&*stem));
             let local = found.entry(name.clone()).or_insert_with(|| LocalSave {
                 save: Save {

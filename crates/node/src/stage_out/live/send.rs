@@ -1,6 +1,7 @@
 //! One node's look at an entry: it sends what is finished, leaves its word, and takes a turn if
 //! that may bring something to DEST.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -13,15 +14,18 @@ use super::names::Names;
 use super::part::NewPart;
 use super::run_dir::{LAST_EPOCH, RunDir, behind};
 use super::scan::{Contents, Local, Scan};
-use super::{Target, growing, takeover, tree};
+use super::upload::Upload;
+use super::{Target, growing, takeover};
 use crate::stage_out::compare::{SAMPLE_BYTES, are_equal, is_newer};
 use crate::stage_out::entry::Entry;
 use crate::stage_out::paths::real_path;
+use crate::stage_out::tree::{self, FileInfo};
 use crate::stage_out::{Caller, CopyOut, peers};
 use sstage_base::amount::Amount;
 use sstage_base::message::{Problem, Result, listed, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::lock;
+use sstage_site::request::Output;
 
 /// The node that holds the turn may have taken this one's parts by then, or else the next look tries again.
 const WAIT_FOR_TURN: Duration = Duration::from_secs(2);
@@ -63,7 +67,7 @@ impl<'a> Sender<'a> {
     ) -> Result<Self> {
         // A process that was killed left those.
         for (name, _) in dir.own_parts()?.into_iter().filter(|(_, is_whole)| !is_whole) {
-            tree::remove(&dir.part(&name))?;
+            dir.volume.remove(&dir.part(&name))?;
         }
         let stored = Journal::read(dir)?;
         let journal = stored.clone().unwrap_or_default();
@@ -83,12 +87,13 @@ impl<'a> Sender<'a> {
     pub fn look(&mut self) -> Result<Left> {
         let is_end = !matches!(self.all.caller, Caller::Live | Caller::Sync);
         let (mut to_try, mut has_tried_files, mut answers) = (None::<BTreeSet<Bytes>>, false, 0);
+        let (began, mut has_sent) = (Instant::now(), false);
         loop {
             // In this order, a part of this node's is always in one of the two.
             let (own_parts, progress) = (self.dir.own_parts()?, self.dir.progress()?);
             let entry = Entry::find(self.index, self.target.output, self.all.scratch());
             let scan = Scan::of(self.target, &entry, self.all.scratch())?;
-            let contents = scan.contents(&self.target.patterns);
+            let contents = scan.contents(self.target);
             self.update_journal(&scan);
             let (target, all, journal) = (self.target, self.all, &mut self.journal);
             let mut finished =
@@ -101,6 +106,16 @@ impl<'a> Sender<'a> {
             let to_try = to_try.get_or_insert_with(|| {
                 finished.saves.iter().map(|(save, _)| save.name.clone()).collect()
             });
+            if self.all.caller == Caller::Live && progress.epoch > 0 {
+                // If saves come faster than they go, the newest must not wait behind the rest.
+                // Those that another node has sent come first, so that all work on the same.
+                finished.saves.sort_by_key(|(save, _)| {
+                    (!progress.saves.contains_key(&save.name), Reverse(save.number))
+                });
+                if has_sent && began.elapsed() > target.config.scratch.live_interval.0 {
+                    to_try.clear();
+                }
+            }
             let has_saves = finished.saves.iter().any(|(save, _)| to_try.contains(&save.name));
             let has_files =
                 !has_tried_files && (!finished.files.is_empty() || !finished.growing.is_empty());
@@ -119,6 +134,7 @@ impl<'a> Sender<'a> {
             }
             if has_saves {
                 let began = Instant::now();
+                has_sent = true;
                 for (save, files) in &finished.saves {
                     if began.elapsed() < SMALL_SAVES && to_try.remove(&save.name) {
                         target.note(self.send_save(&scan, save, files));
@@ -179,6 +195,21 @@ impl<'a> Sender<'a> {
                 local.way_changed < staged.period.end && run.staged.len() == 1
             });
             let is_at_dest = || {
+                if let Some(bucket) = self.target.volume.bucket() {
+                    let is_as_staged = |there: FileInfo| {
+                        there.bytes == about.len()
+                            && own_source.is_some_and(|(staged, _)| {
+                                local.way_changed < staged.period.end
+                                    || there.modified
+                                        == modified
+                                            - Duration::from_nanos(about.mtime_nsec() as u64)
+                            })
+                    };
+                    return own_source.is_some()
+                        && bucket
+                            .look_at(&named)
+                            .is_ok_and(|there| there.is_some_and(is_as_staged));
+                }
                 let Ok(Some(there)) = tree::look_at(&named) else { return false };
                 own_source.is_some_and(|(staged, _)| is_newer(&there, staged.period.start))
                     || ((there.mtime(), there.mtime_nsec()) == (about.mtime(), about.mtime_nsec())
@@ -208,9 +239,29 @@ impl<'a> Sender<'a> {
         }
     }
 
-    fn copy<'s>(&self, scan: &Scan, files: &[&'s Local]) -> Result<(NewPart<'a>, Vec<&'s Local>)> {
+    fn upload(&self) -> Option<Upload<'_>> {
+        let (target, dir, journal) = (self.target, self.dir, &self.journal);
+        let overlaps = |other: &&Output| {
+            !other.is_repeat_of(target.output)
+                && (other.dest.starts_with(&target.dest) || target.dest.starts_with(&other.dest))
+        };
+        let rivals =
+            self.all.outputs.iter().filter(overlaps).map(|other| dir.of_entry(other)).collect();
+        Some(Upload { bucket: target.volume.bucket()?, target, dir, journal, rivals })
+    }
+
+    /// `upload` does it for a bucket.
+    fn copy<'s>(
+        &self,
+        scan: &Scan,
+        files: &[&'s Local],
+        upload: impl FnOnce(Upload, &NewPart) -> Result<Vec<&'s Local>>,
+    ) -> Result<(NewPart<'a>, Vec<&'s Local>)> {
         let part = NewPart::new(self.target, self.dir)?;
-        let copied = part.copy(scan, files, self.all.scratch().unwrap_or(Path::new("")))?;
+        let copied = match self.upload() {
+            Some(to_bucket) => upload(to_bucket, &part)?,
+            None => part.copy(scan, files, self.all.scratch().unwrap_or(Path::new("")))?,
+        };
         Ok((part, copied))
     }
 
@@ -224,7 +275,7 @@ impl<'a> Sender<'a> {
     }
 
     fn send_save(&mut self, scan: &Scan, save: &Save, files: &[&Local]) -> Result<()> {
-        let (part, copied) = self.copy(scan, files)?;
+        let (part, copied) = self.copy(scan, files, |upload, _| upload.save(save, files))?;
         if copied.len() == files.len() {
             let name = part.hand_in(self.all.run.job.rank(), Some(save.clone()), Vec::new())?;
             self.journal.word.saves.entry(save.name.clone()).or_default().part = Some(name);
@@ -238,7 +289,8 @@ impl<'a> Sender<'a> {
         if files.is_empty() {
             return Ok(());
         }
-        let (part, copied) = self.copy(scan, &files)?;
+        let (part, copied) =
+            self.copy(scan, &files, |upload, part| upload.pointers(&files, &part.tree()))?;
         let paths: HashSet<&Path> = copied.iter().map(|local| &*local.path).collect();
         let pointers = finished.pointers.iter().filter(|(_, local)| paths.contains(&*local.path));
         part.hand_in(
@@ -254,7 +306,7 @@ impl<'a> Sender<'a> {
         if files.is_empty() {
             return Ok(());
         }
-        let (part, copied) = self.copy(scan, files)?;
+        let (part, copied) = self.copy(scan, files, |upload, _| upload.files(files))?;
         part.hand_in(self.all.run.job.rank(), None, Vec::new())?;
         self.note_sent(&copied);
         Ok(())
@@ -263,6 +315,14 @@ impl<'a> Sender<'a> {
     /// Those that were rewritten and have come to rest join the other files.
     fn send_growing(&mut self, finished: &mut Finished) {
         let (target, dir) = (self.target, self.dir);
+        if let Some(upload) = self.upload() {
+            let (at_rest, open): (Vec<_>, Vec<_>) =
+                finished.growing.iter().partition(|(_, is_at_rest)| *is_at_rest);
+            finished.files.extend(at_rest.iter().map(|(local, _)| local));
+            let open: Vec<&Local> = open.iter().map(|(local, _)| *local).collect();
+            let sent = target.note(upload.growing(&open, self.all.caller == Caller::Live));
+            return self.note_sent(&sent.unwrap_or_default());
+        }
         let names = Names { target, dir, may_replace_newer: &|| false };
         let (mut new, mut sent) = (Vec::new(), Vec::new());
         for &(local, is_at_rest) in &finished.growing {

@@ -1,12 +1,11 @@
 //! A new run ends the earlier ones that a dead node or a killed epilog left open.
 
-use std::fs;
-
+use super::Target;
 use super::publish::Publisher;
 use super::run_dir::{ABOUT, RunDir, Turn};
-use super::{Target, tree};
+use crate::stage_out::tree;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Result};
+use sstage_base::message::Result;
 use sstage_slurm::controller::{self, JobPhase};
 
 const DONE: &str = "took-over";
@@ -19,11 +18,12 @@ pub fn is_alive(target: &Target, job: JobId) -> Result<bool> {
 
 /// It is done once, before the run publishes or resumes anything.
 pub fn once(target: &Target, own: &RunDir, _: &Turn) -> Result<()> {
-    if tree::look_at(&own.path.join(DONE))?.is_some() {
+    let volume = &target.volume;
+    if volume.look_at(&own.path.join(DONE))?.is_some() {
         return Ok(());
     }
     let base = tree::parent(&own.path);
-    for name in tree::names(base)? {
+    for name in volume.names(base)? {
         let (path, name) = (base.join(&name), name.to_string_lossy());
         let mut numbers = name.split('.').map(|number| number.parse().ok());
         let (Some(Some(job)), Some(Some(restarts))) = (numbers.next(), numbers.next()) else {
@@ -36,22 +36,32 @@ pub fn once(target: &Target, own: &RunDir, _: &Turn) -> Result<()> {
         if !is_over || !(target.is_current)() {
             continue;
         }
-        let _ = fs::rename(path.join(ABOUT), path.join(TAKEN));
+        let _ = volume.rename(&path.join(ABOUT), &path.join(TAKEN));
         let renamed = base.join(format!("{name}.{}-{}", own.about.job, own.about.restarts));
-        let path = if fs::rename(&path, &renamed).is_ok() { renamed } else { path };
-        let Some(about) = tree::read(&path.join(TAKEN))? else {
+        let path = if volume.bucket().is_none() && tree::rename(&path, &renamed).is_ok() {
+            renamed
+        } else {
+            path
+        };
+        let Some(about) = volume.read(&path.join(TAKEN))? else {
             // An earlier run that woke up may have begun to make it again.
-            let _ = tree::remove(&path);
+            let _ = volume.remove(&path);
             continue;
         };
-        let earlier = RunDir { path, dest: own.dest.clone(), about, node: own.node.clone() };
+        let earlier = RunDir {
+            path,
+            dest: own.dest.clone(),
+            volume: volume.clone(),
+            about,
+            node: own.node.clone(),
+        };
         let mut publisher = Publisher::new(target, &earlier, earlier.seize_turn()?, &|| false)?;
         publisher.publish(true)?;
         if !target.has_failed() && publisher.set_aside()? {
             earlier.remove()?;
         }
     }
-    fs::write(own.path.join(DONE), "").on("write in", &own.path)
+    volume.put(&own.path.join(DONE), "")
 }
 
 /// Begins a turn of the run's own.

@@ -156,15 +156,16 @@ fn a_save_that_a_dead_node_was_moving_arrives_with_the_next_run() {
     run.write(0);
     run.copy(0, 0, Caller::Live);
     // As it stands between the two renames that replace a save.
-    let own =
-        run_dir::base(&run.dest()).join(&tree::names(&run_dir::base(&run.dest())).unwrap()[0]);
+    let base = run_dir::base(&Volume::Files, &run.dest());
+    let own = base.join(&tree::names(&base).unwrap()[0]);
     fs::rename(run.dest().join("step_1"), own.join("old")).unwrap();
     fs::create_dir_all(own.join("tree/step_1")).unwrap();
     fs::write(own.join("tree/step_1/.metadata"), "new index").unwrap();
     let name = Bytes::from("step_1");
     let (members, series) = ([name.clone()].into(), String::new());
     let moving = Some(messages::Save { name, members, is_directory: true, series, number: (0, 1) });
-    tree::write(&own.join("progress"), &messages::Progress { moving, ..Default::default() }, "n0")
+    Volume::Files
+        .write(&own.join("progress"), &messages::Progress { moving, ..Default::default() }, "n0")
         .unwrap();
     fs::write(own.join("turn"), "n9").unwrap();
 

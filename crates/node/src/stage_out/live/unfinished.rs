@@ -1,14 +1,13 @@
 //! `DEST.unfinished/JOB.RUN`, for the saves that were not whole when their run ended.
 
-use std::fs;
 use std::path::Path;
 
 use super::messages::WaitingSave;
 use super::publish::Publisher;
 use super::run_dir::behind;
-use super::tree;
-use crate::stage_out::private;
-use sstage_base::message::{Context, Problem, Result, listed, shown};
+use super::upload;
+use crate::stage_out::tree;
+use sstage_base::message::{Problem, Result, listed, shown};
 
 const MAX_SAVES_SHOWN: usize = 10;
 
@@ -19,13 +18,17 @@ impl Publisher<'_> {
             return Ok(true);
         }
         let (top, aside) = (self.dir.tree(), self.dir.unfinished());
-        let made =
-            fs::create_dir_all(tree::parent(&aside)).and_then(|()| private::make_dir(&aside));
+        let volume = &self.target.volume;
+        let made = volume
+            .make_dirs(tree::parent(&aside))
+            .and_then(|()| volume.make_private_dir(&aside, &aside));
         let place = if made.is_ok() { &aside } else { &top };
-        for waiting in self.progress.saves.values().take(MAX_SAVES_SHOWN) {
+        // A run that takes this one over need not say it again.
+        let untold = if self.progress.is_set_aside { 0 } else { self.progress.saves.len() };
+        for waiting in self.progress.saves.values().take(untold.min(MAX_SAVES_SHOWN)) {
             self.target.warn(self.unfinished(waiting, place));
         }
-        if let more @ 1.. = self.progress.saves.len().saturating_sub(MAX_SAVES_SHOWN) {
+        if let more @ 1.. = untold.saturating_sub(MAX_SAVES_SHOWN) {
             self.target
                 .warn(Problem::new(format!("{more} more such saves are in {}", shown(place))));
         }
@@ -38,13 +41,7 @@ impl Publisher<'_> {
         for waiting in &self.progress.pointers {
             let (file, to) = (self.pointer_file(&waiting.file), aside.join(&*waiting.pointer.path));
             // The pointer itself stays, for the case that its save becomes whole after all.
-            let _ = fs::create_dir_all(tree::parent(&to)).and_then(|()| {
-                let _ = fs::remove_file(&to);
-                match file.read_link() {
-                    Ok(link) => std::os::unix::fs::symlink(link, &to),
-                    Err(_) => fs::copy(&file, &to).map(drop),
-                }
-            });
+            let _ = volume.make_dirs(tree::parent(&to)).and_then(|()| volume.copy(&file, &to));
             if self.progress.saves.is_empty() {
                 let (pointer, to) =
                     (self.target.at_dest(waiting.pointer.path.as_ref()), shown(&to));
@@ -64,17 +61,16 @@ impl Publisher<'_> {
         // What came since is newer.
         self.move_waiting(&self.dir.tree(), &aside)?;
         self.move_waiting(&aside, &self.dir.tree())?;
-        tree::remove(&aside)?;
-        let _ = fs::remove_dir(tree::parent(&aside));
+        self.target.volume.remove(&aside)?;
+        self.target.volume.remove_if_empty(tree::parent(&aside));
         self.progress.is_set_aside = false;
         self.save_progress()
     }
 
     fn move_waiting(&self, from: &Path, to: &Path) -> Result<()> {
         for WaitingSave { save, .. } in self.progress.saves.values() {
-            let dir = tree::below(to, tree::parent(save.path()));
-            fs::create_dir_all(&dir).on("make", &dir)?;
-            tree::merge(from, to, &save.member_paths())?;
+            self.target.volume.make_dirs(&tree::below(to, tree::parent(save.path())))?;
+            self.target.volume.merge(from, to, &save.member_paths())?;
         }
         Ok(())
     }
@@ -86,16 +82,22 @@ impl Publisher<'_> {
     ) -> Problem {
         let missing: Vec<&str> = behind(&self.epochs, *epoch).into_iter().collect();
         let (dest, name) = (shown(&self.target.dest), shown(save.path()));
-        let place = shown(&place.join(save.path())).to_string();
+        let (place, flag) =
+            (shown(&place.join(save.path())).to_string(), upload::flag(self.target, save));
+        let (place, if_whole) = match upload::is_flagged(self.target, save).unwrap_or(false) {
+            true => (
+                format!("marked by {}, with any marker of its own in {place}", shown(&flag)),
+                "move that marker into it and delete the other",
+            ),
+            false => (format!("in {place} and not in {dest}"), "move it there"),
+        };
         match doubt.as_ref().filter(|_| missing.is_empty()) {
-            Some(doubt) => Problem::new(format!(
-                "the save {name} {doubt}, so it is in {place} and not in {dest}"
-            ))
-            .hint("if it is whole, move it there; if not, delete it"),
+            Some(doubt) => Problem::new(format!("the save {name} {doubt}, so it is {place}"))
+                .hint(format!("if it is whole, {if_whole}; if not, delete it")),
             None => {
                 let nodes = if missing.is_empty() { "a node".into() } else { listed(missing) };
-                Problem::new(format!("the save {name} may lack files from {nodes}, so it is in {place} and not in {dest}"))
-                    .hint("it goes there by itself if that node still finishes its copy, or when its kept results are fetched")
+                Problem::new(format!("the save {name} may lack files from {nodes}, so it is {place}"))
+                    .hint("it is completed if that node finishes its copy, or its kept results are fetched, before the next run begins; after that, delete it")
             }
         }
     }

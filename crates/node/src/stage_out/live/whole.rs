@@ -1,16 +1,18 @@
 //! Decides whether a save is whole, once every node has sent all that it has of it.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::messages::{Save, Share, Word};
 use super::run_dir::RunDir;
 use super::scan::series_in;
-use super::{Target, tree};
+use super::{Target, upload};
+use crate::stage_out::tree::{self, FileInfo};
+use crate::stage_out::volume::Volume;
 use sstage_base::message::{Problem, Result, shown};
-use sstage_prune::saves::{self, SaveFile, Wholeness};
+use sstage_prune::saves::{self, Numbered, SaveFile, Wholeness};
 
 /// What the files of one save add up to.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +57,14 @@ pub fn doubt(
 ) -> Result<Option<&'static str>> {
     let shares: Vec<&Share> = words.iter().filter_map(|word| word.saves.get(&save.name)).collect();
     let any = |test: fn(&Share) -> bool| shares.iter().any(|share| test(share));
-    let (new, (mut at_dest, other)) = (files_of(&dir.tree(), save)?, at_dest(target, save)?);
+    let files_of = |top: &Path, save: &Save| files_of(&target.volume, top, save);
+    let (own, other) = at_dest(target, save)?;
+    let (mut new, mut at_dest) = (files_of(&dir.tree(), save)?, files_of(&target.dest, &own)?);
+    if target.volume.bucket().is_some() && (new.is_empty() || upload::is_flagged(target, save)?) {
+        // A marker gets the time of its upload, which says nothing of when it was written.
+        new.values_mut().for_each(|(_, file)| file.modified = SystemTime::now());
+        new = std::mem::take(&mut at_dest).into_iter().chain(new).collect();
+    }
     at_dest.retain(|path, _| !path.iter().next().is_some_and(saves::is_temporary));
     let size = |save: &Save, files: &Files| size(target, save, files, dir.about.began);
     let only_adds = !at_dest.is_empty() && new.keys().all(|path| !at_dest.contains_key(path));
@@ -152,14 +161,13 @@ fn last_name(save: &Save) -> &std::ffi::OsStr {
     save.members.first().and_then(|member| Path::new(&**member).file_name()).unwrap_or_default()
 }
 
-fn files_of(top: &Path, save: &Save) -> Result<Files> {
+fn files_of(volume: &Volume, top: &Path, save: &Save) -> Result<Files> {
     let mut files = Files::new();
     for member in save.member_paths() {
         let within = if save.is_directory { &member } else { tree::parent(&member) };
-        for (path, about) in tree::walk(top, &member)?.into_iter().filter(|(_, a)| !a.is_dir()) {
+        for (path, FileInfo { bytes, modified }) in volume.files(top, &member)? {
             let inside = path.strip_prefix(within).unwrap_or(&path).to_owned();
-            let (bytes, modified) =
-                (about.len(), about.modified().unwrap_or(SystemTime::UNIX_EPOCH));
+
             let file = SaveFile { path: inside.clone(), bytes, disk_bytes: bytes, modified };
             files.insert(inside, (top.join(path), file));
         }
@@ -169,7 +177,7 @@ fn files_of(top: &Path, save: &Save) -> Result<Files> {
 
 fn size(target: &Target, save: &Save, files: &Files, began: SystemTime) -> Size {
     let listed: Vec<SaveFile> = files.values().map(|(_, file)| file.clone()).collect();
-    let open = |path: &Path| File::open(&files.get(path)?.0).ok();
+    let open = |path: &Path| target.volume.open(&files.get(path)?.0);
     Size {
         wholeness: saves::wholeness(
             last_name(save),
@@ -184,13 +192,19 @@ fn size(target: &Target, save: &Save, files: &Files, began: SystemTime) -> Size 
     }
 }
 
-/// The files that DEST has of `save`, and the nearest other save of its series, an earlier one first.
-fn at_dest(target: &Target, save: &Save) -> Result<(Files, Option<Save>)> {
+/// `save` with the members that DEST has of it, and the nearest other save of its series, an earlier one first.
+fn at_dest(target: &Target, save: &Save) -> Result<(Save, Option<Save>)> {
     let dir = tree::parent(save.path());
     let mut series: BTreeMap<(u64, u64), Save> = BTreeMap::new();
-    for name in tree::names(&target.at_dest(dir))? {
+    let names = target.volume.names(&target.at_dest(dir))?;
+    for name in &names {
         let found = saves::numbered(name.as_ref(), save.is_directory, &target.patterns, |_| true);
-        if let Some(found) = found.filter(|found| series_in(dir, &found.series) == save.series) {
+        let counts = |found: &Numbered| {
+            series_in(dir, &found.series) == save.series
+                && (found.number == save.number
+                    || names.binary_search(&saves::flag_of(&found.stem).into()).is_err())
+        };
+        if let Some(found) = found.filter(counts) {
             let empty = || Save { members: Default::default(), ..save.clone() };
             series
                 .entry(found.number)
@@ -202,5 +216,5 @@ fn at_dest(target: &Target, save: &Save) -> Result<(Files, Option<Save>)> {
     let own = series.remove(&save.number).unwrap_or_else(|| save.clone());
     let mut later = series.split_off(&save.number);
     let other = series.pop_last().or_else(|| later.pop_first());
-    Ok((files_of(&target.dest, &own)?, other.map(|(_, other)| other)))
+    Ok((own, other.map(|(_, other)| other)))
 }

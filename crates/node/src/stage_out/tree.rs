@@ -2,21 +2,34 @@
 //! anywhere once a later run has renamed the directory.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use crate::stage_out::paths::open_parent;
+use super::paths::open_parent;
 use sstage_base::message::{Context, Result};
-use sstage_base::stored::Format;
 use sstage_files::walk::{note_step, while_flushing};
 use sstage_prune::saves;
 use sstage_state::absent_is_none;
 
+/// What both a file system and a bucket tell of a file.
+#[derive(Clone, Copy)]
+pub struct FileInfo {
+    pub bytes: u64,
+    pub modified: SystemTime,
+}
+
+impl FileInfo {
+    pub fn of(file: &Metadata) -> Self {
+        Self { bytes: file.len(), modified: file.modified().unwrap_or(SystemTime::UNIX_EPOCH) }
+    }
+}
+
 /// An empty `path` is `top` itself, which may be a file.
 pub fn below(top: &Path, path: &Path) -> PathBuf {
-    top.iter().chain(path).collect()
+    if path.as_os_str().is_empty() { top.into() } else { top.join(path) }
 }
 
 pub fn parent(path: &Path) -> &Path {
@@ -113,22 +126,4 @@ pub fn merge(from: &Path, to: &Path, members: &[PathBuf]) -> Result<()> {
     files.sort_by_key(is_marker);
     files.iter().try_for_each(|path| rename(&below(from, path), &below(to, path)))?;
     members.iter().try_for_each(|member| remove(&below(from, member)))
-}
-
-/// `None` if it is not there.
-pub fn read<T: Format>(path: &Path) -> Result<Option<T>> {
-    note_step();
-    let text = absent_is_none(fs::read(path).on("read", path))?;
-    text.map(|text| T::decode(&text)).transpose()
-}
-
-/// Readers see the old value or the new. `writer` tells apart those who may write it at once.
-pub fn write<T: Format>(path: &Path, value: &T, writer: &str) -> Result<()> {
-    let temporary = path.with_file_name(format!(".{writer}"));
-    let written = File::create(&temporary).and_then(|mut file| {
-        file.write_all(value.encode().as_bytes())?;
-        while_flushing(|| file.sync_all())
-    });
-    written.on("write", path).inspect_err(|_| drop(fs::remove_file(&temporary)))?;
-    rename(&temporary, path)
 }

@@ -1,0 +1,3 @@
+//! URLs as sources and as DESTs.
+
+mod results;
