@@ -13,8 +13,6 @@ const SCRIPT: &str = include_str!("../../examples/train/job.sbatch");
 const NODES: [&str; 4] = ["n1", "n2", "n3", "n4"];
 const SAVE_EVERY: u32 = 10;
 
-/// Each host has its own mount of one slow server, so that faults meet copies under way.
-const MOUNT: &str = "slowfs -o source=/pfs/server,writable,ttl=0,delay_us=200 /pfs/runs";
 /// The job's DEST, as the server holds it.
 const DEST: &str = "/pfs/server/clusters";
 
@@ -86,9 +84,10 @@ fn ten_requeues_and_node_deaths_leave_the_weights_of_an_undisturbed_run() {
         .config("scratch.live_interval = '1s'")
         .slurm_conf("EpilogSlurmctld=/usr/libexec/sstage/epilog-slurmctld\nJobFileAppend=1")
         .setup("install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage")
-        .setup(&format!("install -d -o alice /pfs/server /pfs/runs; {MOUNT}"))
-        .node_setup(MOUNT)
+        .setup("install -d -o alice /pfs/server")
         .start();
+    // DEST is slow, so that faults meet copies under way.
+    let _daemon = cluster.mount_slowfs("/pfs/server", "/pfs/runs", "writable,delay_us=1000");
     let alice = cluster.alice();
     alice.write("train.py", include_str!("../../examples/train/train.py"));
     alice.write("job.sbatch", SCRIPT);
@@ -101,7 +100,7 @@ fn ten_requeues_and_node_deaths_leave_the_weights_of_an_undisturbed_run() {
     let submit = |command: &str| alice.job(alice.run(command).ok().stdout.trim().parse().unwrap());
 
     // However slowly the faults come, the job cannot end before the last of them.
-    train(u32::MAX, "0.04");
+    train(u32::MAX, "0.06");
     let job = submit("sbatch --parsable job.sbatch @options");
     let mut at_home = 0;
     for (run, &(fault, after, delay)) in faults.iter().enumerate() {
