@@ -29,9 +29,9 @@ class Cluster:
             sys.exit(f"bench: this failed in the cluster: {script}")
         return said.strip()
 
-    def mount_slowfs(self, source: str) -> None:
+    def mount_slowfs(self, source: str, *more: str) -> None:
         """Shows `source` at /slow, cold, once the last job's files are deleted."""
-        options = f"source={source},delay_us=500,mbps=200"
+        options = ",".join([f"source={source},delay_us=500,mbps=200", *more])
         self.output(
             f"{QUIET}; umount -q -l /slow || :; slowfs -o {options} /slow >/dev/null"
         )
