@@ -11,7 +11,7 @@ use nix::sys::stat::Mode;
 use super::Global;
 use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, shown};
-use sstage_base::url::{Scheme, Url, is_url};
+use sstage_base::url::{Scheme, Url, is_url, refuse_lost_slash};
 use sstage_files::copy::remote::{self, Located};
 use sstage_files::copy::{self, Control, Excludes, Options, Source};
 use sstage_files::objects::{Opening, Store};
@@ -41,7 +41,12 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let (config, mut options) = (global.config()?, Options::default());
     options.exclude = Excludes::new(&args.exclude)?;
     let source = source_of(args.source, args.extract, &config, &mut options)?;
-    if let Some(url) = url_of(&args.destination)? {
+    if let Some(mut url) = url_of(&args.destination)? {
+        // A file lands inside a prefix that is there, as it does inside a directory.
+        if !url.is_prefix && url.is_writable() && source.path.is_file() {
+            let located = remote::locate(&open_store(url.clone(), &config)?, false);
+            url.is_prefix = matches!(located, Ok((Located::Prefix, _)));
+        }
         return upload(&source, &options, url, &config, "copied").map(|()| ExitCode::SUCCESS);
     }
     let control = limited(&config, &source.path)?;
@@ -59,19 +64,12 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// As [`Url::of`], but a URL that has lost a slash, as in Python's paths, is not taken for a path.
+/// As [`Url::of`], but a URL that has lost a slash is not taken for a path.
 pub(super) fn url_of(path: &Path) -> Result<Option<Url>> {
-    let text = path.to_string_lossy();
-    let slipped = text.split_once(":/").filter(|(scheme, _)| {
-        !is_url(path)
-            && Url::of(format!("{scheme}://name/name")).is_ok_and(|url| url.is_some())
-            && !Path::new(&format!("{scheme}:")).exists()
-    });
-    match slipped {
-        Some((scheme, _)) => Err(Problem::new(format!("a URL begins with only `{scheme}:/`"))
-            .hint(format!("write {scheme}:// with two slashes"))),
-        None => Url::of(path),
+    if path.iter().next().is_some_and(|first| !Path::new(first).exists()) {
+        refuse_lost_slash(path.as_os_str().as_encoded_bytes())?;
     }
+    Url::of(path)
 }
 
 fn open_store(url: Url, config: &Config) -> Result<Store> {

@@ -43,12 +43,26 @@ pub fn scheme_of(text: &[u8]) -> Option<&[u8]> {
     (length > 0 && text[length..].starts_with(b"://")).then(|| &text[..length])
 }
 
+/// Refuses a beginning such as `s3:/bucket`, which Python's paths make of a URL.
+pub fn refuse_lost_slash(text: &[u8]) -> Result<()> {
+    let begins = |name: &&str| text.starts_with(format!("{name}:/").as_bytes());
+    match ["s3", "gs", "az", "hf", "http", "https"].into_iter().find(begins) {
+        Some(name) if scheme_of(text).is_none() => {
+            Err(Problem::new(format!("a URL begins with only `{name}:/`"))
+                .hint(format!("write {name}:// with two slashes")))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// `text` without the queries and passwords of the http(s) URLs in it.
 pub fn without_secrets(text: &str) -> String {
     let hide = |word: &str| {
         let lower = word.to_ascii_lowercase();
-        let starts = ["http://", "https://"].map(|scheme| Some(lower.find(scheme)? + scheme.len()));
-        let host = starts.into_iter().flatten().min()?;
+        let starts = ["http:/", "https:/"].map(|scheme| Some(lower.find(scheme)? + scheme.len()));
+        // The second slash may have been lost.
+        let start = starts.into_iter().flatten().min()?;
+        let host = start + usize::from(word[start..].starts_with('/'));
         let (start, rest) = word.split_at(host);
         match rest.split('/').next().is_some_and(|authority| authority.contains('@')) {
             true => Some(format!("{start}...")),
@@ -215,6 +229,7 @@ mod tests {
         }
         assert_eq!(parts("https://host/a/%2e%2e").2, None);
         assert_eq!(Url::of("./s3://data"), Ok(None));
+        assert_eq!(without_secrets("at https:/h/a?secret"), "at https:/h/a?...");
     }
 
     #[test]

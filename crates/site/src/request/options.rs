@@ -11,7 +11,7 @@ use crate::config::{Level, SavePattern};
 use crate::url_access;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
-use sstage_base::url::{Scheme, Url, is_url, without_secrets};
+use sstage_base::url::{Scheme, Url, is_url, refuse_lost_slash, without_secrets};
 use sstage_base::wildcards::has_wildcards;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,6 +122,7 @@ impl Request {
         match (option, &fields[..]) {
             (_, [first, ..]) if first.is_empty() => return Err(option.misused("the path is empty")),
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
+                refuse_lost_slash(entry)?;
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
                 let (entry, url) = (stage(source, dest, flags, place)?, Url::of(source)?);
                 self.needs.extend(url.is_some().then_some(Feature::Url));

@@ -69,6 +69,7 @@ fn mistakes_are_refused_with_cause_and_fix() {
         (StageToScratch, "/a:x,/b:x/y", "collide"),
         (StageToScratch, "/a:.tmp", "TMPDIR"),
         (StageToScratch, "ftp://host/a", "unknown scheme"),
+        (StageToScratch, "s3:/bucket/a", "only `s3:/`"),
         (StageToScratch, "/a::fast", "not a flag"),
         (StageToScratch, "/a.tar:extract", "where DEST belongs"),
         (StageToScratch, "/a::cache+nocache", "contradict"),

@@ -20,7 +20,7 @@ pub fn forecast(
 ) -> Result<Forecast> {
     let (began, meter) = (Instant::now(), Meter::new(control, &()));
     let (mut first, mut largest) = (Vec::new(), Vec::<Entry>::new());
-    let totals = super::survey(source, store, (options, &meter), &|_| Ok(()), |entry| {
+    let mut totals = super::survey(source, store, (options, &meter), &|_| Ok(()), |entry| {
         if entry.stat.size > 0 {
             first.extend((first.len() < SMALL_AT_ONCE).then(|| entry.clone()));
             largest
@@ -32,9 +32,12 @@ pub fn forecast(
     let listing = began.elapsed().as_secs_f64();
     let (opening, _) = time_reads(store, control, &first, 1)?;
     let (reading, bytes) = time_reads(store, control, &largest, u64::MAX)?;
+    // What archives hold shows only once they are downloaded, and they lie beside it for a while.
+    if source.extract {
+        totals.disk_bytes = totals.disk_bytes.saturating_mul(2);
+    }
     Ok(Forecast {
         totals,
-        // What archives hold shows only once they are downloaded.
         is_exact: !source.extract,
         seconds_for_files: listing + opening * totals.files as f64 / first.len().max(1) as f64,
         seconds_for_bytes: (reading - opening).max(reading / 10.0) * totals.bytes as f64

@@ -27,12 +27,18 @@ pub enum Located {
 }
 
 fn missing(store: &Store) -> Problem {
-    Problem::new(format!(
-        "cannot read {}: there is no such object or prefix",
-        shown(&store.url().to_string())
-    ))
-    .hint("check the URL; capitals count, and a prefix must end where a slash does")
-    .errno(Errno::ENOENT)
+    let url = store.url();
+    let (what, fix) = match url.scheme {
+        Scheme::Http => ("file", "check the URL; a web server's directories cannot be listed"),
+        _ if url.is_prefix => ("prefix", "check the URL; the name of an object has no final slash"),
+        _ => (
+            "object or prefix",
+            "check the URL; capitals count, and a prefix must end where a slash does",
+        ),
+    };
+    Problem::new(format!("cannot read {}: there is no such {what}", shown(&url.to_string())))
+        .hint(fix)
+        .errno(Errno::ENOENT)
 }
 
 /// Whether `each` finds anything. It is stopped at the first.
@@ -56,10 +62,17 @@ pub fn locate(store: &Store, is_glob: bool) -> Result<(Located, Option<Problem>)
         return if found { Ok((Located::Prefix, None)) } else { Err(no_match(store)) };
     }
     let is_web = url.scheme == Scheme::Http;
-    let object = if url.is_prefix && !is_web { Ok(None) } else { store.head(&url.key) };
-    let has_more = match is_web {
-        true => Ok(false),
-        false => finds_any(|found| store.list(&url.key, |_| found())),
+    let (head, list) =
+        (|| store.head(&url.key), || finds_any(|found| store.list(&url.key, |_| found())));
+    let (object, has_more) = match (is_web, url.is_prefix) {
+        (true, _) => (head(), Ok(false)),
+        (_, true) => (Ok(None), list()),
+        // Both are asked at once, so that a server which is down is not waited for twice.
+        _ => std::thread::scope(|scope| {
+            let asking = std::thread::Builder::new().spawn_scoped(scope, head);
+            let has_more = list();
+            (asking.ok().and_then(|asking| asking.join().ok()).unwrap_or_else(head), has_more)
+        }),
     };
     match (object, has_more) {
         // Some tools mark a folder with an empty object of its name.
