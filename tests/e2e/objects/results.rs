@@ -19,11 +19,15 @@ fn start(builder: Builder) -> Cluster {
 fn files_directories_and_globs_land_as_they_would_on_a_volume() {
     let cluster = start(Cluster::builder());
     let alice = cluster.alice();
-    let script = "cd $SSTAGE_DIR; mkdir -p out/sub; echo a >out/sub/a.tmp; echo b >b.log; ln -s ../b.log out/link; ln -s sub out/dir";
+    let script = "cd $SSTAGE_DIR; mkdir -p out/sub; echo a >out/sub/a.tmp; echo b >b.log; ln -s ../b.log out/link; ln -s sub out/dir
+        mkdir far; echo c >far/c; ln -s ../far out/far; ln -s ../out far/back";
     let options =
         "--stage-out=out:s3://private/tree,b.log:s3://private/one,*.log:s3://private/logs/";
     alice.sbatch(options, script).wait().completed().says("dir is a link that leads to no file");
-    assert_eq!(contents(&alice, ""), "logs/b.log:b\none:b\ntree/link:b\ntree/sub/a.tmp:a");
+    assert_eq!(
+        contents(&alice, ""),
+        "logs/b.log:b\none:b\ntree/far/c:c\ntree/link:b\ntree/sub/a.tmp:a"
+    );
 
     let script = "cd $SSTAGE_DIR; srun bash -c 'mkdir out; echo $SLURMD_NODENAME >out/who'; mkdir own; echo 1 >own/only";
     let options = "-N2 --stage-out=out:s3://private/%j/each,own:s3://private/%j/own";

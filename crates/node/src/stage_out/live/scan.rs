@@ -11,6 +11,7 @@ use super::Target;
 use super::messages::Save;
 use crate::stage_out::compare::file_time;
 use crate::stage_out::entry::{Entry, Found};
+use crate::stage_out::paths::real_path;
 use crate::stage_out::tree;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::{self, Bytes};
@@ -139,6 +140,7 @@ impl Scan {
             Found::Matches(matches) => matches.iter().map(named).collect(),
         };
         let (mut roots, mut names) = (Vec::new(), HashSet::new());
+        let scratch = scratch.filter(|_| target.volume.bucket().is_some()).map(real_path);
         for (path, source) in sources {
             let Ok(about) = source.metadata().or_else(|_| source.symlink_metadata()) else {
                 continue;
@@ -150,7 +152,9 @@ impl Scan {
             }
             let way_changed = SystemTime::UNIX_EPOCH;
             let mut root = Local { path, source, about, way_changed, children: Vec::new() };
-            read_children(target, &mut root, &left_out);
+            let links =
+                Links { scratch: scratch.as_deref(), copied: vec![real_path(&root.source)] };
+            read_children(target, &mut root, &left_out, &links);
             roots.push(root);
         }
         Ok(Self { roots })
@@ -175,7 +179,29 @@ impl Scan {
     }
 }
 
-fn read_children(target: &Target, dir: &mut Local, left_out: &HashSet<PathBuf>) {
+/// A bucket has no links, so what one leads to elsewhere in scratch would be lost with scratch.
+struct Links<'a> {
+    /// Set for a bucket.
+    scratch: Option<&'a Path>,
+    /// What is being copied already, so that a loop ends.
+    copied: Vec<PathBuf>,
+}
+
+impl Links<'_> {
+    /// `Some` if the link at `source` is read as what it leads to.
+    fn follow(&self, source: &Path) -> Option<(Metadata, Self)> {
+        let (scratch, real) = (self.scratch?, source.canonicalize().ok()?);
+        let is_new = real.starts_with(scratch)
+            && !self
+                .copied
+                .iter()
+                .any(|copied| real.starts_with(copied) || copied.starts_with(&real));
+        let about = real.metadata().ok().filter(|_| is_new)?;
+        Some((about, Self { copied: [&self.copied[..], &[real]].concat(), ..*self }))
+    }
+}
+
+fn read_children(target: &Target, dir: &mut Local, left_out: &HashSet<PathBuf>, links: &Links) {
     if !dir.about.is_dir() {
         return;
     }
@@ -189,11 +215,15 @@ fn read_children(target: &Target, dir: &mut Local, left_out: &HashSet<PathBuf>) 
             continue;
         }
         let about = target.note(tree::look_at(&source)).flatten();
+        let followed =
+            about.as_ref().filter(|about| about.is_symlink()).and_then(|_| links.follow(&source));
+        let (about, links) =
+            followed.as_ref().map_or((about, links), |(about, links)| (Some(about.clone()), links));
         let is_copied = |about: &Metadata| about.is_dir() || about.is_file() || about.is_symlink();
         if let Some(about) = about.filter(is_copied) {
             let path = dir.path.join(name);
             let mut child = Local { path, source, about, way_changed, children: Vec::new() };
-            read_children(target, &mut child, left_out);
+            read_children(target, &mut child, left_out, links);
             dir.children.push(child);
         }
     }
