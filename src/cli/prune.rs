@@ -29,8 +29,7 @@ pub struct Args {
     /// Also keep each save whose number is a multiple of N
     #[arg(long, value_name = "N")]
     every: Option<NonZeroU64>,
-    /// Also prune names of this shape, where {n} is the number and * is any text
-    #[arg(long = "pattern", value_name = "SHAPE")]
+    #[arg(long = "pattern", value_name = "SHAPE", help = pattern_help())]
     patterns: Vec<SavePattern>,
     /// Also prune Lightning, NeMo and timm saves, of which an old one may be the best
     #[arg(long)]
@@ -51,6 +50,14 @@ pub struct Args {
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
+}
+
+/// clap prints `{n}` as a line break, unless a style stands inside it.
+fn pattern_help() -> String {
+    let style = clap::builder::styling::Style::new().italic();
+    format!(
+        "Also prune names of this shape, where {{{style}n{style:#}}} is the number and * is any text"
+    )
 }
 
 fn keep(text: &str) -> Result<NonZeroU32, &'static str> {

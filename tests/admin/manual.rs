@@ -22,6 +22,9 @@ fn man_pages_render_and_completions_complete() {
     assert!(run("man -l man/man1/sstage.1").contains("sstage-doctor(1)"));
     assert!(run("man -l man/man7/sstage-options.7").contains("--stage-to-scratch=SRC[:DEST"));
     assert!(run("man -l man/man5/sstage.toml.5").contains("stall_timeout = \"10m\""));
+    for shows in ["$SSTAGE prune --help", "man -l man/man1/sstage-prune.1", "cat fish/*/*"] {
+        assert!(run(shows).contains("where {n} is the number"), "{shows}");
+    }
     let complete = "source bash-completion/completions/sstage
         COMP_WORDS=(sstage vol) COMP_CWORD=1; _sstage sstage vol sstage; echo ${COMPREPLY[*]}";
     assert_eq!(run(complete), "volumes\n");
