@@ -14,10 +14,10 @@ use nix::errno::Errno;
 use super::Global;
 use super::copy::{file_name, limited, source_of, upload, url_of};
 use super::progress::CopyProgress;
-use sstage_base::message::{Context, Problem, Result, quoted, shown};
+use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::copy::{self, Control, Excludes, Options, Report, Seen, Source, listed};
 use sstage_files::remove;
-use sstage_site::image::ImageFormat;
+use sstage_site::image::{ImageFormat, how_to_mount};
 use sstage_site::url_access::own_groups;
 use sstage_slurm::short_host_name;
 use sstage_sys::command;
@@ -81,7 +81,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     if let Some(url) = url {
         upload(&Source::plain(image), &Options::default(), url, &config, "uploaded")?;
     }
-    eprintln!("hint: stage it with --stage-to-scratch={}::mount", quoted(&args.image));
+    eprintln!("hint: stage it with {}", how_to_mount(&args.image));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -10,7 +10,7 @@ use nix::unistd::geteuid;
 
 use super::unless_pipe_closed;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result, bytes, shown};
+use sstage_base::message::{Context, Problem, Result, bytes, quoted, shown};
 use sstage_base::stored;
 use sstage_prune::restore::{self, Trashed};
 use sstage_prune::{PIN, owners};
@@ -84,7 +84,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn choose<'a>(found: &'a [Trashed], dir: &Path, name: &Path) -> Result<&'a Trashed> {
     let exact = found.iter().find(|trashed| trashed.path == dir.join(name));
     let ending: Vec<_> = found.iter().filter(|trashed| trashed.path.ends_with(name)).collect();
-    let listing = format!("`sstage restore {}` lists what is there", shown(dir));
+    let listing = format!("`sstage restore {}` lists what is there", quoted(dir));
     match (exact, &ending[..]) {
         (Some(only), _) | (None, &[only]) => Ok(only),
         (None, []) => {

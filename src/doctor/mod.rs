@@ -22,7 +22,7 @@ use finding::Finding;
 pub use finding::Health;
 pub use slurm::Release;
 use slurm::{Role, Slurm};
-use sstage_base::message::{Context, Result, counted, shown};
+use sstage_base::message::{Context, Result, counted, quoted, shown};
 use sstage_site::config::{self, Config};
 use sstage_sys::installed::Installed;
 
@@ -97,7 +97,7 @@ fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {
         Ok(_) if !storage::is_readable_by_all(file) => Finding::fault(
             "config",
             format!("users cannot read {name}, and their sbatch and srun must"),
-            format!("chmod 644 {name}"),
+            format!("chmod 644 {}", quoted(file)),
         ),
         Ok(config) if !config.enabled => Finding::warning(
             "config",

@@ -8,7 +8,7 @@ use super::plugin::is_program;
 use super::plugstack::{self, PluginLine};
 use super::slurm::{Role, Slurm};
 use super::{Finding, Site, scripts};
-use sstage_base::message::shown;
+use sstage_base::message::{quoted, shown};
 use sstage_site::container::{PROGRAMS, site_binds};
 use sstage_sys::command;
 
@@ -31,7 +31,7 @@ fn enroot_hook(site: &Site, stack: &[PluginLine]) -> Finding {
     };
     let link = format!(
         "ln -s {} /etc/enroot/hooks.d/50-sstage.sh",
-        shown(&site.installed.shared("enroot-hook.sh"))
+        quoted(&site.installed.shared("enroot-hook.sh"))
     );
     let folders = site.config.containers.enroot_config.iter();
     let mut hooks = folders.flat_map(|folder| plugstack::matches(&folder.join("hooks.d/*")));
@@ -116,7 +116,7 @@ fn pruning(site: &Site, slurm: &Slurm) -> Finding {
         format!("sudo does not let {account} run `{name} as-owner`, so nothing is pruned"),
         format!(
             "install sudo; install -m 440 {} /etc/sudoers.d/sstage; see that it names {account}",
-            shown(&site.installed.shared("sudoers"))
+            quoted(&site.installed.shared("sudoers"))
         ),
     )
 }

@@ -9,7 +9,7 @@ use elf::endian::NativeEndian;
 use super::plugstack::PluginLine;
 use super::slurm::{self, Release, Role, Slurm};
 use super::{Finding, Site};
-use sstage_base::message::shown;
+use sstage_base::message::{quoted, shown};
 use sstage_sys::installed::Installed;
 
 const CHECK: &str = "plugin";
@@ -64,13 +64,14 @@ fn not_registered(site: &Site, slurm: &Slurm) -> Finding {
         );
     }
     let folder = plugstack.with_file_name("plugstack.conf.d");
+    let link = quoted(&folder.join("00-sstage.conf"));
     let (plugstack, folder) = (shown(&plugstack), shown(&folder));
     Finding::fault(
         CHECK,
         format!("{plugstack} and the files it includes do not list sstage"),
         format!(
-            "ln -s {} {folder}/00-sstage.conf, and see that {plugstack} has the line `include {folder}/*.conf`",
-            shown(&site.installed.shared("plugstack.conf"))
+            "ln -s {} {link}, and see that {plugstack} has the line `include {folder}/*.conf`",
+            quoted(&site.installed.shared("plugstack.conf"))
         ),
     )
 }
@@ -141,7 +142,7 @@ fn programs(site: &Site, plugin: &Path) -> Finding {
         })
     };
     let files = programs.iter().map(PathBuf::as_path).chain([plugin]);
-    match files.flat_map(Path::ancestors).find(is_open).map(shown) {
+    match files.flat_map(Path::ancestors).find(is_open).map(quoted) {
         Some(path) if site.is(Role::Worker) => Finding::fault(
             "helpers",
             format!("others than root can change {path}, and root runs sstage from there"),

@@ -174,10 +174,19 @@ pub fn shown<T: AsRef<OsStr> + ?Sized>(text: &T) -> impl fmt::Display {
     safe
 }
 
-/// One word of a command in a hint, safe to paste into a shell.
+/// One word of a command in a hint. A shell that it is pasted into gets the same bytes.
 pub fn quoted<T: AsRef<OsStr> + ?Sized>(word: &T) -> String {
-    let word = shown(word).to_string();
-    shlex::try_quote(&word).map_or_else(|_| word.clone(), Into::into)
+    let (bytes, text) = (word.as_ref().as_bytes(), shown(word).to_string());
+    // shlex would also quote `,`, `%` and `=`, which most values of Slurm's options hold.
+    let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
+    if text.as_bytes() != bytes {
+        // Only this form can spell a byte that must not reach the terminal.
+        format!("$'{}'", bytes.escape_ascii())
+    } else if !text.is_empty() && !text.starts_with('=') && text.chars().all(is_plain) {
+        text
+    } else {
+        shlex::try_quote(&text).map_or_else(|_| text.clone(), Into::into)
+    }
 }
 
 /// A size such as `1.5 GiB`.
@@ -228,6 +237,18 @@ mod tests {
         let once = shown(name).to_string();
         assert_eq!(once, r"café\n\u{1b}[2J\xff");
         assert_eq!(shown(&once).to_string(), once);
+    }
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_back_as_it_was() {
+        let words = ["a b", "$(id)", "`id`", "it's \"so\"", "*", "~", "a\\b!", "", "é#", "a\n'b"];
+        for word in words.map(str::as_bytes).into_iter().chain([&b"\xffa\x1b"[..]]) {
+            let line =
+                shown(&format!("printf %s. {}", quoted(OsStr::from_bytes(word)))).to_string();
+            let ran = std::process::Command::new("bash").args(["-c", &line]).output().unwrap();
+            assert_eq!(ran.stdout, [word, b"."].concat(), "{line}");
+        }
+        assert_eq!(quoted("/données/%j:a=b,c"), "/données/%j:a=b,c");
     }
 
     #[test]

@@ -13,6 +13,7 @@ use super::links::LinkCache;
 use super::path_cache::PathCache;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
+use sstage_site::submission::Word;
 use sstage_site::volume::{Kind, Mount, MountTable, VolumeRoots};
 
 pub struct Site<'a> {
@@ -156,7 +157,7 @@ impl<'a> Site<'a> {
         match (best.min_by_key(|(kind, _)| *kind != Some(Kind::Pfs)), &self.home) {
             (Some((_, root)), Some(home)) if home.starts_with(root) => home.clone(),
             (Some((_, root)), _) => root.into(),
-            (None, home) => home.clone().unwrap_or("$HOME".into()),
+            (None, home) => home.clone().unwrap_or(Word::UNKNOWN.into()),
         }
     }
 

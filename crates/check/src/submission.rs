@@ -7,7 +7,7 @@ use std::path::Path;
 use super::command_line::{Component, components, option_variables, request};
 use super::text::{absolute, last_name};
 use super::{directives, shell};
-use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::message::{Context, Problem, Result, quoted, shown};
 use sstage_site::container::pyxis_variable;
 use sstage_site::submission::{Client, ClientOptions, PYXIS_OPTIONS, Submission, Word};
 
@@ -104,17 +104,17 @@ pub fn batch_script(submission: &Submission) -> Result<Option<BatchScript>> {
 
 impl BatchScript {
     fn refuse_as_sbatch_would(&self) -> Result<()> {
-        let name = shown(&self.name);
+        let (name, file) = (shown(&self.name), quoted(&self.name));
         let (fault, fix) = if self.text.contains(&0) {
             ("holds NUL bytes", "save it as UTF-8 text".into())
         } else if self.text.starts_with("\u{feff}".as_bytes()) {
-            ("starts with a byte order mark", format!("run: dos2unix {name}"))
+            ("starts with a byte order mark", format!("run: dos2unix {file}"))
         } else if !self.text.starts_with(b"#!") {
             ("does not start with #!", "make #!/bin/bash its first line".into())
         } else if self.text.windows(2).any(|pair| pair == b"\r\n") {
-            ("has DOS line breaks", format!("run: dos2unix {name}"))
+            ("has DOS line breaks", format!("run: dos2unix {file}"))
         } else if self.text.contains(&b'\r') && !self.text.contains(&b'\n') {
-            ("has old Mac line breaks", format!("run: mac2unix {name}"))
+            ("has old Mac line breaks", format!("run: mac2unix {file}"))
         } else {
             return Ok(());
         };

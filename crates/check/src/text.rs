@@ -19,6 +19,11 @@ pub fn is_literal(path: impl AsRef<OsStr>) -> bool {
     Word::lossy(path).is_literal()
 }
 
+/// A path or a value as one word of a command in a hint.
+pub fn pasted(text: impl AsRef<OsStr>) -> String {
+    Word::lossy(text).quoted()
+}
+
 pub fn last_name(path: &str) -> &str {
     path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
 }

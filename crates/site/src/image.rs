@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::request::{Pattern, escape};
 use sstage_base::message::quoted;
 
 /// How much of a file's start tells its format.
@@ -85,8 +86,11 @@ pub fn how_to_pack(source: &Path, is_glob: bool) -> String {
     let named = source.file_name().filter(|_| !is_glob);
     let mut image = PathBuf::from(named.unwrap_or("data".as_ref())).into_os_string();
     image.push(".sqsh");
-    let (source, image) = (quoted(source), quoted(&image));
-    format!(
-        "pack it once with `sstage pack {source} {image}`, and stage it with `--stage-to-scratch={image}::mount`"
-    )
+    let (option, source, image) = (how_to_mount(image.as_ref()), quoted(source), quoted(&image));
+    format!("pack it once with `sstage pack {source} {image}`, and stage it with `{option}`")
+}
+
+/// The option that stages and mounts `image`.
+pub fn how_to_mount(image: &Path) -> String {
+    format!("--stage-to-scratch={}::mount", quoted(&escape(Pattern::literal(image).as_path())))
 }

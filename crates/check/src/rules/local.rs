@@ -8,7 +8,7 @@ use super::wording::{described, write_elsewhere};
 use crate::launch::{Launch, ResolvedUse};
 use crate::resolve::{HostPath, ResolvedPath};
 use crate::site::StorageClass;
-use crate::text::{absolute, among, is_literal, last_name, may_overlap};
+use crate::text::{absolute, among, is_literal, last_name, may_overlap, pasted};
 use crate::uses::{PathOrigin, PathUse, Purpose, unwrapped};
 use sstage_base::message::shown;
 use sstage_base::wildcards::name_may_match;
@@ -43,7 +43,7 @@ pub fn output(scope: &Scope) -> Vec<Violation> {
                     );
                     Violation::new(
                         cause,
-                        format!("add --stage-out={}:{}", shown(source), shown(&dest)),
+                        format!("add {}", PathOrigin::StageOut(source.into()).with_path(&dest)),
                     )
                 }
                 None => {
@@ -102,7 +102,7 @@ pub fn image(scope: &Scope) -> Vec<Violation> {
     let shared = scope.site.writable_dir().join(last_name(&image));
     vec![Violation::new(
         cause,
-        format!("move it to a shared volume, as in --container-image={}", shown(&shared)),
+        format!("move it to a shared volume, as in --container-image={}", pasted(&shared)),
     )]
 }
 

@@ -9,7 +9,7 @@ use crate::launch::ResolvedUse;
 use crate::mount_list::Bind;
 use crate::resolve::ResolvedPath;
 use crate::site::StorageClass;
-use crate::text::{among, is_literal};
+use crate::text::{among, is_literal, pasted};
 use crate::uses::Purpose;
 use sstage_base::message::nearest;
 use sstage_base::message::shown;
@@ -71,11 +71,10 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Violation> {
             ),
             Some(inside) => format!("the container has it at {}", shown(&inside)),
             None => {
-                let dir =
-                    if is_jobs { "$SSTAGE_DIR".into() } else { shown(&to_mount(path)).to_string() };
+                let dir = if is_jobs { "$SSTAGE_DIR".into() } else { pasted(to_mount(path)) };
                 let flag = if is_read_only { ":ro" } else { "" };
                 let list = container.list.as_ref().map(|list| {
-                    format!("{},", if list.is_literal() { list } else { Word::UNKNOWN })
+                    format!("{},", if list.is_literal() { list } else { Word::UNKNOWN }.quoted())
                 });
                 format!(
                     "pass it in with --container-mounts={}{dir}:{dir}{flag}",
@@ -116,7 +115,7 @@ pub fn unknown_flag(scope: &Scope) -> Vec<Violation> {
         let (before, after) = written.rsplit_once(flag.as_str())?;
         let hint = meant.map_or(
             format!("remove `{flag}`; flags are ro, rw and those of mount(8), joined by +"),
-            |meant| format!("write {before}{meant}{after}"),
+            |meant| format!("write {}", pasted([before, meant, after].concat())),
         );
         let effect = if entry.is_read_only() { "" } else { ", and the mount is writable" };
         Some(Violation::new(format!("the flag `{flag}` in {written} is ignored{effect}"), hint))
@@ -145,7 +144,11 @@ pub fn covered(scope: &Scope) -> Vec<Violation> {
         let hint = if entry.target == later.entry.target {
             "give each a target of its own".into()
         } else {
-            format!("put the outer one first: {second},{first}")
+            format!(
+                "put the outer one first: {},{}",
+                pasted(&later.entry.written),
+                pasted(&entry.written)
+            )
         };
         Some(Violation::new(format!("the mount {second} comes later, and covers {first}"), hint))
     };
@@ -154,7 +157,7 @@ pub fn covered(scope: &Scope) -> Vec<Violation> {
 
 pub fn on_root(scope: &Scope) -> Vec<Violation> {
     let judge = |Bind { entry, .. }: &Bind| {
-        let source = shown(entry.path().filter(|_| entry.target.parent().is_none())?).to_string();
+        let source = pasted(entry.path().filter(|_| entry.target.parent().is_none())?);
         let cause = format!("the mount `{}` lands on the container's root", shown(&entry.written));
         Some(Violation::new(
             cause,
@@ -194,8 +197,8 @@ pub fn writable_dataset(scope: &Scope) -> Vec<Violation> {
         );
         let hint = format!(
             "write {}:{}:ro, and send results elsewhere",
-            shown(entry.path()?),
-            shown(&entry.target)
+            pasted(entry.path()?),
+            pasted(&entry.target)
         );
         (storage.is_closed_dataset() || storage.is_read_only).then(|| Violation::new(cause, hint))
     };

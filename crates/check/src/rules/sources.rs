@@ -11,10 +11,10 @@ use super::violation::Violation;
 use crate::files::{denies, matches_nothing, nearest_path};
 use crate::mount_list::Bind;
 use crate::site::{Presence, StorageClass};
-use crate::text::{is_literal, last_name};
+use crate::text::{is_literal, last_name, pasted};
 use sstage_base::message::{Problem, shown};
 use sstage_base::wildcards::has_wildcards;
-use sstage_site::request::Stage;
+use sstage_site::request::{Stage, escape};
 use sstage_site::submission::Client;
 use sstage_site::volume::blame_kerberos;
 
@@ -46,7 +46,7 @@ pub fn missing_mount(scope: &Scope) -> Vec<Violation> {
         let corrected = |near: &Path| {
             let written = entry.written.to_string_lossy();
             let rest = written.find(':').map_or("", |at| &written[at..]);
-            format!("the mount {}{rest}", shown(near))
+            format!("the mount {}{}", pasted(near), pasted(rest))
         };
         // A directory can be used without being listed, and a file without being read.
         let is_closed =
@@ -70,7 +70,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Violation> {
         });
         let found = name.map(|name| {
             let cause = format!("pyxis looks for --container-image={name} in a registry, as it does not start with / or .");
-            Violation::new(cause, format!("write --container-image=./{name}")).refusing_if(false)
+            Violation::new(cause, format!("write --container-image=./{}", name.quoted())).refusing_if(false)
         });
         return Vec::from_iter(found);
     };
@@ -78,7 +78,7 @@ pub fn missing_image(scope: &Scope) -> Vec<Violation> {
     if !is_checkable(scope, &path) {
         return Vec::new();
     }
-    let corrected = |near: &Path| format!("--container-image={}", shown(near));
+    let corrected = |near: &Path| format!("--container-image={}", pasted(near));
     let found = absent(scope, "the image", &path, denies(&path, May::R_OK, May::R_OK), corrected);
     Vec::from_iter(found.map(|found| found.refusing_if(launch.starts_fresh_container())))
 }
@@ -97,7 +97,7 @@ pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
         let corrected = |near: &Path| {
             format!(
                 "--stage-to-scratch={}",
-                shown(&near.iter().chain(pattern).collect::<PathBuf>())
+                pasted(escape(near.iter().chain(pattern).collect::<PathBuf>()))
             )
         };
         let on_dir = if stage.glob { May::X_OK } else { May::R_OK | May::X_OK };
@@ -118,7 +118,7 @@ pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
                 let cause = format!("nothing matches --stage-to-scratch={}", shown(&source));
                 only_warn_if_waiting(
                     scope,
-                    Violation::new(cause, format!("see what is there with: ls {}", shown(&path))),
+                    Violation::new(cause, format!("see what is there with: ls {}", pasted(&path))),
                 )
             })
         })?;
@@ -170,14 +170,16 @@ fn absent(
             }
             let hint = match near {
                 Some(near) => format!("did you mean {}?", corrected(&near)),
-                None => format!("see what is there with: ls {}", shown(first.parent()?)),
+                None => format!("see what is there with: ls {}", pasted(first.parent()?)),
             };
             let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
             Violation::new(format!("{what} {name} does not exist{place}"), hint)
         }
         Presence::There | Presence::Forbidden => {
-            let denied = Problem::new(format!("you may not read {what} {name}"))
-                .hint(format!("ask its owner for access; `namei -l {name}` shows where it stops"));
+            let denied = Problem::new(format!("you may not read {what} {name}")).hint(format!(
+                "ask its owner for access; `namei -l {}` shows where it stops",
+                pasted(path)
+            ));
             blame_kerberos(denied.errno(Errno::EACCES), [path]).into()
         }
     };

@@ -2,7 +2,7 @@
 
 use super::scope::Scope;
 use super::violation::Violation;
-use crate::text::{among, name_and_rest};
+use crate::text::{among, name_and_rest, pasted};
 use sstage_site::submission::Word;
 
 /// Options whose values are paths that nothing expands.
@@ -24,7 +24,10 @@ pub fn repeated_mounts(scope: &Scope) -> Vec<Violation> {
         let cause = format!("only the last --container-mounts counts, so {lost} is not mounted");
         Some(Violation::new(
             cause,
-            format!("give one list: --container-mounts={lost},{}", last.join(",")),
+            format!(
+                "give one list: --container-mounts={}",
+                pasted(format!("{lost},{}", last.join(",")))
+            ),
         ))
     };
     // The command line replaces the directives on purpose.
@@ -65,11 +68,12 @@ pub fn unexpanded(scope: &Scope) -> Vec<Violation> {
                 _ => None,
             });
             let hint = match fixed.contains('$') {
+                // Double quotes, as the shell is to expand what is left.
                 true => format!(
-                    "write the path out, or give it on the command line: sbatch --{name}=\"{fixed}\""
+                    "write the path out, or give it on the command line: sbatch --{name}=\"{}\"",
+                    fixed.replace('\\', r"\\").replace('"', "\\\"")
                 ),
-                false if fixed.contains(' ') => format!("write --{name}=\"{fixed}\""),
-                false => format!("write --{name}={fixed}"),
+                false => format!("write --{name}={}", pasted(&fixed)),
             };
             let cause =
                 format!("no shell expands a directive, so --{name}={value} is taken as it stands");
@@ -107,8 +111,14 @@ pub fn cut_at_hash(scope: &Scope) -> Vec<Violation> {
         let rest = directive.cut_off.as_ref().filter(|rest| !rest.is_empty())?;
         let cause = format!("sbatch takes the # for a comment, so the image is just `{image}`");
         Some(
-            Violation::new(cause, format!("quote it: --container-image=\"{image}#{rest}\""))
-                .at(directive.line),
+            Violation::new(
+                cause,
+                format!(
+                    "quote it: --container-image={}",
+                    pasted(format!("{}#{rest}", image.as_str()))
+                ),
+            )
+            .at(directive.line),
         )
     });
     found.collect()

@@ -43,9 +43,8 @@ pub fn write_elsewhere(scope: &Scope, used: &PathUse, is_in_container: bool) -> 
     let path = dir.join(last_name(&used.path));
     let mount = is_in_container.then(|| format!(", with {} among the mounts", shown(&dir)));
     format!(
-        "use a shared, writable volume, such as {}{}{}",
-        used.origin,
-        shown(&path),
+        "use a shared, writable volume, such as {}{}",
+        used.origin.with_path(&path),
         mount.unwrap_or_default()
     )
 }

@@ -6,7 +6,7 @@ use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;
 use crate::resolve::HostPath;
 use crate::site::{Presence, StorageClass};
-use crate::text::is_literal;
+use crate::text::{is_literal, pasted};
 use crate::uses::{PathUse, Purpose};
 use sstage_base::message::{bytes, counted, shown};
 
@@ -69,7 +69,7 @@ pub fn missing_log_directory(scope: &Scope) -> Vec<Violation> {
         let is_missing = why_read_only(host).is_none()
             && matches!(scope.site.presence(dir), Presence::Missing(_));
         let hint = if is_literal(dir) {
-            format!("run: mkdir -p {}", shown(dir))
+            format!("run: mkdir -p {}", pasted(dir))
         } else {
             "keep the patterns to the file's own name".into()
         };

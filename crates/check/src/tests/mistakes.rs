@@ -112,7 +112,7 @@ fn what_is_missing_on_shared_storage_is_refused_with_the_nearest_name() {
             ("srun --stage-to-scratch=@/pfs/d*/*.zip true", "nothing matches"),
             (
                 "srun --stage-to-scratch=@/pfs/dat/*.tar true",
-                "--stage-to-scratch=@/pfs/data/*.tar?",
+                "--stage-to-scratch='@/pfs/data/*.tar'?",
             ),
         ],
     );
@@ -263,7 +263,7 @@ fn a_directive_that_loses_its_meaning_is_pointed_out() {
     lab.finds(
         "warning",
         "image-cut-at-hash",
-        &[("#SBATCH --container-image=reg.example#team/img\n", "=\"reg.example#team/img\"")],
+        &[("#SBATCH --container-image=reg.example#team/img\n", "='reg.example#team/img'")],
     );
 }
 

@@ -1,6 +1,7 @@
 //! Submissions at a made-up site, whose root is written `@`.
 
 mod good_jobs;
+mod hints;
 mod levels;
 mod mistakes;
 mod urls;

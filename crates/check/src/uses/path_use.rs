@@ -1,8 +1,10 @@
 //! One path that a job names: where it is named, and what it is for.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use crate::text::pasted;
+use sstage_site::request::escape;
 use sstage_site::submission::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +53,16 @@ pub enum PathOrigin {
 impl PathOrigin {
     pub fn removes_files(&self) -> bool {
         matches!(self, Self::Rm | Self::Rmdir | Self::Mv | Self::PruneCheckpoints)
+    }
+
+    /// The option or command with another path, for a hint.
+    pub fn with_path(&self, path: &Path) -> String {
+        match self {
+            Self::StageOut(source) => {
+                format!("--stage-out={}:{}", pasted(escape(source)), pasted(escape(path)))
+            }
+            _ => format!("{self}{}", pasted(path)),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::PruneReport;
 use crate::verdict::{Fate, Reason, Verdict};
 use sstage_base::message::{Problem, bytes, counted, quoted, shown};
 use sstage_site::config::prune::DEFAULT_KEEP;
-use sstage_site::request::Pattern;
+use sstage_site::request::{Pattern, escape};
 
 /// How many saves, jobs, patterns, warnings or errors are named.
 const MOST: usize = 3;
@@ -30,10 +30,11 @@ impl PruneReport {
             ));
         }
         let unknown = self.unknown_names(top, |patterns| {
-            let escaped = |text: &str| text.replace(':', "\\:").replace(',', "\\,");
-            let dir = escaped(&dir.as_path().to_string_lossy());
-            let entries =
-                patterns.iter().map(|pattern| format!("{dir}:{keep}:{}", escaped(pattern)));
+            let escaped = |text: &Path| escape(text).to_string_lossy().into_owned();
+            let dir = escaped(dir.as_path());
+            let entries = patterns
+                .iter()
+                .map(|pattern| format!("{dir}:{keep}:{}", escaped(pattern.as_ref())));
             format!("use --prune-checkpoints={}", quoted(&entries.collect::<Vec<_>>().join(",")))
         });
         lines.extend(unknown.as_ref().map(Problem::as_warning));

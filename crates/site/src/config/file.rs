@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::message::{Context, Problem, Result, quoted, shown};
 
 pub const DEFAULT_PATH: &str = "/etc/slurm/sstage.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -35,9 +35,9 @@ fn refuse_if_others_can_write(file: &File, path: &Path) -> Result<()> {
     if about.uid() == 0 && about.mode() & 0o022 == 0 {
         return Ok(());
     }
-    let path = shown(path);
+    let (name, path) = (shown(path), quoted(path));
     Err(Problem::new(format!(
-        "{path} can be written by others than root, so root will not obey it"
+        "{name} can be written by others than root, so root will not obey it"
     ))
     .hint(format!("an admin must run: chown root {path} && chmod 644 {path}")))
 }

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sstage_base::message::{Problem, Result, shown};
+use sstage_base::message::{Problem, Result, quoted, shown};
 
 /// What `enroot-mount` knows. It hands any other flag to the kernel, which ignores it in a bind.
 pub const FLAGS: &str = "ro rw async atime auto bind defaults dev diratime dirsync exec group \
@@ -45,7 +45,7 @@ impl MountEntry {
         let src = fields.next().unwrap_or_default();
         let dst = fields.next().unwrap_or(src);
         let flags = fields.next().unwrap_or_default().to_string_lossy();
-        let (from, to) = (shown(src), shown(dst));
+        let (from, to) = (quoted(src), quoted(dst));
         let source = match src.as_bytes() {
             b"" if text.is_empty() => {
                 return Err(Problem::new("the mount list has an empty entry")
@@ -69,7 +69,7 @@ impl MountEntry {
                 return Err(refuse("has a source that does not start with / or .", fix));
             }
             _ => {
-                let fix = format!("write ./{} or an absolute path", shown(written));
+                let fix = format!("write ./{} or an absolute path", quoted(written));
                 return Err(refuse("has a source that does not start with / or .", fix));
             }
         };

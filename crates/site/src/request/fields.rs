@@ -1,7 +1,7 @@
 //! Cuts an option's value into entries, and an entry into fields.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use sstage_base::url::scheme_of;
 
@@ -54,6 +54,18 @@ fn split(text: &[u8], separator: u8, braces_protect: bool) -> Vec<&[u8]> {
         false
     };
     text.split(separates).collect()
+}
+
+/// `text` as one field of an entry. The colons of a URL's scheme and port need no backslash.
+pub fn escape(text: impl AsRef<OsStr>) -> OsString {
+    let text = text.as_ref().as_bytes();
+    let (start, rest) = text.split_at(after_host(text).unwrap_or(0));
+    let mut field = start.to_vec();
+    for &byte in rest {
+        field.extend(b",:\\".contains(&byte).then_some(b'\\'));
+        field.push(byte);
+    }
+    OsString::from_vec(field)
 }
 
 pub fn unescape(mut text: &[u8]) -> OsString {

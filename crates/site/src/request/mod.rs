@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Level, SavePattern};
 use crate::url_access::{self, Variables};
 pub use feature::Feature;
+pub use fields::escape;
 pub use options::{JobOption, Place, names_a_directory};
 pub use output::{Output, StageOut};
 pub use pattern::{Fields, JobNames, Pattern};

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use sstage_base::message::quoted;
+
 /// Bytes that are not UTF-8 decode to this, so they count as unknown too.
 const UNKNOWN: &str = "\u{fffd}";
 /// Slurm reads this as `%j`. The width tells it from a `%j` that the user wrote.
@@ -60,6 +62,13 @@ impl Word {
     /// The text before and after its first unknown part.
     pub fn split_at_unknown(&self) -> Option<(&str, &str)> {
         self.split_once(UNKNOWN)
+    }
+
+    /// The form for a command in a hint. The job's id is left for the shell to fill in.
+    pub fn quoted(&self) -> String {
+        let known = |text: &str| if text.is_empty() { String::new() } else { quoted(text) };
+        let part = |text: &str| text.split(UNKNOWN).map(known).collect::<Vec<_>>().join(UNKNOWN);
+        self.split(JOB_ID).map(part).collect::<Vec<_>>().join(JOB_ID)
     }
 
     /// Whether it names the same file now as in the job: nothing in it is left to fill in.
