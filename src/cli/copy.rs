@@ -32,6 +32,9 @@ pub struct Args {
     /// Unpack SRC, an archive, into DEST
     #[arg(long)]
     extract: bool,
+    /// Take the content of absolute links too, as for a DVC store
+    #[arg(long, conflicts_with = "extract")]
+    follow: bool,
     /// Leave out names that match, or with a / in GLOB, paths below SRC
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<OsString>,
@@ -39,7 +42,7 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let (config, mut options) = (global.config()?, Options::default());
-    options.exclude = Excludes::new(&args.exclude)?;
+    (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
     let source = source_of(args.source, args.extract, &config, &mut options)?;
     if let Some(mut url) = url_of(&args.destination)? {
         // A file lands inside a prefix that is there, as it does inside a directory.

@@ -34,6 +34,9 @@ pub struct Args {
     /// Pack the members of the archives that the glob matches
     #[arg(long)]
     extract: bool,
+    /// Take the content of absolute links too, as for a DVC store
+    #[arg(long, conflicts_with = "extract")]
+    follow: bool,
     /// Leave out names that match, or with a / in GLOB, paths below SRC
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<OsString>,
@@ -53,7 +56,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     url.iter().try_for_each(|url| config.require_writable(url, &own_groups()))?;
     let made_here = url.as_ref().map(|_| Unpacked::new()).transpose()?;
     let image = made_here.as_ref().map_or(args.image.clone(), |dir| dir.0.path().join("image"));
-    options.exclude = Excludes::new(&args.exclude)?;
+    (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
     options.parent_label = "$TMPDIR".into();
     let (partial, control) = (Partial::begin(&image)?, limited(&config, &source.path)?);
     let progress = CopyProgress::new("packing", &source, &options, &control);

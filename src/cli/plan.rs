@@ -27,6 +27,9 @@ pub struct Args {
     /// Plan for unpacking each SRC, an archive
     #[arg(long)]
     extract: bool,
+    /// Take the content of absolute links too, as for a DVC store
+    #[arg(long, conflicts_with = "extract")]
+    follow: bool,
     /// Leave out names that match, or with a / in GLOB, paths below SRC
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<OsString>,
@@ -84,7 +87,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let mut sources = Vec::new();
     for path in args.sources {
         let mut options = Options::default();
-        options.exclude = Excludes::new(&args.exclude)?;
+        (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
         let source = source_of(path, args.extract, &config, &mut options)?;
         let forecast = copy::forecast(&source, &options, &limited(&config, &source.path)?)?;
         sources.push(Part::new(source, &forecast));

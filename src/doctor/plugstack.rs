@@ -47,9 +47,9 @@ fn read_nested(file: &Path, depth_left: u32) -> Vec<PluginLine> {
 
 /// The paths that a shell pattern names, in order.
 pub fn matches(pattern: &Path) -> Vec<PathBuf> {
-    // Slurm calls glob(3), to which braces are plain text.
+    // Slurm calls glob(3), to which braces are plain text, and `**` is one name.
     let pattern = pattern.to_string_lossy().replace('{', "[{]").replace('}', "[}]");
-    glob_matches(pattern.as_ref(), &Control::default()).unwrap_or_default()
+    glob_matches(pattern.replace("**", "*").as_ref(), &Control::default()).unwrap_or_default()
 }
 
 #[cfg(test)]

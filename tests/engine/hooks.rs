@@ -157,3 +157,27 @@ fn a_throttled_copy_shows_life_and_can_be_let_go() {
         assert_eq!(control.progress().bytes, 1 << 20);
     });
 }
+
+/// Renames its first path over its second, once the copy has begun.
+struct Replacer(PathBuf, PathBuf);
+
+impl Hooks for Replacer {
+    fn admit(&self, _: u64, _: u64) -> Result<()> {
+        if self.0.exists() {
+            // File times advance in ticks.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            std::fs::rename(&self.0, &self.1).unwrap();
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_file_that_was_replaced_during_the_copy_is_told_of() {
+    let lab = Lab::after("mkdir src; echo old | tee src/a >src/b; echo new >next");
+    let replacer = Replacer(lab.path("next"), lab.path("src/b"));
+    let warnings = lab.copy("src", "copy", &Options::default(), &replacer).unwrap().warnings;
+    let [warning] = &warnings[..] else { panic!("{warnings:?}") };
+    assert!(warning.cause.contains("src/b) changed after the copy began"), "{warning}");
+    assert!(lab.copy("src", "again", &Options::default(), &()).unwrap().warnings.is_empty());
+}

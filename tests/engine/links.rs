@@ -18,10 +18,58 @@ fn a_hugging_face_snapshot_gets_its_blobs() {
 }
 
 #[test]
-fn an_absolute_link_stays_a_link() {
+fn a_link_to_the_system_stays_a_link() {
     let lab = Lab::after("mkdir src; ln -s /etc src/etc");
     assert!(!lab.user("sstage copy src copy").contains("warning"));
     assert_eq!(lab.root("readlink copy/etc"), "/etc\n");
+}
+
+#[test]
+fn absolute_links_are_told_of_once_and_follow_brings_their_content() {
+    let lab = Lab::after(
+        "mkdir -p store/dir src/d; echo 1 >store/1; echo 2 >store/dir/2; echo own >src/own; cd src
+         ln -s $lab/store/1 a; ln -s $lab/store/dir b; ln -s $lab/src/own d/in; ln -s $lab d/up",
+    );
+    let said = lab.user("sstage copy src plain");
+    assert_mentions(&said, &["4 absolute links", "--follow"]);
+    assert_eq!(said.matches("warning").count(), 1, "{said}");
+
+    let said = lab.user("sstage copy --follow src copy");
+    assert_mentions(&said, &["d/up is a link to a directory that holds it"]);
+    assert_eq!(lab.root(LIST), "a:f b/2:f b:d d/in:l d/up:l d:d own:f\n");
+    assert_eq!(lab.root("rm -r src store; cat copy/{a,b/2,d/in} | xargs"), "1 2 own\n");
+}
+
+#[test]
+fn a_link_into_an_excluded_part_brings_its_content() {
+    let lab = Lab::after(
+        "mkdir -p src/{.git/annex/k,sub,logs}; cd src; echo blob >.git/annex/k/k; echo log >logs/l
+         ln -s .git/annex/k/k a; ln -s ../.git/annex/k/k sub/b; ln -s a chain; ln -s logs dir
+         ln -s .git/../a through; ln -s .git/annex/absent lost; touch sub/logs; ln -s sub/logs file",
+    );
+    let said = lab.user("sstage copy --exclude .git --exclude logs/ src copy");
+    assert_mentions(&said, &["lost is a link to .git/annex/absent, which does not exist"]);
+    assert_eq!(
+        lab.root(LIST),
+        "a:f chain:l dir/l:f dir:d file:l lost:l sub/b:f sub/logs:f sub:d through:f\n"
+    );
+    assert_eq!(
+        lab.root("cat copy/{a,sub/b,chain,through,dir/l} | xargs"),
+        "blob blob blob blob log\n"
+    );
+}
+
+#[test]
+fn links_to_one_blob_share_one_copy() {
+    let lab = Lab::after(
+        "mkdir -p src/d; head -c 1M /dev/urandom >blob; cp -p blob twin
+         ln -s ../blob src/a; ln -s ../blob src/b; ln -s ../../blob src/d/c; ln -s ../twin src/t",
+    );
+    for source in ["src", "'src/*'"] {
+        lab.user(&format!("rm -rf copy; sstage copy {source} copy; cmp blob copy/d/c"));
+        assert_eq!(lab.root("stat -c %h copy/{a,b,d/c,t} | xargs"), "3 3 3 1\n");
+    }
+    assert_mentions(&lab.user("sstage plan src"), &["4 files, 4.0 MiB", "room: 2.0 MiB"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod hooks;
 mod lab;
 mod links;
 mod merging;
+mod patterns;
 mod property;
 mod removing;
 mod trees;

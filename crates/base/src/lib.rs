@@ -3,6 +3,7 @@
 pub mod amount;
 mod job_id;
 pub mod message;
+pub mod ranges;
 pub mod stored;
 pub mod url;
 pub mod wildcards;

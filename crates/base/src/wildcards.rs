@@ -2,14 +2,21 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::GlobMatcher;
 
 use crate::message::{Problem, Result};
+use crate::ranges;
 
 /// In sstage's own patterns, `{a,b}` is a wildcard too.
 pub fn has_wildcards(text: &OsStr) -> bool {
     has_shell_wildcards(text) || text.as_bytes().contains(&b'{')
+}
+
+/// Whether one of the names of `pattern` is `**`, which stands for any number of directories.
+pub fn is_recursive(pattern: &Path) -> bool {
+    pattern.iter().any(|name| name == "**")
 }
 
 /// For a word that a shell has expanded, in which a remaining `{` is plain text.
@@ -27,18 +34,10 @@ pub fn matcher(component: &OsStr) -> Result<GlobMatcher> {
     let text = component.to_str().ok_or_else(|| {
         Problem::new("a component with wildcards must be UTF-8").hint("write * for the other bytes")
     })?;
-    if text == "**" {
-        return Err(Problem::new("** does not search subdirectories")
-            .hint("write one * for each level, or name the directory itself"));
-    }
     compile(text)
 }
 
-/// As [`matcher`], but it takes `**` for `*`.
+/// It takes `**` for `*`, and a range for any number. [`ranges::Ranges`] is exact.
 pub fn compile(text: &str) -> Result<GlobMatcher> {
-    let glob = GlobBuilder::new(text).backslash_escape(true).build().map_err(|error| {
-        Problem::new(error.kind().to_string())
-            .hint("write [[] for a plain [, and [{] for a plain {")
-    })?;
-    Ok(glob.compile_matcher())
+    Ok(ranges::glob(&ranges::widened(text))?.compile_matcher())
 }

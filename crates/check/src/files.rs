@@ -1,12 +1,14 @@
 //! Questions put to the file system. None walks a tree, and any can block on a hung volume.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use sstage_base::message::nearest;
+use sstage_base::ranges::Ranges;
 use sstage_base::wildcards::compile;
 use sstage_site::submission::Word;
 
@@ -44,9 +46,13 @@ pub fn matches_nothing(dir: &Path, pattern: &Path) -> bool {
     fn search(dir: &Path, pattern: &Path, budget: &mut usize) -> Option<()> {
         let mut rest = pattern.iter();
         let first = rest.next()?;
+        let is_any_depth = first == "**";
+        if is_any_depth {
+            search(dir, rest.as_path(), budget)?;
+        }
         let glob = compile(first.to_str()?).ok()?;
         let entries = match fs::read_dir(dir) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Some(()),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => return Some(()),
             entries => entries.ok()?,
         };
         for entry in entries {
@@ -54,12 +60,29 @@ pub fn matches_nothing(dir: &Path, pattern: &Path) -> bool {
             let name = entry.ok()?.file_name();
             if name == first || glob.is_match(&name) {
                 *budget = budget.checked_sub(MAX_NAMES / 50)?;
-                search(&dir.join(name), rest.as_path(), budget)?;
+                search(
+                    &dir.join(name),
+                    if is_any_depth { pattern } else { rest.as_path() },
+                    budget,
+                )?;
             }
         }
         Some(())
     }
     !pattern.iter().any(|name| name == "..") && search(dir, pattern, &mut { MAX_NAMES }).is_some()
+}
+
+/// A name that a range in `pattern` stands for, and that is not in `dir`. Slips are mostly at a
+/// range's ends, so a long one is looked at only there.
+pub fn missing_from_range(dir: &Path, pattern: &Path) -> Option<PathBuf> {
+    const AT_EACH_END: usize = 20;
+    let is_missing =
+        |path: &PathBuf| path.symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+    let ranges = Ranges::of(pattern).ok()??;
+    let names = ranges.plain_names().iter();
+    let ends = names.clone().take(AT_EACH_END).chain(names.rev().take(AT_EACH_END));
+    let is_pattern = is_missing(&dir.join(pattern.iter().next()?));
+    ends.filter(|_| is_pattern).map(|name| dir.join(name)).find(is_missing)
 }
 
 /// The space on the file system that holds `path`, or would hold it.

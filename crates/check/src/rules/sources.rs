@@ -8,7 +8,7 @@ use nix::unistd::AccessFlags as May;
 
 use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
 use super::violation::Violation;
-use crate::files::{denies, matches_nothing, nearest_path};
+use crate::files::{denies, matches_nothing, missing_from_range, nearest_path};
 use crate::mount_list::Bind;
 use crate::site::{Presence, StorageClass};
 use crate::text::{is_literal, last_name, pasted};
@@ -109,18 +109,16 @@ pub fn missing_stage(scope: &Scope) -> Vec<Violation> {
             corrected,
         )
         .or_else(|| {
-            let is_there = scope.site.has_content(&path);
-            (stage.glob
-                && is_there
-                && matches_nothing(&path, pattern)
-                && !may_be_made(scope, &path))
-            .then(|| {
-                let cause = format!("nothing matches --stage-to-scratch={}", shown(&source));
-                only_warn_if_waiting(
-                    scope,
-                    Violation::new(cause, format!("see what is there with: ls {}", pasted(&path))),
-                )
-            })
+            (stage.glob && scope.site.has_content(&path)).then_some(())?;
+            let option = format!("--stage-to-scratch={}", shown(&source));
+            let cause = match missing_from_range(&path, pattern) {
+                Some(name) => format!("{} is missing, and {option} names it", shown(&name)),
+                None if matches_nothing(&path, pattern) => format!("nothing matches {option}"),
+                None => return None,
+            };
+            let found =
+                Violation::new(cause, format!("see what is there with: ls {}", pasted(&path)));
+            (!may_be_made(scope, &path)).then(|| only_warn_if_waiting(scope, found))
         })?;
         Some(found.refusing_if(storage.is_shared()))
     };

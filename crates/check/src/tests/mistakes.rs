@@ -110,6 +110,8 @@ fn what_is_missing_on_shared_storage_is_refused_with_the_nearest_name() {
         &[
             ("salloc --stage-to-scratch=@/pfs/dta/a.tar", "--stage-to-scratch=@/pfs/data/a.tar?"),
             ("srun --stage-to-scratch=@/pfs/d*/*.zip true", "nothing matches"),
+            ("srun --stage-to-scratch=@/pfs/data/**/*.zip true", "nothing matches"),
+            ("srun --stage-to-scratch=@/pfs/data/{00..99}.tar true", "data/00.tar is missing"),
             (
                 "srun --stage-to-scratch=@/pfs/dat/*.tar true",
                 "--stage-to-scratch='@/pfs/data/*.tar'?",

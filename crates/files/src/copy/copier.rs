@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use nix::sys::stat::FileStat;
 
 use super::buffers::Buffers;
-use super::hard_links::HardLinks;
+use super::hard_links::{FileId, HardLinks};
 use super::read::SourceFile;
 use super::scan::{EntryName, SourceDir, SourceEntry};
 use super::write::{Folder, NewFile, Writer};
@@ -52,7 +52,7 @@ pub struct FileCopy {
     pub output: NewFile,
     pub attempt: Attempt,
     /// Hard links to this file wait for its copy.
-    pub awaited: bool,
+    pub awaited: Option<FileId>,
     /// Where the next range starts.
     pub next: AtomicU64,
     pub counted_bytes: AtomicU64,

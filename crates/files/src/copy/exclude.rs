@@ -19,10 +19,28 @@ pub struct Excludes {
     only: Option<Arc<Selection>>,
 }
 
+/// Some paths below a source, what they hold, and the way to them.
 #[derive(Debug)]
-struct Selection {
+pub struct Selection {
     chosen: HashSet<PathBuf>,
     above: HashSet<PathBuf>,
+}
+
+impl Selection {
+    pub fn of(chosen: HashSet<PathBuf>) -> Arc<Self> {
+        let above =
+            chosen.iter().flat_map(|path| path.ancestors().skip(1)).map(Into::into).collect();
+        Arc::new(Self { chosen, above })
+    }
+
+    /// Whether `path` was chosen itself, or leads to one that was.
+    pub fn names(&self, path: &Path) -> bool {
+        self.chosen.contains(path) || self.above.contains(path)
+    }
+
+    pub fn passes_over(&self, path: &Path) -> bool {
+        !self.above.contains(path) && !path.ancestors().any(|path| self.chosen.contains(path))
+    }
 }
 
 impl Excludes {
@@ -68,9 +86,7 @@ impl Excludes {
     /// Leaves out all but these paths below the source, what they hold, and the way to them.
     #[doc(hidden)]
     pub fn all_but(chosen: HashSet<PathBuf>) -> Self {
-        let above =
-            chosen.iter().flat_map(|path| path.ancestors().skip(1)).map(Into::into).collect();
-        Self { only: Some(Arc::new(Selection { chosen, above })), ..Self::default() }
+        Self { only: Some(Selection::of(chosen)), ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -82,13 +98,10 @@ impl Excludes {
 
     /// Whether the entry at `path` below the source matches. Its parents are not looked at.
     pub fn matches(&self, path: &Path, is_directory: bool) -> bool {
-        let is_passed_over = |only: &Arc<Selection>| {
-            !only.above.contains(path) && !path.ancestors().any(|path| only.chosen.contains(path))
-        };
         self.anything.is_match(path)
             || (is_directory && self.directories.is_match(path))
             || self.paths.contains(path)
-            || self.only.as_ref().is_some_and(is_passed_over)
+            || self.only.as_ref().is_some_and(|only| only.passes_over(path))
     }
 }
 

@@ -10,7 +10,7 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat};
 
 use super::copier::{Attempt, Copier, CopyJob, FileCopy, Original};
-use super::hard_links::LinkState;
+use super::hard_links::{FileId, LinkState};
 use super::read::{CHUNK, SourceFile, attributes, is_remote};
 use super::scan::{self, SourceEntry};
 use super::write::NewFile;
@@ -25,16 +25,18 @@ impl Copier<'_> {
         let input = open(&entry, attempt.earlier > 0)?;
         let stat = input.stat;
         let waiter = || (entry.dir.hold(), entry.name.clone());
-        let awaited =
-            match self.hard_links.claim(&stat, entry.name.follow || attempt.unlinked, waiter) {
-                LinkState::Alone => false,
-                LinkState::First => true,
-                LinkState::Queued => return Ok(()),
-                LinkState::Copied(first) => {
-                    drop(input);
-                    return self.link_to(entry, &first, &stat);
-                }
-            };
+        // A result must not change with another at its destination.
+        let is_alone = attempt.unlinked || (entry.name.is_link && self.writer.options.confined);
+        let file = FileId::of(&entry.name, &stat).filter(|_| !is_alone);
+        let awaited = match self.hard_links.claim(file, waiter) {
+            LinkState::Alone => None,
+            LinkState::First(file) => Some(file),
+            LinkState::Queued => return Ok(()),
+            LinkState::Copied(first) => {
+                drop(input);
+                return self.link_to(entry, &first, &stat);
+            }
+        };
         // How much data a sparse file holds shows only as it is read.
         let room = if looks_sparse(&stat) { 0 } else { disk_bytes(&stat) };
         let more = room.saturating_sub(attempt.admitted_bytes);
@@ -184,11 +186,12 @@ impl Copier<'_> {
             Err(errno) => Some(problems::reading(&entry.label(), errno)),
         });
         let Some(fault) = fault else {
-            let first = awaited.then(|| self.original(entry, &output)).transpose()?;
+            let first = awaited.map(|_| self.original(entry, &output)).transpose()?;
             let is_named = self.writer.finish_file(output, self.origin(entry, &input.stat))?;
             self.count_whole(entry, &input.stat);
-            if awaited {
-                self.release_waiters(entry, &input.stat, first.filter(|_| is_named));
+            entry.note_age(&input.stat);
+            if let Some(file) = awaited {
+                self.release_waiters(entry, (file, &input.stat), first.filter(|_| is_named));
             }
             return Ok(());
         };
@@ -198,8 +201,8 @@ impl Copier<'_> {
             return Err(fault);
         }
         std::thread::sleep(Duration::from_millis(50 << (2 * attempt.earlier)));
-        if awaited {
-            self.release_waiters(entry, &input.stat, None);
+        if let Some(file) = awaited {
+            self.release_waiters(entry, (file, &input.stat), None);
         }
         entry.defer(CopyJob::Copy(Attempt { earlier: attempt.earlier + 1, ..attempt }));
         Ok(())
@@ -215,10 +218,10 @@ impl Copier<'_> {
     fn release_waiters(
         &self,
         entry: &SourceEntry<Self>,
-        stat: &FileStat,
+        (file, stat): (FileId, &FileStat),
         first: Option<Arc<Original>>,
     ) {
-        for (hold, name) in self.hard_links.publish(stat, first.clone()) {
+        for (hold, name) in self.hard_links.publish(file, first.clone()) {
             let job = match &first {
                 Some(first) => CopyJob::Link(first.clone(), Box::new(*stat)),
                 None => CopyJob::Copy(Attempt::default()),

@@ -3,7 +3,9 @@
 //! Only directories that a wildcard applies to are listed, so the pattern may lie under a root
 //! that cannot be listed.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::fs::DirEntry;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -15,6 +17,7 @@ use super::Control;
 use super::side_by_side::side_by_side;
 use crate::walk::{lock, most_threads};
 use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_base::ranges::Ranges;
 use sstage_base::wildcards::{has_wildcards, matcher};
 
 const MAX_MATCHES: usize = 1_000_000;
@@ -31,29 +34,52 @@ pub fn top(pattern: &Path) -> PathBuf {
     pattern.iter().take_while(|name| !is_pattern || !has_wildcards(name)).collect()
 }
 
-/// What `pattern` matches, sorted.
+/// As [`top`], but it goes on through a directory such as `run[1]`, and is never the whole.
+pub fn fixed_part(pattern: &Path) -> &Path {
+    let is_fixed = |above: &&Path| !is_pattern(above);
+    pattern.ancestors().skip(1).find(is_fixed).unwrap_or("".as_ref())
+}
+
+/// What `pattern` matches, sorted. Each number of a range must match something.
 pub fn expand(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
-    let paths = matches(pattern, control)?;
-    if paths.is_empty() {
-        return Err(Problem::new(format!("the pattern {}: nothing matches it", shown(pattern)))
-            .hint("try the pattern with `ls -d`; a name's leading dot must be written out"));
+    let (paths, ranges) = in_ranges(pattern, control).map_err(|it| within(pattern, it))?;
+    if paths.is_empty() && ranges.is_none() {
+        let problem = Problem::new("nothing matches it")
+            .hint("try the pattern with `ls -d`; a name's leading dot must be written out");
+        return Err(within(pattern, problem));
     }
+    ranges.iter().try_for_each(Ranges::require_all).map_err(|it| within(pattern, it))?;
     Ok(paths)
 }
 
-/// As [`expand`], but it is no error if nothing matches.
+/// As [`expand`], but what is missing is no error.
 pub fn matches(pattern: &Path, control: &Control) -> Result<Vec<PathBuf>> {
-    expand_up_to(pattern, control, MAX_MATCHES)
-        .map_err(|problem| problem.within(format_args!("the pattern {}", shown(pattern))))
+    Ok(in_ranges(pattern, control).map_err(|it| within(pattern, it))?.0)
+}
+
+fn within(pattern: &Path, problem: Problem) -> Problem {
+    problem.within(format_args!("the pattern {}", shown(pattern)))
+}
+
+fn in_ranges(pattern: &Path, control: &Control) -> Result<(Vec<PathBuf>, Option<Ranges>)> {
+    let fixed = fixed_part(pattern).iter().count();
+    let below = |path: &Path| path.iter().skip(fixed).collect::<PathBuf>();
+    let mut ranges = if is_pattern(pattern) { Ranges::of(&below(pattern))? } else { None };
+    let mut paths = expand_up_to(pattern, control, MAX_MATCHES)?;
+    paths.retain(|path| ranges.as_mut().is_none_or(|ranges| ranges.see(&below(path))));
+    Ok((paths, ranges))
 }
 
 fn expand_up_to(pattern: &Path, control: &Control, limit: usize) -> Result<Vec<PathBuf>> {
     let mut paths = vec![PathBuf::new()];
     let mut last_is_plain = false;
-    for component in pattern.iter() {
+    let mut components = pattern.iter().peekable();
+    while let Some(component) = components.next() {
         last_is_plain = !has_wildcards(component);
         if last_is_plain {
             paths.iter_mut().for_each(|path| path.push(component));
+        } else if component == "**" && components.peek().is_some() {
+            paths = with_subdirectories(paths, control, limit)?;
         } else {
             let matcher = matcher(component);
             paths = gather(&paths, control, limit, |dir| search(dir, component, &matcher, limit))?;
@@ -68,6 +94,25 @@ fn expand_up_to(pattern: &Path, control: &Control, limit: usize) -> Result<Vec<P
     }
     paths.sort_unstable();
     Ok(paths)
+}
+
+/// As a shell's `**`, it enters no hidden directory and no link.
+fn with_subdirectories(
+    mut level: Vec<PathBuf>,
+    control: &Control,
+    limit: usize,
+) -> Result<Vec<PathBuf>> {
+    let is_entered = |entry: &DirEntry| {
+        !is_hidden(&entry.file_name()) && entry.file_type().is_ok_and(|kind| kind.is_dir())
+    };
+    let mut all = HashSet::new();
+    while !level.is_empty() {
+        all.extend(level.iter().cloned());
+        require_few(all.len(), limit)?;
+        level = gather(&level, control, limit, |dir| list(dir, limit, is_entered))?;
+        level.retain(|dir| !all.contains(dir));
+    }
+    Ok(all.into_iter().collect())
 }
 
 /// Matches land side by side under their last names, so those must differ.
@@ -99,16 +144,20 @@ fn gather(
         let found = control.request(|| find(path))?;
         let mut all = lock(&all);
         all.extend(found);
-        if all.len() > limit {
-            return Err(Problem::new(format!("it matches more than {limit} names"))
-                .hint("name the directory itself, and exclude what you do not need"));
-        }
-        Ok(())
+        require_few(all.len(), limit)
     })?;
     Ok(std::mem::take(&mut lock(&all)))
 }
 
-/// The entries of `dir` that match. Stops one past `limit`.
+fn require_few(count: usize, limit: usize) -> Result<()> {
+    if count > limit {
+        return Err(Problem::new(format!("it matches more than {limit} names"))
+            .hint("name the directory itself, and exclude what you do not need"));
+    }
+    Ok(())
+}
+
+/// The entries of `dir` that match.
 fn search(
     dir: &Path,
     component: &OsStr,
@@ -120,17 +169,28 @@ fn search(
         return Ok(vec![literal]);
     }
     let matcher = matcher.as_ref().map_err(Problem::clone)?;
+    list(dir, limit, |entry| {
+        let name = entry.file_name();
+        (is_hidden(component) || !is_hidden(&name)) && matcher.is_match(&name)
+    })
+}
+
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b".")
+}
+
+/// It stops one past `limit`.
+fn list(dir: &Path, limit: usize, is_wanted: impl Fn(&DirEntry) -> bool) -> Result<Vec<PathBuf>> {
     let listed = if dir.as_os_str().is_empty() { Path::new(".") } else { dir };
     let entries = match fs::read_dir(listed) {
         Err(error) if is_absent(&error) => return Ok(Vec::new()),
         entries => entries.on("list", listed)?,
     };
-    let is_hidden = |name: &OsStr| name.as_bytes().starts_with(b".");
     let mut found = Vec::new();
     for entry in entries {
-        let name = entry.on("list", listed)?.file_name();
-        if (is_hidden(component) || !is_hidden(&name)) && matcher.is_match(&name) {
-            found.push(dir.join(name));
+        let entry = entry.on("list", listed)?;
+        if is_wanted(&entry) {
+            found.push(dir.join(entry.file_name()));
         }
         if found.len() > limit {
             break;
@@ -175,6 +235,9 @@ mod tests {
             ("?/x[!2]", &["a/x1", "b/x1"]),
             ("{a,c}", &["a", "c"]),
             ("*/", &["a", "b"]),
+            ("**/x1", &["a/x1", "b/x1"]),
+            ("**/**/c", &["c"]),
+            ("b/**", &["b/x1", "b/y"]),
         ] {
             let expected: Vec<_> = expected.iter().map(PathBuf::from).collect();
             assert_eq!(matches(&files, pattern).unwrap(), expected, "{pattern}");
@@ -191,11 +254,7 @@ mod tests {
     #[test]
     fn a_pattern_that_cannot_be_served_says_why() {
         let files = ["a", "b", "c", "d"];
-        for (pattern, cause) in [
-            ("*", "more than 3 names"),
-            ("**/a", "does not search subdirectories"),
-            ("[a", "unclosed"),
-        ] {
+        for (pattern, cause) in [("*", "more than 3 names"), ("[a", "unclosed")] {
             let problem = matches(&files, pattern).unwrap_err();
             assert!(problem.cause.contains(cause) && problem.hint.is_some(), "{problem}");
         }

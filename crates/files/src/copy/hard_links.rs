@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::sys::stat::FileStat;
 
+use super::scan::EntryName;
 use super::{Identity, identity};
 use crate::walk::lock;
 
@@ -13,11 +14,34 @@ use crate::walk::lock;
 /// files are copied once for each name.
 pub const MAX_REMEMBERED: usize = 400_000;
 
+/// A file that a copy may meet again.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum FileId {
+    /// Under its other names, which number this many.
+    Named(Identity, u32),
+    /// Through other symbolic links. The size and change time tell it from a later file that got its inode.
+    Linked(Identity, [i64; 3]),
+}
+
+impl FileId {
+    /// A root is left alone, as its other names are most likely outside the source.
+    pub fn of(name: &EntryName, stat: &FileStat) -> Option<Self> {
+        if name.is_link {
+            return Some(Self::Linked(
+                identity(stat),
+                [stat.st_size, stat.st_ctime, stat.st_ctime_nsec],
+            ));
+        }
+        (stat.st_nlink > 1 && !name.follow)
+            .then(|| Self::Named(identity(stat), (stat.st_nlink - 1) as u32))
+    }
+}
+
 pub enum LinkState<C> {
     /// Copy it; nobody waits for it.
     Alone,
     /// Copy it, then call [`HardLinks::publish`].
-    First,
+    First(FileId),
     /// It is being copied, and the waiter was queued.
     Queued,
     Copied(C),
@@ -35,7 +59,7 @@ struct Known<C, W> {
 
 /// `C` says where a copy is, and `W` who waits for one.
 pub struct HardLinks<C, W> {
-    files: Mutex<HashMap<Identity, Box<Known<C, W>>>>,
+    files: Mutex<HashMap<FileId, Box<Known<C, W>>>>,
     overflowed: AtomicBool,
 }
 
@@ -46,26 +70,18 @@ impl<C, W> Default for HardLinks<C, W> {
 }
 
 impl<C: Clone, W> HardLinks<C, W> {
-    /// A file reached through a symbolic link is not one of its own names, and is left alone.
-    pub fn claim(
-        &self,
-        stat: &FileStat,
-        followed: bool,
-        waiter: impl FnOnce() -> W,
-    ) -> LinkState<C> {
-        if stat.st_nlink < 2 || followed {
-            return LinkState::Alone;
-        }
+    pub fn claim(&self, file: Option<FileId>, waiter: impl FnOnce() -> W) -> LinkState<C> {
+        let Some(file) = file else { return LinkState::Alone };
         let mut files = lock(&self.files);
-        let Some(known) = files.get_mut(&identity(stat)) else {
+        let Some(known) = files.get_mut(&file) else {
             if files.len() >= MAX_REMEMBERED {
-                self.overflowed.store(true, Relaxed);
+                self.overflowed.fetch_or(matches!(file, FileId::Named(..)), Relaxed);
                 return LinkState::Alone;
             }
-            let names_to_come = (stat.st_nlink - 1) as u32;
+            let names_to_come = if let FileId::Named(_, others) = file { others } else { u32::MAX };
             let known = Known { state: State::Copying(Vec::new()), names_to_come };
-            files.insert(identity(stat), Box::new(known));
-            return LinkState::First;
+            files.insert(file, Box::new(known));
+            return LinkState::First(file);
         };
         known.names_to_come = known.names_to_come.saturating_sub(1);
         match &mut known.state {
@@ -76,7 +92,7 @@ impl<C: Clone, W> HardLinks<C, W> {
             State::Copied(copy) => {
                 let copy = copy.clone();
                 if known.names_to_come == 0 {
-                    files.remove(&identity(stat));
+                    files.remove(&file);
                 }
                 LinkState::Copied(copy)
             }
@@ -88,16 +104,14 @@ impl<C: Clone, W> HardLinks<C, W> {
     }
 
     /// Ends a [`LinkState::First`], with the copy or without one, and returns who waited.
-    pub fn publish(&self, stat: &FileStat, copy: Option<C>) -> Vec<W> {
+    pub fn publish(&self, file: FileId, copy: Option<C>) -> Vec<W> {
         let mut files = lock(&self.files);
-        let Some(Known { state, names_to_come }) =
-            files.remove(&identity(stat)).map(|known| *known)
-        else {
+        let Some(Known { state, names_to_come }) = files.remove(&file).map(|known| *known) else {
             return Vec::new();
         };
         if let (Some(copy), 1..) = (copy, names_to_come) {
             let known = Known { state: State::Copied(copy), names_to_come };
-            files.insert(identity(stat), Box::new(known));
+            files.insert(file, Box::new(known));
         }
         match state {
             State::Copying(waiters) => waiters,
@@ -110,29 +124,26 @@ impl<C: Clone, W> HardLinks<C, W> {
 mod tests {
     use super::*;
 
-    fn file(inode: usize) -> FileStat {
-        let mut stat = nix::sys::stat::stat("/").unwrap();
-        (stat.st_ino, stat.st_nlink) = (inode as u64, 2);
-        stat
+    fn file(inode: usize) -> FileId {
+        FileId::Named((1, inode as u64), 1)
     }
 
     #[test]
     fn a_file_is_forgotten_once_all_its_names_were_seen() {
         let links = HardLinks::default();
-        assert!(matches!(links.claim(&file(1), false, || "first"), LinkState::First));
-        assert!(matches!(links.claim(&file(1), false, || "second"), LinkState::Queued));
-        assert_eq!(links.publish(&file(1), Some(())), ["second"]);
+        assert!(matches!(links.claim(Some(file(1)), || "first"), LinkState::First(_)));
+        assert!(matches!(links.claim(Some(file(1)), || "second"), LinkState::Queued));
+        assert_eq!(links.publish(file(1), Some(())), ["second"]);
         assert!(lock(&links.files).is_empty());
     }
 
     #[test]
     fn past_the_limit_files_are_copied_alone() {
-        let (links, mut stat) = (HardLinks::<(), ()>::default(), file(0));
+        let links = HardLinks::<(), ()>::default();
         for inode in 0..MAX_REMEMBERED {
-            stat.st_ino = inode as u64;
-            assert!(matches!(links.claim(&stat, false, || ()), LinkState::First));
+            assert!(matches!(links.claim(Some(file(inode)), || ()), LinkState::First(_)));
         }
-        assert!(matches!(links.claim(&file(MAX_REMEMBERED), false, || ()), LinkState::Alone));
+        assert!(matches!(links.claim(Some(file(MAX_REMEMBERED)), || ()), LinkState::Alone));
         assert!(links.overflowed());
     }
 }

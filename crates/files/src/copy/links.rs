@@ -35,7 +35,27 @@ pub fn leaves_tree(dir: BorrowedFd, mut depth: usize, target: &OsStr) -> bool {
     false
 }
 
-/// Looks through the tree at `top` for such a link, for no longer than `limit`.
+/// Whether the link at `path` below the top, which stays in the tree, passes a path that `is_it`.
+/// That is also told whether the path is the last of `target`.
+pub fn passes(path: &Path, target: &Path, is_it: impl Fn(&Path, bool) -> bool) -> bool {
+    let (mut here, mut steps) = (path.with_file_name(""), target.components().peekable());
+    while let Some(step) = steps.next() {
+        match step {
+            Component::RootDir | Component::Prefix(_) => return false,
+            Component::CurDir => {}
+            Component::ParentDir => drop(here.pop()),
+            Component::Normal(name) => {
+                here.push(name);
+                if is_it(&here, steps.peek().is_none()) {
+                    return true;
+                }
+            }
+        }
+    }
+    false
+}
+
+/// Looks through the tree at `top` for a link that leaves it, for no longer than `limit`.
 /// It goes down as well as across, since a large level would take all the time.
 pub fn first_that_leaves(top: &Path, limit: Duration) -> Option<PathBuf> {
     const ENTRIES_OF_A_DIRECTORY: usize = 200;

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 
 use nix::errno::Errno;
 
-use super::hard_links::MAX_REMEMBERED;
+use super::hard_links::{FileId, MAX_REMEMBERED};
 use super::listing::{Entry, EntryKind, Listing, PAGE_ENTRIES};
 use super::scan::{Action, SourceEntry};
-use super::{FileStat, Identity, identity, problems};
+use super::{FileStat, problems};
 use crate::walk::{FileKind, lock};
 use sstage_base::message::Result;
 
@@ -18,7 +18,7 @@ pub struct Lister(Mutex<Pages>);
 struct Pages {
     listing: Listing,
     open: Vec<Entry>,
-    first_names: HashMap<Identity, OsString>,
+    first_names: HashMap<FileId, OsString>,
 }
 
 impl Lister {
@@ -38,15 +38,19 @@ impl Lister {
             return Err(problems::reading(&entry.label(), Errno::ENAMETOOLONG));
         }
         entry.warn_if_python();
-        link.inspect(|target| entry.warn_if_dangling(target));
+        match link {
+            Some(target) => entry.note_link(target),
+            None if FileKind::of_mode(stat.st_mode) == FileKind::File => entry.note_age(stat),
+            None => {}
+        }
         let mut pages = lock(&self.0);
         let kind = match (link, FileKind::of_mode(stat.st_mode)) {
             (Some(target), _) => EntryKind::Link(target.into()),
             (None, FileKind::Directory) => EntryKind::Directory,
-            (None, FileKind::File) if stat.st_nlink > 1 && !entry.name.follow => {
-                pages.name_among_several(stat, &path)
-            }
-            (None, FileKind::File) => EntryKind::File,
+            (None, FileKind::File) => match FileId::of(&entry.name, stat) {
+                Some(file) => pages.name_among_several(file, &path),
+                None => EntryKind::File,
+            },
             _ => return Err(problems::changing(&entry.label())),
         };
         pages.push(Entry { source, path, kind, stat: stat.into(), object: None })
@@ -71,12 +75,12 @@ impl Pages {
         if self.open.len() == PAGE_ENTRIES { self.close_page() } else { Ok(()) }
     }
 
-    fn name_among_several(&mut self, stat: &FileStat, path: &OsStr) -> EntryKind {
-        if let Some(first) = self.first_names.get(&identity(stat)) {
+    fn name_among_several(&mut self, file: FileId, path: &OsStr) -> EntryKind {
+        if let Some(first) = self.first_names.get(&file) {
             return EntryKind::HardLink(first.clone());
         }
         if self.first_names.len() < MAX_REMEMBERED {
-            self.first_names.insert(identity(stat), path.into());
+            self.first_names.insert(file, path.into());
         }
         EntryKind::File
     }

@@ -17,6 +17,7 @@ mod links;
 pub mod listed;
 mod lister;
 mod listing;
+mod notices;
 mod placer;
 mod problems;
 mod read;
@@ -82,6 +83,8 @@ pub struct Options {
     pub flush: bool,
     /// Keep every link below the source as a link, and leave mounts inside it out.
     pub confined: bool,
+    /// Copy what absolute links lead to.
+    pub follow: bool,
     /// The real path of a directory around the source that is about to be deleted. Links into it
     /// must not dangle then: they are made relative, or their content is copied.
     #[doc(hidden)]

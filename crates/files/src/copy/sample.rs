@@ -63,6 +63,7 @@ impl<'a> Parents<'a> {
         Ok(match source {
             Source { extract: true, .. } => Self::Archives,
             Source { glob: false, path, .. } => Self::Tree(path),
+            _ if !source.is_of_matches() => Self::Tree(super::glob::fixed_part(&source.path)),
             _ => {
                 let mut matches = source.paths(control)?;
                 matches.sort_by(|one, other| one.file_name().cmp(&other.file_name()));

@@ -11,17 +11,22 @@ use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{FileStat, fstat, fstatat};
 
 use super::control::Meter;
+use super::exclude::Selection;
 use super::links::LinkRepair;
+use super::notices::Notices;
 use super::read::Devices;
 use super::{Options, identity, links, problems};
 use crate::walk::{DirHandle, FileKind, Visitor, Walk, WalkDir, Way};
 use sstage_base::message::{Problem, Result, shown};
 
 /// A file or tree to copy. A link here is followed.
+#[derive(Default)]
 pub struct Root {
     pub path: PathBuf,
     /// Its name inside the destination, or empty if it is the destination itself.
     pub name: OsString,
+    /// The matches of a `**` below it. Such a root is the only one.
+    pub only: Option<Arc<Selection>>,
 }
 
 /// What is done with the entries that belong.
@@ -63,6 +68,7 @@ pub struct Scan<'a, A> {
     pub meter: &'a Meter<'a>,
     pub devices: Devices,
     saw_python: AtomicBool,
+    notices: Notices,
 }
 
 #[derive(Clone)]
@@ -71,6 +77,8 @@ pub struct EntryName {
     /// The copy's name, for a root.
     pub renamed: Option<OsString>,
     pub follow: bool,
+    /// It is known to be a link, and is followed.
+    pub is_link: bool,
 }
 
 /// One entry of a source, as a scan hands it to its action.
@@ -153,14 +161,26 @@ impl<A: Action> SourceEntry<'_, '_, A> {
         }
     }
 
-    pub fn warn_if_dangling(&self, target: &OsStr) {
-        if !self.scan.options.confined
-            && let Err(problem) = self.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
+    /// For a file that is copied. One file alone is always of one version.
+    pub fn note_age(&self, stat: &FileStat) {
+        if !self.scan.options.confined && !self.new_name().is_empty() {
+            self.scan.notices.see_file(stat, || self.label());
+        }
+    }
+
+    /// For a link that stays one.
+    pub fn note_link(&self, target: &OsStr) {
+        if self.scan.options.confined {
+            return;
+        }
+        if let Err(problem) = self.read(|dir, name| fstatat(dir, name, AtFlags::empty()))
             && leads_nowhere(&problem)
         {
             let fault = if problem.is(Errno::ELOOP) { "forms a loop" } else { "does not exist" };
             let what = format!("is a link to {}, which {fault}", shown(target));
             self.warn(&what, "it was copied as it is; repair it if it is needed");
+        } else if !self.scan.options.follow {
+            self.scan.notices.see_link(target.as_ref(), || self.label());
         }
     }
 }
@@ -174,10 +194,12 @@ pub fn run<A: Action>(
     meter: &Meter,
 ) -> Result<()> {
     let (devices, saw_python) = Default::default();
-    let scan = Scan { action, roots, options, meter, devices, saw_python };
+    let scan = Scan { action, roots, options, meter, devices, saw_python, notices: Notices::new() };
     let level = SourceDir { made, stat: None, name: OsString::new(), depth: 0 };
     let start = WalkDir::start(DirHandle::working_directory(), level);
-    Walk::run(&scan, &meter.control.limiter, &start, ScanJob::Roots(0))
+    Walk::run(&scan, &meter.control.limiter, &start, ScanJob::Roots(0))?;
+    scan.notices.warnings().for_each(|warning| meter.warn(warning));
+    Ok(())
 }
 
 impl<A: Action> Visitor for Scan<'_, A> {
@@ -191,7 +213,7 @@ impl<A: Action> Visitor for Scan<'_, A> {
         name: OsString,
         kind: Option<FileKind>,
     ) -> Result<()> {
-        let name = EntryName { source: name, renamed: None, follow: false };
+        let name = EntryName { source: name, renamed: None, follow: false, is_link: false };
         self.visit(SourceEntry { scan: self, walk, dir, name }, kind)
     }
 
@@ -206,8 +228,8 @@ impl<A: Action> Visitor for Scan<'_, A> {
                     walk.defer(dir.hold(), ScanJob::Roots(index + 1));
                 }
                 let (source, renamed) = (root.path.clone().into(), Some(root.name.clone()));
-                let name = EntryName { source, renamed, follow: true };
-                self.visit(SourceEntry { scan: self, walk, dir, name }, None)
+                let name = EntryName { source, renamed, follow: false, is_link: false };
+                self.root(SourceEntry { scan: self, walk, dir, name })
             }
         }
     }
@@ -222,32 +244,54 @@ impl<A: Action> Visitor for Scan<'_, A> {
 }
 
 impl<A: Action> Scan<'_, A> {
-    fn visit(&self, mut entry: SourceEntry<A>, listed_as: Option<FileKind>) -> Result<()> {
-        if self.excludes(&entry, listed_as) {
+    fn root(&self, mut entry: SourceEntry<A>) -> Result<()> {
+        if self.excludes(&entry, None) {
             return Ok(());
         }
-        match listed_as {
-            Some(kind) => self.dispatch(entry, kind, None),
-            None => match entry.stat() {
-                Ok(stat) => self.visit_by_stat(stat, entry),
-                // A dangling link among several roots is one entry like any other.
-                Err(problem) if entry.name.follow && !entry.new_name().is_empty() => {
-                    entry.name.follow = false;
-                    match entry.read(|dir, name| readlinkat(dir, name)) {
-                        Ok(target) if leads_nowhere(&problem) => self.keep_link(&entry, &target),
-                        _ => Err(problem),
-                    }
-                }
-                Err(problem) => Err(problem),
-            },
+        let mut stat = entry.stat();
+        entry.name.follow = true;
+        if stat.as_ref().is_ok_and(|stat| FileKind::of_mode(stat.st_mode) == FileKind::Link) {
+            (entry.name.is_link, stat) = (true, entry.stat());
+        }
+        match stat {
+            // A dangling link among several roots is one entry like any other.
+            Err(problem)
+                if entry.name.is_link
+                    && !entry.new_name().is_empty()
+                    && leads_nowhere(&problem) =>
+            {
+                (entry.name.follow, entry.name.is_link) = (false, false);
+                self.keep_link(&entry, &entry.read(|dir, name| readlinkat(dir, name))?)
+            }
+            stat => self.visit_by_stat(stat?, entry),
         }
     }
 
+    fn visit(&self, entry: SourceEntry<A>, listed_as: Option<FileKind>) -> Result<()> {
+        match listed_as {
+            _ if self.excludes(&entry, listed_as) => Ok(()),
+            Some(kind) => self.dispatch(entry, kind, None),
+            None => self.visit_by_stat(entry.stat()?, entry),
+        }
+    }
+
+    fn selection(&self) -> Option<&Selection> {
+        self.roots.first()?.only.as_deref()
+    }
+
+    fn leaves_some_out(&self) -> bool {
+        !self.options.exclude.is_empty() || self.selection().is_some()
+    }
+
+    fn is_left_out(&self, path: &Path, is_directory: bool) -> bool {
+        self.options.exclude.matches(path, is_directory)
+            || self.selection().is_some_and(|only| only.passes_over(path))
+    }
+
     fn excludes(&self, entry: &SourceEntry<A>, kind: Option<FileKind>) -> bool {
-        let exclude = &self.options.exclude;
-        !exclude.is_empty()
+        self.leaves_some_out()
             && !entry.new_name().is_empty()
-            && exclude.matches(&entry.path(), kind == Some(FileKind::Directory))
+            && self.is_left_out(&entry.path(), kind == Some(FileKind::Directory))
     }
 
     fn is_in_share(&self, entry: &SourceEntry<A>) -> bool {
@@ -327,23 +371,39 @@ impl<A: Action> Scan<'_, A> {
         Ok(())
     }
 
+    /// What the copy of a link points to. `None` if it gets the content.
+    fn way_in_copy(&self, link: &SourceEntry<A>, target: &OsStr) -> Result<Option<OsString>> {
+        let (Options { doomed, follow, confined, .. }, depth) = (self.options, link.dir.note.depth);
+        let is_absolute = Path::new(target).is_absolute();
+        let leaves = link.read(|dir, _| Ok(links::leaves_tree(dir, depth, target)))?;
+        let out_of_reach = match doomed {
+            Some(doomed) => Some(doomed.as_path()).filter(|_| is_absolute || leaves),
+            None => Some("/".as_ref()).filter(|_| is_absolute && *follow),
+        };
+        let repair = |top| link.read(|dir, name| Ok(links::repair(dir, depth, name, top)));
+        let way = match out_of_reach.map(repair).transpose()?.flatten() {
+            Some(LinkRepair::Content) => return Ok(None),
+            Some(LinkRepair::Relative(way)) => way.into_os_string(),
+            None if leaves && !confined => return Ok(None),
+            None => target.into(),
+        };
+        if *confined || !self.leaves_some_out() {
+            return Ok(Some(way));
+        }
+        let path = link.path();
+        let is_match = self.selection().is_some_and(|only| only.names(&path));
+        let is_cut = |step: &Path, is_last: bool| {
+            let is_directory = || link.source().is_dir();
+            self.is_left_out(step, true)
+                && (!is_last || self.is_left_out(step, false) || is_directory())
+        };
+        Ok((!is_match && !links::passes(&path, way.as_ref(), is_cut)).then_some(way))
+    }
+
     fn link(&self, mut entry: SourceEntry<A>) -> Result<()> {
         let target = entry.read(|dir, name| readlinkat(dir, name))?;
-        let depth = entry.dir.note.depth;
-        let leaves = |dir: BorrowedFd, _: &OsStr| Ok(links::leaves_tree(dir, depth, &target));
-        let is_absolute = target.as_encoded_bytes().starts_with(b"/");
-        let repair = match &self.options.doomed {
-            Some(doomed) if is_absolute || entry.read(leaves)? => {
-                entry.read(|dir, name| Ok(links::repair(dir, depth, name, doomed)))?
-            }
-            _ => None,
-        };
-        match repair {
-            Some(LinkRepair::Relative(way)) => return self.keep_link(&entry, way.as_os_str()),
-            None if self.options.confined || !entry.read(leaves)? => {
-                return self.keep_link(&entry, &target);
-            }
-            Some(LinkRepair::Content) | None => {}
+        if let Some(way) = self.way_in_copy(&entry, &target)? {
+            return self.keep_link(&entry, &way);
         }
         match entry.read(|dir, name| fstatat(dir, name, AtFlags::empty())) {
             Ok(stat) if self.would_loop(&entry, &stat)? => {
@@ -352,7 +412,7 @@ impl<A: Action> Scan<'_, A> {
                 self.keep_link(&entry, &target)
             }
             Ok(stat) => {
-                entry.name.follow = true;
+                (entry.name.follow, entry.name.is_link) = (true, true);
                 self.visit_by_stat(stat, entry)
             }
             Err(problem) if leads_nowhere(&problem) => self.keep_link(&entry, &target),

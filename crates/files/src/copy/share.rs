@@ -43,7 +43,7 @@ impl Share {
 
     pub fn from_bytes(source: &Source, bytes: &[u8]) -> Self {
         let names = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        Self { is_of_matches: source.glob, names }
+        Self { is_of_matches: source.is_of_matches(), names }
     }
 }
 
@@ -72,7 +72,7 @@ impl<'a> Divider<'a> {
         let kind = FileKind::of_mode(stat.st_mode);
         let name = match self.source {
             Source { extract: true, .. } => path.file_name(),
-            Source { glob: true, .. } => path.iter().next(),
+            source if source.is_of_matches() => path.iter().next(),
             _ => Some(path.as_os_str()).filter(|_| kind != FileKind::Directory),
         };
         // Each entry weighs a block more, so that empty files are spread too.
@@ -98,7 +98,7 @@ impl<'a> Divider<'a> {
             names.extend((node == rank).then_some(name));
         }
         names.sort_unstable();
-        (Share { is_of_matches: self.source.glob, names: names.into() }, division)
+        (Share { is_of_matches: self.source.is_of_matches(), names: names.into() }, division)
     }
 }
 

@@ -9,7 +9,7 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{FileStat, Mode};
 
 use super::control::Meter;
-use super::hard_links::{HardLinks, LinkState};
+use super::hard_links::{FileId, HardLinks, LinkState};
 use super::lister::Lister;
 use super::scan::{self, Action, Root, SourceDir, SourceEntry};
 use super::write::link_disk_bytes;
@@ -90,10 +90,11 @@ impl Action for Survey<'_> {
             let root = entry.read(|dir, name| openat(dir, name, flags, Mode::empty()))?;
             entry.scan.devices.of(entry.walk, root.as_fd(), &stat);
         }
-        let room = match self.hard_links.claim(&stat, entry.name.follow, || ()) {
+        let file = FileId::of(&entry.name, &stat);
+        let room = match self.hard_links.claim(file, || ()) {
             LinkState::Alone => one_inode(disk_bytes(&stat)),
-            LinkState::First => {
-                self.hard_links.publish(&stat, Some(()));
+            LinkState::First(file) => {
+                self.hard_links.publish(file, Some(()));
                 one_inode(disk_bytes(&stat))
             }
             LinkState::Queued | LinkState::Copied(()) => Totals::default(),

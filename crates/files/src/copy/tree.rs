@@ -138,7 +138,7 @@ impl Action for Copier<'_> {
     }
 
     fn link(&self, entry: &SourceEntry<Self>, target: &OsStr) -> Result<()> {
-        entry.warn_if_dangling(target);
+        entry.note_link(target);
         let (folder, name) = self.target(entry);
         // A link to the very file that it would replace must not destroy that file.
         if self.writer.options.merge

@@ -3,6 +3,7 @@
 
 mod archives;
 mod download;
+mod pattern;
 mod pool;
 mod sample;
 mod select;

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use globset::GlobMatcher;
 use nix::errno::Errno;
 
+use super::pattern::Pattern;
 use crate::copy::control::Meter;
 use crate::copy::{Options, Source};
 use crate::objects::{Object, Store};
 use sstage_base::message::{Problem, ProblemKind, Result, shown};
+use sstage_base::ranges::Ranges;
 use sstage_base::url::Scheme;
-use sstage_base::wildcards::{has_wildcards, matcher};
 
 /// A file, or with no object a directory. A directory comes before what it holds.
 pub struct Selected {
@@ -53,9 +53,9 @@ fn finds_any(each: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<()>) -> Result
 pub fn locate(store: &Store, is_glob: bool) -> Result<(Located, Option<Problem>)> {
     let url = store.url();
     if is_glob {
-        let pattern = Pattern::of(store)?;
+        let mut pattern = pattern_of(store)?;
         let found = finds_any(|found| {
-            store.list(&pattern.prefix, |object| {
+            store.list(&pattern.prefix.clone(), |object| {
                 pattern.split(&object.key).map_or(Ok(()), |_| found())
             })
         })?;
@@ -93,52 +93,18 @@ pub fn locate(store: &Store, is_glob: bool) -> Result<(Located, Option<Problem>)
     }
 }
 
+fn in_pattern(store: &Store, problem: Problem) -> Problem {
+    problem.within(format_args!("the pattern {}", shown(&store.url().to_string())))
+}
+
+fn pattern_of(store: &Store) -> Result<Pattern> {
+    Pattern::of(&store.url().key).map_err(|problem| in_pattern(store, problem))
+}
+
 fn no_match(store: &Store) -> Problem {
-    Problem::new(format!("the pattern {}: nothing matches it", shown(&store.url().to_string())))
-        .hint("a wildcard matches no slash, and a name's leading dot must be written out")
-        .errno(Errno::ENOENT)
-}
-
-struct Pattern {
-    /// The names before the first wildcard.
-    prefix: String,
-    names: Vec<(String, Option<GlobMatcher>)>,
-}
-
-impl Pattern {
-    fn of(store: &Store) -> Result<Self> {
-        let names: Vec<&str> = store.url().key.split('/').collect();
-        let fixed = names
-            .iter()
-            .take_while(|name| !has_wildcards(name.as_ref()))
-            .count()
-            .min(names.len() - 1);
-        let compile = |name: &&str| {
-            let glob = has_wildcards(name.as_ref()).then(|| matcher(name.as_ref())).transpose()?;
-            Ok((name.to_string(), glob))
-        };
-        Ok(Self {
-            prefix: names[..fixed].join("/"),
-            names: names.iter().map(compile).collect::<Result<_>>()?,
-        })
-    }
-
-    fn is_in_one_folder(&self) -> bool {
-        self.names.iter().rev().skip(1).all(|(_, glob)| glob.is_none())
-    }
-
-    /// If `key` is a match or lies in one: the key of that match, and its own path from that one's last name.
-    fn split<'k>(&self, key: &'k str) -> Option<(&'k str, &'k str)> {
-        let (mut names, mut start, mut end) = (key.split('/'), 0, 0);
-        for (text, glob) in &self.names {
-            let name = names.next()?;
-            let is_shown = !name.starts_with('.') || text.starts_with('.');
-            (name == text || glob.as_ref().is_some_and(|glob| is_shown && glob.is_match(name)))
-                .then_some(())?;
-            (start, end) = (end, end + name.len() + 1);
-        }
-        Some((&key[..end - 1], &key[start..]))
-    }
+    let problem = Problem::new("nothing matches it")
+        .hint("only ** matches a slash, and a name's leading dot must be written out");
+    in_pattern(store, problem.errno(Errno::ENOENT))
 }
 
 /// Shows `visit` all that a copy of `source` makes. With `extract`, those are the archives.
@@ -188,13 +154,13 @@ fn each_match(
     options: &Options,
     visit: impl FnMut(Selected) -> Result<()>,
 ) -> Result<()> {
-    let (pattern, mut tree) = (Pattern::of(store)?, Tree::new(store, options, visit));
+    let (mut pattern, mut tree) = (pattern_of(store)?, Tree::new(store, options, visit));
     let mut matches: HashMap<String, String> = HashMap::new();
-    store.list(&pattern.prefix, |object| {
+    store.list(&pattern.prefix.clone(), |object| {
         let Some((whole, path)) = pattern.split(&object.key) else { return Ok(()) };
         let name = whole.rsplit('/').next().unwrap_or(whole);
-        // The matches in one folder differ in name, so millions of them need not be remembered.
-        if pattern.is_in_one_folder() {
+        // Millions of matches need not be remembered then.
+        if !pattern.may_clash() {
             matches.clear();
         }
         let first = matches.entry(name.into()).or_insert_with(|| whole.into());
@@ -216,6 +182,7 @@ fn each_match(
             tree.add(path.to_owned(), object)
         }
     })?;
+    pattern.ranges.iter().try_for_each(Ranges::require_all).map_err(|it| in_pattern(store, it))?;
     if matches.is_empty() { Err(no_match(store)) } else { tree.finish() }
 }
 
