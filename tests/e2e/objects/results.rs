@@ -33,6 +33,9 @@ fn files_directories_and_globs_land_as_they_would_on_a_volume() {
     let options = "-N2 --stage-out=out:s3://private/%j/each,own:s3://private/%j/own";
     alice.sbatch(options, script).wait().completed().never_says("warning");
     assert_eq!(contents(&alice, "2"), "each/n1/who:n1\neach/n2/who:n2\nown/n1/only:1");
+    let options = "-N2 --stage-out=own:s3://private/%j/";
+    alice.sbatch(options, script).wait().completed().never_says("warning");
+    assert_eq!(contents(&alice, "3"), "n1/only:1");
     cluster.assert_clean();
 }
 
@@ -61,6 +64,14 @@ fn results_that_are_denied_are_kept_and_fetched_with_other_credentials() {
     alice.run(&format!("AWS_PROFILE=reader {submit}")).exits(1);
     alice.eventually("grep 'sstage fetch 1' slurm-1.out");
     alice.run("sstage fetch 1").exits(1).says("s3://private");
+    // Root's own keys are not lent to the user's worker.
+    let keys = "AWS_ACCESS_KEY_ID=writer AWS_SECRET_ACCESS_KEY=writer-secret";
+    cluster
+        .node("n1")
+        .run(&format!("{keys} sstage fetch 1"))
+        .exits(1)
+        .says("s3://private")
+        .never_says("/root");
     alice.run("AWS_PROFILE=default sstage fetch 1").ok();
     assert_eq!(contents(&alice, ""), "run/f:kept");
     cluster.assert_no_drain();
@@ -143,4 +154,31 @@ fn a_save_of_more_than_the_store_copies_itself_replaces_an_earlier_one() {
         truncate -s 1025M model.pt; echo end >>model.pt; sstage sync
         sstage copy s3://private/run/step_1/model.pt ~/back; cmp model.pt ~/back";
     cluster.alice().sbatch("--stage-out=ckpt:s3://private/run:live", script).wait().completed();
+}
+
+#[test]
+fn a_link_is_sent_again_when_its_file_changes() {
+    let cluster = start(Cluster::builder().nodes(1));
+    let alice = cluster.alice();
+    let script = "cd $SSTAGE_DIR; mkdir -p out; echo old >out/model; ln -s model out/best; sstage sync; echo newer >out/model";
+    let options = "--stage-out=out:s3://private/run:resume+live";
+    alice.sbatch(options, script).wait().completed();
+    assert_eq!(contents(&alice, "run"), "best:newer\nmodel:newer");
+    alice.sbatch(options, "cd $SSTAGE_DIR/out; echo x >other; ln -s model last").wait().completed();
+    assert_eq!(contents(&alice, "run"), "best:newer\nlast:newer\nmodel:newer\nother:x");
+}
+
+#[test]
+fn a_whole_save_replaces_all_of_an_unfinished_one() {
+    let cluster = start(Cluster::builder().nodes(1));
+    let alice = cluster.alice();
+    let options = "--stage-out=ckpt:s3://private/run:resume+live";
+    let begin = "mkdir $SSTAGE_DIR/ckpt/step_1; cd $SSTAGE_DIR/ckpt/step_1; echo w >__0_0.distcp";
+    let killed = format!("{begin}; echo w >__1_0.distcp; echo half >.metadata.tmp; exit 1");
+    alice.sbatch(options, &killed).wait().says("step_1-unfinished");
+    // A store tells the time in whole seconds.
+    alice.run("sleep 1").ok();
+    alice.sbatch(options, &format!("{begin}; echo m >.metadata; sstage sync")).wait().completed();
+    assert_eq!(contents(&alice, "run"), "step_1/.metadata:m\nstep_1/__0_0.distcp:w");
+    alice.run("cd ~/seen; ls").ok().stdout_is("step_1");
 }

@@ -59,6 +59,7 @@ pub struct Fetch {
     kept: Kept,
     run: RunInfo,
     dest: Option<Bytes>,
+    caller: Caller,
 }
 
 impl Work for Fetch {
@@ -73,6 +74,7 @@ impl Work for Fetch {
             &self.config,
             &self.run,
             self.dest.as_deref().map(Path::new),
+            self.caller,
             context,
         )
     }
@@ -83,9 +85,10 @@ impl Kept {
     pub fn fetch(&self, config: &Config, dest: Option<&Path>) -> Result<Fetched> {
         let run = self.run()?;
         let job = JobInfo { uid: self.uid, ..run.job.clone() };
-        let work =
-            Fetch { config: config.clone(), kept: self.clone(), run, dest: dest.map(Into::into) };
-        match Unprivileged::already() {
+        let (as_user, dest) = (Unprivileged::already(), dest.map(Into::into));
+        let caller = if as_user.is_some() { Caller::Fetch } else { Caller::FetchByRoot };
+        let work = Fetch { config: config.clone(), kept: self.clone(), run, dest, caller };
+        match as_user {
             Some(as_user) => work.run(&WorkerContext::unsupervised(as_user)),
             None => {
                 let timeouts = Timeouts::stall(config.scratch.stall_timeout.0);
@@ -109,6 +112,7 @@ impl Kept {
         config: &Config,
         run: &RunInfo,
         dest: Option<&Path>,
+        caller: Caller,
         context: &WorkerContext,
     ) -> Result<Fetched> {
         let as_user = context.as_user;
@@ -135,7 +139,7 @@ impl Kept {
             run: run.clone(),
             outputs: outputs.clone(),
             scratch,
-            caller: Caller::Fetch,
+            caller,
         };
         let Outcomes { outcomes, warnings } = copy.run(context)?;
         let Fetched { copied, mut warnings, failure } =

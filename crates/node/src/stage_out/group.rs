@@ -9,7 +9,7 @@ use super::entry::{Entry, require_lasting};
 use super::mounted::require_mounted;
 use super::peers::Peers;
 use super::volume::Volume;
-use super::{Caller, CopyOut, Start};
+use super::{CopyOut, Start};
 use sstage_base::message::{Problem, Result};
 use sstage_base::url::is_url;
 
@@ -32,7 +32,7 @@ impl<'a> Group<'a> {
         for (index, entry) in entries.iter().enumerate() {
             groups.entry(outermost(entry, entries)).or_default().push(index);
         }
-        let (job, is_fetch) = (&all.run.job, all.caller == Caller::Fetch);
+        let (job, is_fetch) = (&all.run.job, all.caller.is_fetch());
         let group = |(top, members): (&Path, Vec<usize>)| {
             let entries = || members.iter().map(|&index| &entries[index]);
             let merged = || entries().filter(|entry| entry.output.is_merged());

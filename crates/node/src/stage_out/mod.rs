@@ -135,10 +135,18 @@ pub enum Caller {
     /// The job never came to this node, which only lets the others know that it has nothing.
     EpilogWithoutProlog,
     Fetch,
+    /// The worker has root's variables then, which are not for the owner's use.
+    FetchByRoot,
     /// `sstage sync`, while the job runs.
     Sync,
     /// The look that `live` takes now and then.
     Live,
+}
+
+impl Caller {
+    fn is_fetch(self) -> bool {
+        matches!(self, Self::Fetch | Self::FetchByRoot)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -196,7 +204,7 @@ impl CopyOut {
     fn with_setting<T>(&self, work: impl FnOnce(&(dyn Fn() -> bool + Sync)) -> T) -> T {
         let umask = self.run.umask.unwrap_or(0o022) & 0o077;
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(umask));
-        let is_current = LazyLock::new(|| self.caller != Caller::Fetch && self.is_current());
+        let is_current = LazyLock::new(|| !self.caller.is_fetch() && self.is_current());
         work(&|| *is_current)
     }
 
@@ -247,10 +255,10 @@ impl CopyOut {
         };
         let deadline = Instant::now() + timeout;
         let ask_peers = |index| match group_of(index).and_then(|group| group.peers.as_ref()) {
-            _ if self.run.start == Start::Failed && self.caller != Caller::Fetch => {
+            _ if self.run.start == Start::Failed && !self.caller.is_fetch() => {
                 Outcome::NeverStarted
             }
-            _ if !self.run.job.several_nodes || self.caller == Caller::Fetch => Outcome::Nowhere,
+            _ if !self.run.job.several_nodes || self.caller.is_fetch() => Outcome::Nowhere,
             Some(Ok(peers)) => {
                 peers.who_has(&self.outputs[index], self.run.start == Start::NoTask, deadline)
             }

@@ -174,7 +174,7 @@ impl<'a> Peers<'a> {
                 return self.volume.remove_file(&self.dir.join(self.own("busy"))).map(|()| false);
             }
             // A fetch stands in for an epilog that was killed, if the others still expect that.
-            if self.caller != Caller::Fetch || !counts(&self.marks()?).is_empty() {
+            if !self.caller.is_fetch() || !counts(&self.marks()?).is_empty() {
                 self.mark(&self.own(&format!("done.{}", self.count)))?;
             }
             self.volume.remove_file(&self.dir.join(self.own("busy")))?;

@@ -159,8 +159,9 @@ impl Pattern {
 
     /// The directories before the first name that has `%N`.
     pub(super) fn above_node(&self) -> Self {
-        let names = self.as_path().iter().take_while(|name| !Self::new(name).uses(b"N"));
-        Self::new(names.collect::<PathBuf>())
+        // The text is cut and not joined anew, which would take a slash from a URL.
+        let mut above = self.as_path().ancestors().map(Self::new);
+        above.find(|above| !above.uses(b"N")).unwrap_or_else(|| Self::new(""))
     }
 
     /// The path, if it is the same for every job.

@@ -204,6 +204,9 @@ impl<'a> Publisher<'a> {
         volume.with_directories(|| {
             dir.ancestors().collect::<Vec<_>>().into_iter().rev().try_for_each(make)
         })?;
+        if let Some(bucket) = volume.bucket() {
+            bucket.delete(upload::leftovers(self.target, self.dir, save)?)?;
+        }
         match save.is_directory && !self.target.is_bucket {
             true => {
                 save.member_paths().iter().try_for_each(|member| self.move_directory(member))?

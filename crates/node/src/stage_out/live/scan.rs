@@ -179,7 +179,8 @@ impl Scan {
     }
 }
 
-/// A bucket has no links, so what one leads to elsewhere in scratch would be lost with scratch.
+/// A bucket has no links. One to a file is sent as that file, and again whenever that changes.
+/// A directory that one leads to elsewhere in scratch would else be lost with scratch.
 struct Links<'a> {
     /// Set for a bucket.
     scratch: Option<&'a Path>,
@@ -196,7 +197,7 @@ impl Links<'_> {
                 .copied
                 .iter()
                 .any(|copied| real.starts_with(copied) || copied.starts_with(&real));
-        let about = real.metadata().ok().filter(|_| is_new)?;
+        let about = real.metadata().ok().filter(|about| is_new || about.is_file())?;
         Some((about, Self { copied: [&self.copied[..], &[real]].concat(), ..*self }))
     }
 }
@@ -217,6 +218,11 @@ fn read_children(target: &Target, dir: &mut Local, left_out: &HashSet<PathBuf>, 
         let about = target.note(tree::look_at(&source)).flatten();
         let followed =
             about.as_ref().filter(|about| about.is_symlink()).and_then(|_| links.follow(&source));
+        // A new link makes what it leads to new at this place.
+        let link = about.as_ref().filter(|_| followed.is_some());
+        let way_changed = link.map_or(way_changed, |link| {
+            way_changed.max(file_time(link.ctime(), link.ctime_nsec()))
+        });
         let (about, links) =
             followed.as_ref().map_or((about, links), |(about, links)| (Some(about.clone()), links));
         let is_copied = |about: &Metadata| about.is_dir() || about.is_file() || about.is_symlink();

@@ -3,6 +3,7 @@
 //! A new save lies there under a flag until it is published, and only its markers wait in the run's
 //! directory. One that replaces a finished save waits there whole, so that a dead node spoils none.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -10,15 +11,12 @@ use std::sync::Mutex;
 
 use super::journal::{Journal, Stamp};
 use super::messages::Save;
-
-use super::run_dir::RunDir;
+use super::run_dir::{ABOUT, RunDir};
 use super::scan::Local;
 use super::{Target, growing};
 use crate::stage_out::bucket::Bucket;
-
 use crate::stage_out::tree;
 use sstage_base::message::{Context, Result};
-
 use sstage_files::copy::remote::{self, link_left_out};
 use sstage_files::copy::side_by_side;
 use sstage_files::walk::lock;
@@ -52,6 +50,23 @@ pub fn flag(target: &Target, save: &Save) -> PathBuf {
 pub fn is_flagged(target: &Target, save: &Save) -> Result<bool> {
     let bucket = target.volume.bucket();
     Ok(bucket.map(|bucket| bucket.look_at(&flag(target, save))).transpose()?.flatten().is_some())
+}
+
+/// What an earlier run left of a save that it never finished, and this run has not replaced.
+pub fn leftovers(target: &Target, dir: &RunDir, save: &Save) -> Result<HashSet<PathBuf>> {
+    let mut found = HashSet::new();
+    if is_flagged(target, save)?
+        && let Some(about) = target.volume.look_at(&dir.path.join(ABOUT))?
+    {
+        // The store's clock and the node's must both say so, as such a file is deleted.
+        let began = about.modified.min(dir.about.began);
+        for member in save.member_paths() {
+            let files = target.volume.files(&target.dest, &member)?.into_iter();
+            let older = files.filter(|(_, file)| file.modified < began);
+            found.extend(older.map(|(path, _)| target.dest.join(path)));
+        }
+    }
+    Ok(found)
 }
 
 /// Removes the beginnings of a save that the program has deleted.
@@ -137,10 +152,10 @@ impl Upload<'_> {
     ) -> Result<Vec<&'s Local>> {
         let (target, sent) = (self.target, Mutex::new(Vec::new()));
         let send = |local: &Local| -> Result<bool> {
-            if local.about.is_symlink() && !local.source.is_file() {
+            if local.about.is_symlink() {
                 target.warn(link_left_out(&local.path));
             }
-            if !local.about.is_file() && !local.source.is_file() {
+            if !local.about.is_file() {
                 return Ok(true);
             }
             let file =
@@ -149,7 +164,7 @@ impl Upload<'_> {
                 return Ok(false);
             };
             let about = file.metadata().on("read", &local.source)?;
-            if local.about.is_file() && !may_grow && Stamp::of(&about) != Stamp::of(&local.about) {
+            if !may_grow && Stamp::of(&about) != Stamp::of(&local.about) {
                 return Ok(false);
             }
             let bytes = if may_grow { local.about.len() } else { about.len() };

@@ -61,6 +61,8 @@ pub fn doubt(
     let (own, other) = at_dest(target, save)?;
     let (mut new, mut at_dest) = (files_of(&dir.tree(), save)?, files_of(&target.dest, &own)?);
     if target.volume.bucket().is_some() && (new.is_empty() || upload::is_flagged(target, save)?) {
+        let leftovers = upload::leftovers(target, dir, save)?;
+        at_dest.retain(|_, (path, _)| !leftovers.contains(path));
         // A marker gets the time of its upload, which says nothing of when it was written.
         new.values_mut().for_each(|(_, file)| file.modified = SystemTime::now());
         new = std::mem::take(&mut at_dest).into_iter().chain(new).collect();
