@@ -172,7 +172,7 @@ fn checked_request(is_step: bool) -> Result<Request> {
     for (name, query) in &request.queries {
         set_client_variable(name, Some(query.as_ref()));
     }
-    if request.queries.values().any(|query| sstage_site::url_access::is_signed(query)) {
+    if request.queries.values().any(|query| sstage_base::url::is_signed(query)) {
         let cause = "Slurm records a signed URL with the job, where its admins and perhaps other users can read it";
         slurm::say(
             &Problem::new(cause)

@@ -55,17 +55,45 @@ pub fn refuse_lost_slash(text: &[u8]) -> Result<()> {
     }
 }
 
-/// `text` without the queries and passwords of the http(s) URLs in it.
+/// Whether the parameter `name` of a query signs it, and so differs each time it is signed.
+fn signs(name: &str) -> bool {
+    const NAMES: &str = "awsaccesskeyid expires googleaccessid key-pair-id policy signature token se sig sp spr sr st sv";
+    let name = name.to_ascii_lowercase();
+    name.starts_with("x-amz-")
+        || name.starts_with("x-goog-")
+        || NAMES.split(' ').any(|known| known == name)
+}
+
+/// Each with whether it signs.
+pub fn parameters(query: &str) -> impl Iterator<Item = (&str, bool)> {
+    query.split('&').map(|pair| (pair, signs(pair.split('=').next().unwrap_or(pair))))
+}
+
+pub fn is_signed(query: &str) -> bool {
+    parameters(query).any(|(_, signs)| signs)
+}
+
+/// In a bucket's URL, `?` is a wildcard unless a signature follows.
+fn has_signature(text: &str) -> bool {
+    let is_one = |(pair, signs): (&str, bool)| signs && pair.contains('=');
+    text.split_once('?').is_some_and(|(_, query)| parameters(query).any(is_one))
+}
+
+/// `text` without the queries and passwords of the URLs in it.
 pub fn without_secrets(text: &str) -> String {
     let hide = |word: &str| {
         let lower = word.to_ascii_lowercase();
-        let starts = ["http:/", "https:/"].map(|scheme| Some(lower.find(scheme)? + scheme.len()));
         // The second slash may have been lost.
-        let start = starts.into_iter().flatten().min()?;
+        let start = ["http:/", "https:/", "://"]
+            .iter()
+            .filter_map(|it| Some(lower.find(it)? + it.len()))
+            .min()?;
+        let is_web = lower[..start].contains("http");
         let host = start + usize::from(word[start..].starts_with('/'));
         let (start, rest) = word.split_at(host);
         match rest.split('/').next().is_some_and(|authority| authority.contains('@')) {
             true => Some(format!("{start}...")),
+            false if !is_web && !has_signature(rest) => None,
             false => Some(format!("{start}{}?...", rest.split_once('?')?.0)),
         }
     };
@@ -128,6 +156,12 @@ impl Url {
         if scheme == Scheme::Http && root.contains('@') {
             return Err(refuse("holds a password, which others could read", "use a signed URL"));
         } else if scheme != Scheme::Http {
+            if has_signature(rest) || names[0].contains('@') {
+                return Err(refuse(
+                    "holds a signature or an account, which has no place in it",
+                    "leave that out, and give sstage your credentials as you give them to the store's own tools",
+                ));
+            }
             key.truncate(key.strip_suffix('/').unwrap_or(&key).len());
             if names.len() > length + 1
                 && key.split('/').any(|name| ["", ".", ".."].contains(&name))
@@ -227,6 +261,7 @@ mod tests {
         ] {
             assert_eq!(parts(text), (root.into(), key.into(), Some(name.into())));
         }
+        assert_eq!(parts("s3://b/year=202?/month=1").1, "year=202?/month=1");
         assert_eq!(parts("https://host/a/%2e%2e").2, None);
         assert_eq!(Url::of("./s3://data"), Ok(None));
         assert_eq!(without_secrets("at https:/h/a?secret"), "at https:/h/a?...");
@@ -243,6 +278,8 @@ mod tests {
             "hf://gpt2",
             "https:///a?secret",
             "https://me:secret@h/a",
+            "s3://me:secret@b/a",
+            "az://c/data?sv=1&sig=secret",
         ] {
             let problem = Url::of(text).unwrap_err();
             assert!(problem.hint.is_some() && !problem.cause.contains("secret"), "{problem}");

@@ -14,6 +14,7 @@ mod mount_list;
 mod path_cache;
 mod resolve;
 mod rules;
+mod saved_keys;
 mod shell;
 mod site;
 mod submission;

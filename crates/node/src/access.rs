@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use sstage_base::message::Result;
+use sstage_base::stored;
 use sstage_base::url::Url;
 use sstage_files::objects::{Opening, Store};
 use sstage_site::config::Config;
@@ -38,4 +39,10 @@ impl Access {
         }
         Store::open(self.opening.clone(), Some(&variables))
     }
+}
+
+/// The file in the job's state that holds the commit which a revision on the Hub stood for when
+/// the job first asked.
+pub fn revision_file(url: &Url) -> String {
+    format!("revision-{:.32}", stored::digest(&url.root))
 }

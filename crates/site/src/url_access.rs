@@ -8,7 +8,7 @@ use crate::config::{Config, Kind};
 use crate::volume::is_writer;
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored;
-use sstage_base::url::{Scheme, Url};
+use sstage_base::url::{Scheme, Url, parameters};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -62,15 +62,23 @@ pub fn names() -> impl Iterator<Item = String> {
     upper.chain(PROXIES.map(str::to_ascii_lowercase))
 }
 
-/// Those of `names` that `get` knows.
+/// Those of `names` that `get` knows. Paths become absolute, as a worker has no working directory.
 pub fn variables(
     names: impl Iterator<Item = String>,
     get: impl Fn(&str) -> Option<OsString>,
 ) -> Variables {
-    names
-        .filter_map(|name| Some((get(&name)?.into_string().ok()?, name)))
-        .map(|(value, name)| (name, value))
-        .collect()
+    const OF_PATHS: [&str; 7] =
+        ["_BUNDLE", "_CONFIG", "_CREDENTIALS", "_DIR", "_FILE", "_HOME", "_PATH"];
+    let text = |name: &str| get(name)?.into_string().ok();
+    let variable = |name: String| {
+        let value = text(&name)?;
+        let is_relative = OF_PATHS.iter().any(|end| name.ends_with(end))
+            && !value.is_empty()
+            && !value.starts_with(['/', '~']);
+        let dir = text("PWD").filter(|_| is_relative);
+        Some((name, dir.map(|dir| format!("{dir}/{value}")).unwrap_or(value)))
+    };
+    names.filter_map(variable).collect()
 }
 
 /// Whether it may be stored. The address of a proxy or a server may hold a password.
@@ -80,31 +88,25 @@ pub fn is_setting(name: &str, value: &str) -> bool {
         && !(is_address && value.contains(['@', '?']))
 }
 
-/// Whether the parameter `name` of a query signs it, and so differs each time it is signed.
-fn signs(name: &str) -> bool {
-    const NAMES: &str = "awsaccesskeyid expires googleaccessid key-pair-id policy signature token se sig sp spr sr st sv";
-    let name = name.to_ascii_lowercase();
-    name.starts_with("x-amz-")
-        || name.starts_with("x-goog-")
-        || NAMES.split(' ').any(|known| known == name)
-}
-
-fn parameters(query: &str) -> impl Iterator<Item = (&str, bool)> {
-    query.split('&').map(|pair| (pair, signs(pair.split('=').next().unwrap_or(pair))))
-}
-
-pub fn is_signed(query: &str) -> bool {
-    parameters(query).any(|(_, signs)| signs)
-}
-
 /// The variable that carries the query of `url`. Its name stays when the URL is signed again, so
 /// that the cache finds it.
-pub fn query_variable(url: &Url) -> Option<String> {
+fn query_variable(url: &Url) -> Option<String> {
     let plain = parameters(url.query.as_ref()?).filter(|(_, signs)| !signs).map(|(pair, _)| pair);
-    Some(format!(
-        "{QUERY}{:.16}",
-        stored::digest(format!("{url}?{}", plain.collect::<Vec<_>>().join("&")))
-    ))
+    Some(variable_for(&format!("{url}?{}", plain.collect::<Vec<_>>().join("&"))))
+}
+
+/// Notes the query of a source, and returns its variable. What looks like a signature may name the
+/// file, so two queries never share one.
+pub fn add_query(queries: &mut Variables, url: &Url) -> Option<String> {
+    let (mut name, query) = (query_variable(url)?, url.query.clone()?);
+    while *queries.entry(name.clone()).or_insert_with(|| query.clone()) != query {
+        name = variable_for(&name);
+    }
+    Some(name)
+}
+
+fn variable_for(text: &str) -> String {
+    format!("{QUERY}{:.16}", stored::digest(text))
 }
 
 pub fn is_query_variable(name: &str) -> bool {

@@ -5,6 +5,7 @@ mod cache;
 mod faults;
 mod reads;
 mod split;
+mod trees;
 
 use crate::cluster::{Builder, Cluster, Job, Ran};
 

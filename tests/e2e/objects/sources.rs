@@ -156,3 +156,40 @@ fn a_volumes_limit_on_requests_holds_for_its_urls() {
     let most: u32 = alice.run("sort -n odd/slow | tail -1").ok().stdout.trim().parse().unwrap();
     assert!(most <= 2, "{most} objects were read at once");
 }
+
+#[test]
+fn all_nodes_get_one_commit_of_a_branch_that_moves() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    alice.write("hub.py", include_str!("../../fixtures/moving_hub.py"));
+    alice.run("setsid python3 hub.py 8400 &>hub.log &").ok();
+    alice.eventually(": </dev/tcp/127.0.0.1/8400");
+    for is_on in [true, false] {
+        cluster.configure(&format!("exchange.enabled = {is_on}"));
+        let job = "HF_ENDPOINT=http://127.0.0.1:8400 srun -N2 --stage-to-scratch=hf://org/model bash -c 'echo $(<$SSTAGE_DIR/model/commit)'";
+        let ran = alice.run(job).ok();
+        let commits: Vec<&str> = ran.stdout.lines().collect();
+        assert!(commits[0].len() == 40 && commits[0] == commits[1], "{ran}");
+    }
+}
+
+#[test]
+fn ranges_and_two_stars_match_keys_and_a_relative_setting_counts() {
+    let cluster = with_odd_store(Cluster::builder());
+    put_odd(
+        &cluster,
+        &[("s/08.tar", "a"), ("s/09.tar", "b"), ("s/x/y/1.pq", "c"), ("s/1.pq", "d")],
+    );
+    cluster.alice().run("mv .aws/config cfg").ok();
+    let stage = |sources: &str| {
+        let list = "bash -c 'cd $SSTAGE_DIR; echo $(find * -type f | LC_ALL=C sort)'";
+        cluster
+            .alice()
+            .run(&format!("AWS_CONFIG_FILE=cfg srun -N2 '--stage-to-scratch={sources}' {list}"))
+    };
+    let all = "pq/1.pq pq/x/y/1.pq tars/08.tar";
+    stage("s3://odd/s/{08..08}.tar:tars,s3://odd/s/**/*.pq:pq")
+        .ok()
+        .stdout_is(&format!("{all}\n{all}"));
+    stage("s3://odd/s/{08..10}.tar").fails().says("10.tar is missing");
+}

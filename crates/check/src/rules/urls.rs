@@ -1,13 +1,13 @@
 //! URLs as sources and as DESTs.
 
-use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Instant;
 
 use super::scope::Scope;
 use super::violation::Violation;
+use crate::saved_keys;
 use sstage_base::message::{Problem, Result, shown};
-use sstage_base::url::{Scheme, Url};
+use sstage_base::url::Url;
 use sstage_files::copy::remote;
 use sstage_files::objects::{Opening, Store};
 use sstage_site::submission::DEADLINE;
@@ -30,52 +30,15 @@ pub fn to_dataset(scope: &Scope) -> Vec<Violation> {
 /// The epilog has none of the job's variables, and no secret is ever stored for it.
 pub fn keys_in_variables(scope: &Scope) -> Vec<Violation> {
     let submission = scope.job.submission;
-    let is_set = |name: &&str| submission.variable(name).is_some_and(|value| !value.is_empty());
-    let place = |name: &str, usual: &str| {
-        let home = Path::new(submission.variable("HOME").unwrap_or_default());
-        submission.variable(name).map_or_else(|| home.join(usual), PathBuf::from)
-    };
-    let holds = |file: PathBuf, words: &[&str]| {
-        std::fs::read_to_string(file).is_ok_and(|text| words.iter().any(|word| text.contains(word)))
-    };
     let judge = |url: Url| {
         let has_password =
             |(name, value): &(&String, &String)| url_access::is_proxy(name) && value.contains('@');
-        let (name, fix) = match url_access::secrets_of(url.scheme).iter().copied().find(is_set) {
-            Some(name) if url.scheme == Scheme::S3 => {
-                let files = [
-                    place("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
-                    place("AWS_CONFIG_FILE", ".aws/config"),
-                ];
-                (!files
-                    .into_iter()
-                    .any(|file| holds(file, &["aws_secret_access_key", "sso_", "role_arn"])))
-                .then_some(())?;
-                (name, "put the keys in ~/.aws/credentials, as `aws configure` does")
-            }
-            Some(name) if url.scheme == Scheme::Google => {
-                let own = place("CLOUDSDK_CONFIG", ".config/gcloud");
-                let has_file = is_set(&"GOOGLE_APPLICATION_CREDENTIALS")
-                    || own.join("application_default_credentials.json").exists();
-                (!has_file).then_some(())?;
-                (name, "run `gcloud auth application-default login`")
-            }
-            Some(name) => {
-                (!holds(
-                    place("AZURE_CONFIG_DIR", ".azure").join("config"),
-                    &["key", "sas_token", "connection_string"],
-                ))
-                .then_some(())?;
-                (name, "put the key in ~/.azure/config, as `az config set storage.key=KEY` does")
-            }
-            None => {
-                let (name, _) = submission.environment.iter().find(has_password)?;
-                (
-                    name.as_str(),
-                    "use a proxy that needs no password, or copy in the script with `sstage copy`",
-                )
-            }
-        };
+        let (name, fix) = saved_keys::only_in_variable(url.scheme, submission).or_else(|| {
+            let (name, _) = submission.environment.iter().find(has_password)?;
+            let fix =
+                "use a proxy that needs no password, or copy in the script with `sstage copy`";
+            Some((name, fix))
+        })?;
         let cause = format!(
             "the secret in {name} cannot last until the copy to {}, which comes after the job's own processes",
             shown(&url.to_string())
@@ -94,9 +57,11 @@ pub fn unreachable(scope: &Scope) -> Vec<Violation> {
             .query
             .as_ref()
             .and_then(|name| request.queries.get(name).or(environment.get(name)).cloned());
-        Some((url, entry.glob, entry.optional))
+        Some((url, entry.glob, entry.optional, environment.clone()))
     });
-    // A DEST need not be there yet, but its bucket must.
+    // A DEST need not be there yet, but its bucket must. The epilog will have no secret variable.
+    let mut settings = environment.clone();
+    settings.retain(|name, value| url_access::is_setting(name, value));
     let dests = dests(scope).into_iter().map(|url| {
         (
             Url {
@@ -106,11 +71,12 @@ pub fn unreachable(scope: &Scope) -> Vec<Violation> {
             },
             false,
             true,
+            settings.clone(),
         )
     });
     let (answers, heard) = mpsc::channel();
     let mut asked = Vec::new();
-    for (url, is_glob, may_be_missing) in
+    for (url, is_glob, may_be_missing, variables) in
         sources.chain(dests).take(MAX_ASKED).filter(|_| scope.launch.line.is_none())
     {
         asked.push(url.to_string());
@@ -118,7 +84,7 @@ pub fn unreachable(scope: &Scope) -> Vec<Violation> {
             may_run_programs: false,
             ..Opening::new(url, scope.site.config.objects.instance_credentials)
         };
-        let (answers, variables) = (answers.clone(), environment.clone());
+        let answers = answers.clone();
         let _ = std::thread::Builder::new().spawn(move || {
             let name = opening.url.to_string();
             let fault = look(opening, &variables, is_glob).err();

@@ -32,6 +32,8 @@ fn keys_for_results_must_be_in_a_file() {
         "sbatch --stage-to-scratch=s3://runs/a --wrap=true",
         "sbatch --stage-out=out:gs://runs/a --wrap=true",
     ]);
+    lab.write("@/pfs/home/.aws/credentials", "[other]\naws_secret_access_key = hush\n");
+    lab.finds("error", "keys-in-variables", &[(STAGE_OUT, "~/.aws/credentials")]);
     lab.write("@/pfs/home/.aws/credentials", "[default]\naws_secret_access_key = hush\n");
     lab.is_silent(&[STAGE_OUT]);
 
@@ -40,4 +42,14 @@ fn keys_for_results_must_be_in_a_file() {
     lab.finds("error", "keys-in-variables", &[(to_google, "application-default login")]);
     lab.write("@/pfs/home/.config/gcloud/application_default_credentials.json", "{}");
     lab.is_silent(&[to_google]);
+}
+
+#[test]
+fn the_saved_key_must_be_of_the_same_azure_account() {
+    let to_azure = "sbatch --stage-out=out:az://runs/a --wrap=true";
+    let lab = lab().with("AZURE_STORAGE_CONNECTION_STRING", "AccountName=one;AccountKey=hush");
+    lab.write("@/pfs/home/.azure/config", "[storage]\naccount = two\nkey = hush\n");
+    lab.finds("error", "keys-in-variables", &[(to_azure, "~/.azure/config")]);
+    lab.write("@/pfs/home/.azure/config", "[storage]\naccount = one\nkey = hush\n");
+    lab.is_silent(&[to_azure]);
 }

@@ -44,9 +44,10 @@ impl Key {
         // Any other entry of the same file may hold bytes that came from another node.
         let query = item.query.as_deref().unwrap_or_default();
         let trust = if is_trusted_image { "trusted" } else { "" };
+        let follow = if item.follow { "follow" } else { "" };
         Self(
             Fingerprint::of_digest(Sha256::new_with_prefix(
-                stored::json(&facts) + &share + trust + query,
+                stored::json(&facts) + &share + trust + query + follow,
             ))
             .into(),
         )

@@ -129,8 +129,9 @@ fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
         );
         CacheOwner { key, user, is_shared }
     };
-    // A share is the user's own work.
-    let may_be_shared = input.is_dataset && input.item.split.is_none() && input.access.is_none();
+    // A share is the user's own work, and an absolute link may lead to what only the account reads.
+    let is_own = input.item.split.is_some() || input.item.follow || input.access.is_some();
+    let may_be_shared = input.is_dataset && !is_own;
     let account = transfer.node.config.cache.account.as_deref().filter(|_| may_be_shared);
     let shared = account.and_then(shared_account).map(|account| owner(account, true));
     shared.into_iter().chain([owner(user.clone(), false)]).collect()

@@ -20,6 +20,8 @@ use sstage_state::task::{Gathered, LONGEST_VALUE};
 use sstage_sys::Descriptor;
 use sstage_sys::channel::{Channel, Received};
 
+/// So many fit in a value.
+const MAX_COMMITS: usize = 12;
 const POLL: Duration = Duration::from_millis(20);
 
 /// What a task of the barrier step hands to the copy that it begins.
@@ -48,6 +50,9 @@ struct Contact {
     /// A bit for each of the first 64 exchanged sources.
     some_version: u64,
     this_version: u64,
+    /// What the first node found the Hub's revisions to stand for, by source.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    commits: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -129,6 +134,7 @@ impl Group {
                     item.extract,
                     item.split.is_some(),
                     item.background,
+                    item.follow,
                     *wants_cache,
                     *is_immutable,
                 ];
@@ -147,7 +153,12 @@ impl Group {
                 .rev()
                 .fold(0, |bits, &cached| bits << 1 | u64::from(cached == wanted))
         };
+        let commits = inputs.iter().filter_map(|(input, _)| input.location.commit.clone());
         let own = Contact {
+            commits: commits
+                .filter(|_| self.first_node() == Some(node))
+                .take(MAX_COMMITS)
+                .collect(),
             node: node.into(),
             listening: if exchanged.is_empty() { None } else { reader.listen()? },
             some_version: bits(Cached::SomeVersion),
@@ -157,6 +168,10 @@ impl Group {
         // A node that came too late finds the others' values without its own.
         if !members.contains(&own) {
             self.channel = None;
+        }
+        let on_hub = inputs.iter_mut().filter(|(input, _)| input.location.commit.is_some());
+        for ((input, _), commit) in on_hub.zip(members.iter().flat_map(|member| &member.commits)) {
+            input.pin(commit, &reader.transfer)?;
         }
         let is_absent =
             |node: &&String| silent > 0 && !members.iter().any(|member| member.node == **node);

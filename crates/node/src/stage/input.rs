@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 
 use super::locate::{Locate, Location};
-use crate::access::Access;
+use crate::access::{Access, revision_file};
 use crate::cache::{Fingerprint, Inspection, Reuse};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
@@ -92,7 +92,6 @@ impl Input {
         };
         let location = transfer.run(owner, work)?;
         if let Some(Access { opening, .. }) = &mut access {
-            opening.commit.clone_from(&location.commit);
             opening.url.is_prefix |= location.is_dir;
         }
         // With a DEST of its own, a directory such as `run[1]` is no glob.
@@ -143,7 +142,16 @@ impl Input {
 
     /// Whether the job's nodes must agree on it.
     pub fn is_common(&self) -> bool {
-        self.exchanged.is_some() || self.item.split.is_some()
+        self.exchanged.is_some() || self.item.split.is_some() || self.location.commit.is_some()
+    }
+
+    /// Makes a revision on the Hub stand for `commit`, also in the job's later steps.
+    pub fn pin(&mut self, commit: &str, transfer: &Transfer) -> Result<()> {
+        let Some(Access { opening, .. }) = &mut self.access else { return Ok(()) };
+        let commit = format!("{commit:.64}");
+        transfer.job.dir.replace(&revision_file(&opening.url), &commit)?;
+        (opening.commit, self.location.commit) = (Some(commit.clone()), Some(commit));
+        Ok(())
     }
 
     pub fn reading(&self) -> String {
@@ -182,7 +190,7 @@ impl Input {
             .and_paths(self.left_out.iter().map(|path| path.0.clone().into()));
         options.parent_label = "scratch".into();
         options.store = self.access.as_ref().map(Access::open).transpose()?;
-        options.may_be_missing = self.item.resume;
+        (options.may_be_missing, options.follow) = (self.item.resume, self.item.follow);
         if let Some(file) = &self.share {
             let mut bytes = vec![0; file.metadata().doing("read the share")?.len() as usize];
             file.read_exact_at(&mut bytes, 0).doing("read the share")?;

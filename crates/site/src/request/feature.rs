@@ -31,6 +31,10 @@ pub enum Feature {
     Live,
     /// A source or a DEST that is a URL.
     Url,
+    /// The flag of that name.
+    Follow,
+    /// `**` or `{0..9}` in a SRC.
+    GlobTreeOrRange,
 }
 
 impl Feature {

@@ -35,10 +35,13 @@ fn after_host(text: &[u8]) -> Option<usize> {
         &text[start..start + text[start..].iter().position(|byte| *byte == b'/').unwrap_or(0)];
     let port = authority.rsplit(|byte| *byte == b':').next().unwrap_or_default();
     // A password is refused later, and must not be taken for a DEST and shown.
-    let holds_colons = (!port.is_empty() && port.iter().all(u8::is_ascii_digit))
-        || authority.contains(&b'@')
-        || authority.ends_with(b"]");
-    Some(if is_web && holds_colons { start + authority.len() } else { start })
+    let has_port =
+        (!port.is_empty() && port.iter().all(u8::is_ascii_digit)) || authority.ends_with(b"]");
+    Some(if (is_web && has_port) || authority.contains(&b'@') {
+        start + authority.len()
+    } else {
+        start
+    })
 }
 
 fn split(text: &[u8], separator: u8, braces_protect: bool) -> Vec<&[u8]> {

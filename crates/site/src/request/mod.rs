@@ -106,6 +106,9 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     /// A missing source is no error.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
+    /// Absolute links bring their content.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follow: bool,
     /// The source is the DEST of a `--stage-out` with this flag. No entry of a request has it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resume: bool,
@@ -118,7 +121,7 @@ impl<Source, Dest> Stage<Source, Dest> {
     /// With no flag.
     pub fn new(source: Source, dest: Dest) -> Self {
         let (glob, extract, inside, background, mount, optional, resume) = Default::default();
-        let (cache, exclude, split, query) = Default::default();
+        let (cache, exclude, split, query, follow) = Default::default();
         Self {
             source,
             dest,
@@ -131,6 +134,7 @@ impl<Source, Dest> Stage<Source, Dest> {
             background,
             mount,
             optional,
+            follow,
             resume,
             query,
         }
@@ -150,6 +154,10 @@ impl Stage {
             Self { extract: true, mount: true, .. } => (
                 "`mount` and `extract` do not go together",
                 "use `mount` for a squashfs or erofs image, and `extract` for an archive",
+            ),
+            Self { follow: true, .. } if self.extract || self.mount => (
+                "`follow` is for a directory, and the links in an archive or an image stay links",
+                "leave it out",
             ),
             Self { resume: true, .. } => {
                 ("`resume` is a flag of --stage-out", "write --stage-out=SRC:DEST:resume")
@@ -326,6 +334,7 @@ impl Request {
                 background: entry.background,
                 mount: entry.mount,
                 optional: entry.optional,
+                follow: entry.follow,
                 resume: entry.resume,
                 query: entry.query,
             })

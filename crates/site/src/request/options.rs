@@ -10,9 +10,10 @@ use crate::config::prune::DEFAULT_KEEP;
 use crate::config::{Level, SavePattern};
 use crate::url_access;
 use sstage_base::message::{Problem, Result, shown};
+use sstage_base::ranges::has_range;
 use sstage_base::stored::Bytes;
 use sstage_base::url::{Scheme, Url, is_url, refuse_lost_slash, without_secrets};
-use sstage_base::wildcards::has_wildcards;
+use sstage_base::wildcards::{has_wildcards, is_recursive};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobOption {
@@ -38,7 +39,7 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing).",
+                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing), follow (absolute links bring their content).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
@@ -124,9 +125,9 @@ impl Request {
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
                 refuse_lost_slash(entry)?;
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
-                let (entry, url) = (stage(source, dest, flags, place)?, Url::of(source)?);
+                let (mut entry, url) = (stage(source, dest, flags, place)?, Url::of(source)?);
                 self.needs.extend(url.is_some().then_some(Feature::Url));
-                self.queries.extend(entry.query.clone().zip(url.and_then(|url| url.query)));
+                entry.query = url.and_then(|url| url_access::add_query(&mut self.queries, &url));
                 // At the top of scratch, a file has always kept its own name.
                 if entry.inside && may_be_a_file(source) && entry.dest != Pattern::new(".") {
                     self.needs.insert(Feature::StageFileIntoDirectory);
@@ -135,12 +136,16 @@ impl Request {
                 self.needs.extend(entry.background.then_some(Feature::Background));
                 self.needs.extend(entry.mount.then_some(Feature::Mount));
                 self.needs.extend(entry.optional.then_some(Feature::Optional));
+                self.needs.extend(entry.follow.then_some(Feature::Follow));
+                let is_new_glob = is_recursive(source.as_ref()) || has_range(source.as_ref());
+                self.needs.extend((entry.glob && is_new_glob).then_some(Feature::GlobTreeOrRange));
                 self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flags @ ..])
                 if !dest.is_empty() && flags.len() <= 1 =>
             {
                 let entry = stage_out(source, dest, flags.first().copied().unwrap_or(none), place)?;
+                self.needs.extend(has_range(source.as_ref()).then_some(Feature::GlobTreeOrRange));
                 if has_wildcards(source) {
                     self.needs.insert(Feature::StageOutGlob);
                 } else if entry.inside && may_be_a_file(source) {
@@ -187,7 +192,8 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     let holds = |any: &[u8]| source.as_bytes().iter().any(|byte| any.contains(byte));
     let url = Url::of(source)?;
     let is_web = url.as_ref().is_some_and(|url| url.scheme == Scheme::Http);
-    let (glob, is_surely_glob) = (holds(b"*?[") && !is_web, holds(b"*?") && !is_web);
+    let glob = (holds(b"*?[") || has_range(source.as_ref())) && !is_web;
+    let is_surely_glob = holds(b"*?") && !is_web;
     let (source, name) = match &url {
         // Nothing in it expands, as its percent signs are its own.
         Some(url) if is_web => {
@@ -207,13 +213,14 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         return Err(misused("DEST is a path inside scratch, and no URL"));
     }
     let (mut extract, mut background, mut mount, mut optional) = (false, false, false, false);
-    let (mut cache, mut split) = (None, None);
+    let (mut cache, mut split, mut follow) = (None, None, false);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
             "background" => background = true,
             "mount" => mount = true,
             "optional" => optional = true,
+            "follow" => follow = true,
             "split" => split = Some(Split::Job),
             "cache" if cache != Some(false) => cache = Some(true),
             "nocache" if cache != Some(true) => cache = Some(false),
@@ -222,7 +229,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             }
             _ => {
                 return Err(misused(&format!(
-                    "`{flag}` is not a flag: use extract, cache, nocache, split, background, mount or optional"
+                    "`{flag}` is not a flag: use extract, cache, nocache, split, background, mount, optional or follow"
                 )));
             }
         }
@@ -263,12 +270,14 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         background,
         mount,
         optional,
-        query: url.as_ref().and_then(url_access::query_variable),
+        follow,
         ..Stage::new(source, dest)
     })
 }
 
 fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<StageOut> {
+    // First, as the rest of a signed URL must not be shown as a flag.
+    let url = Url::of(dest)?;
     let (mut merge, mut resume, mut live) = (false, false, false);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
@@ -282,7 +291,7 @@ fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Resu
             }
         }
     }
-    let (inside, dest) = match Url::of(dest)? {
+    let (inside, dest) = match url {
         _ if is_url(source) => {
             return Err(JobOption::StageOut.misused("SRC is a path inside scratch, and no URL"));
         }
@@ -290,6 +299,12 @@ fn stage_out(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Resu
         Some(url) => (url.is_prefix, Pattern::new(url.to_string())),
         None => (names_a_directory(dest), place.absolute(dest)),
     };
+    if is_recursive(source.as_ref()) {
+        return Err(Problem::new(
+            "** cannot pick results, as a glob's matches lose their directories",
+        )
+        .hint("name the directory itself, or write one * for each level"));
+    }
     let source = tidy(source);
     Ok(StageOut {
         source,

@@ -76,6 +76,8 @@ fn mistakes_are_refused_with_cause_and_fix() {
         (StageToScratch, "", "empty"),
         (StageToScratch, "/", "no last name"),
         (StageExclude, "*.log", "nothing to apply to"),
+        (StageToScratch, "/a.tar::extract+follow", "stay links"),
+        (Out, "**/*.pt:/o", "** cannot pick results"),
         (Out, "results", "number of fields"),
         (Out, "../x:/pfs/x", "holds `..`"),
         (PruneCheckpoints, "/ckpt:0", "1 or more"),
@@ -152,6 +154,8 @@ fn what_it_would_get_wrong_is_version_2_and_names_the_feature() {
         (StageToScratch, "/d/a.h5:in/", "stage-file-into-directory"),
         (Out, "model.pt:/o/", "stage-out-file-into-directory"),
         (Out, "*.pt:/o", "stage-out-glob"),
+        (StageToScratch, "/d/dvc::follow", "follow"),
+        (StageToScratch, "/d/s-{0..9}.tar", "glob-tree-or-range"),
         (Out, r"run-{a\,b}/:/o/", "stage-out-glob"),
     ] {
         let step = parse(&[(option, value)]).unwrap();
@@ -165,5 +169,25 @@ fn what_it_would_get_wrong_is_version_2_and_names_the_feature() {
             );
             assert_eq!(Request::receive(text.as_bytes()).unwrap(), request);
         }
+    }
+}
+
+#[test]
+fn two_queries_that_look_like_signatures_stay_apart() {
+    let request =
+        parse(&[(StageToScratch, "https://h/get?token=A:a,https://h/get?token=B:b")]).unwrap();
+    let query_of = |entry: &Stage| request.queries[entry.query.as_ref().unwrap()].clone();
+    assert_eq!(request.stage.iter().map(query_of).collect::<Vec<_>>(), ["token=A", "token=B"]);
+}
+
+#[test]
+fn keys_in_a_buckets_url_are_refused_and_not_shown() {
+    for (option, value) in [
+        (StageToScratch, "s3://key:secret@bucket/a"),
+        (StageToScratch, "az://c/a?se=2030-01-01T00:00:00Z&sig=secret"),
+        (Out, "out:az://c/a?se=2030-01-01T00:00Z&sig=secret"),
+    ] {
+        let said = refusal(option, value);
+        assert!(said.contains("holds a signature") && !said.contains("secret"), "{said}");
     }
 }

@@ -286,6 +286,8 @@ fn obstacle(input: &Input, transfer: &Transfer) -> Option<Problem> {
         ("a glob cannot stand in for its matches", "name their directory")
     } else if input.location.is_dir && !item.exclude.is_empty() {
         ("the source would show what --stage-exclude leaves out", "leave that option out")
+    } else if input.location.is_dir && item.follow {
+        ("the source would show links where `follow` brings their content", "leave one flag out")
     } else if item.dest.is_top() {
         ("it lands in the top of scratch", "give it a DEST, as in SRC:DEST:background")
     } else if transfer.scratch.is_ram {

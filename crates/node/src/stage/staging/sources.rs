@@ -3,13 +3,13 @@
 use nix::errno::Errno;
 
 use super::Staging;
-use crate::access::Access;
+use crate::access::{Access, revision_file};
 use crate::stage::input::Input;
 use crate::stage::reader::Reader;
 use crate::stage_out::live::resume::{Resume, Resumed};
 use crate::stage_out::{Caller, CopyOut, RunInfo};
 use sstage_base::message::{Problem, Result, shown};
-use sstage_base::stored::{self, Bytes};
+use sstage_base::stored::Bytes;
 use sstage_base::url::Url;
 use sstage_site::request::{Item, Output};
 use sstage_site::url_access::Variables;
@@ -23,7 +23,7 @@ impl Staging<'_> {
         let of_step = self.step.map(|step| step.url_variables.clone()).unwrap_or_default();
         let access = self.access(item, &output.map_or(of_step, |output| output.settings))?;
         let Reader { transfer, user, .. } = &mut self.reader;
-        let input = match Input::locate(transfer, user, item.clone(), access, mounts) {
+        let mut input = match Input::locate(transfer, user, item.clone(), access, mounts) {
             Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
                 let source = shown(&*item.source);
                 self.summary.lines.push(format!("there is no {source}, which is optional"));
@@ -31,8 +31,8 @@ impl Staging<'_> {
             }
             input => input?,
         };
-        if let Some((access, commit)) = input.access.as_ref().zip(input.location.commit.as_ref()) {
-            transfer.job.dir.replace(&revision(&access.opening.url), &format!("{commit:.64}"))?;
+        if let Some(commit) = input.location.commit.clone() {
+            input.pin(&commit, transfer)?;
         }
         self.summary.warnings.extend(input.location.warning.clone());
         Ok(Some(Input { left_out: left_out.unwrap_or_default(), ..input }))
@@ -52,7 +52,7 @@ impl Staging<'_> {
             .map(|name| variables.get(name).cloned().ok_or_else(lost))
             .transpose()?;
         let mut access = Access::new(url, &transfer.node.config, variables);
-        access.opening.commit = transfer.job.dir.text(&revision(&access.opening.url));
+        access.opening.commit = transfer.job.dir.text(&revision_file(&access.opening.url));
         Ok(Some(access))
     }
 
@@ -80,10 +80,4 @@ impl Staging<'_> {
         self.summary.warnings.extend(warnings);
         Ok(left_out)
     }
-}
-
-/// The file in the job's state that holds the commit which a revision on the Hub stood for when
-/// the job first asked.
-fn revision(url: &Url) -> String {
-    format!("revision-{:.32}", stored::digest(&url.root))
 }
