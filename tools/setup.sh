@@ -15,7 +15,7 @@ for job in "$@"; do
     build) packages+=(build-essential libclang-dev pkg-config) ;;
     cluster) packages+=(e2fsprogs iproute2 procps python3 sudo ${SUITE:+debootstrap debian-archive-keyring}) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
-    test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev man-db squashfs-tools squashfuse strace xz-utils zip zstd) ;;
+    test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev lz4 man-db p7zip-full squashfs-tools squashfuse strace xz-utils zip zstd) ;;
     apptainer) ;;
     objects) packages+=(iproute2 openssl) ;;
     loaders) packages+=(python3-pip) ;;

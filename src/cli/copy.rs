@@ -32,6 +32,8 @@ pub struct Args {
     /// Unpack SRC, an archive, into DEST
     #[arg(long)]
     extract: bool,
+    #[command(flatten)]
+    layout: Layout,
     /// Take the content of absolute links too, as for a DVC store
     #[arg(long, conflicts_with = "extract")]
     follow: bool,
@@ -40,10 +42,33 @@ pub struct Args {
     exclude: Vec<OsString>,
 }
 
+// Where the members of archives go. A doc comment would become the help of each command.
+#[derive(clap::Args)]
+pub(super) struct Layout {
+    /// Unpack each archive into a directory named after it, without the ending
+    #[arg(long)]
+    subdirs: bool,
+    /// Unpack members that are archives too, each into a directory named after it
+    #[arg(long)]
+    nested: bool,
+}
+
+impl Layout {
+    pub fn apply(&self, source: &Source, options: &mut Options) -> Result<()> {
+        (options.subdirs, options.nested) = (self.subdirs, self.nested);
+        if source.extract || !(self.subdirs || self.nested) {
+            return Ok(());
+        }
+        let flag = if self.subdirs { "--subdirs" } else { "--nested" };
+        Err(Problem::new(format!("{flag} is for archives that are unpacked")).hint("add --extract"))
+    }
+}
+
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let (config, mut options) = (global.config()?, Options::default());
     (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
     let source = source_of(args.source, args.extract, &config, &mut options)?;
+    args.layout.apply(&source, &mut options)?;
     if let Some(mut url) = url_of(&args.destination)? {
         // A file lands inside a prefix that is there, as it does inside a directory.
         if !url.is_prefix && url.is_writable() && source.path.is_file() {

@@ -12,7 +12,7 @@ use std::process::{Command, ExitCode, Stdio};
 use nix::errno::Errno;
 
 use super::Global;
-use super::copy::{file_name, limited, source_of, upload, url_of};
+use super::copy::{Layout, file_name, limited, source_of, upload, url_of};
 use super::progress::CopyProgress;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_files::copy::{self, Control, Excludes, Options, Report, Seen, Source, listed};
@@ -34,6 +34,8 @@ pub struct Args {
     /// Pack the members of the archives that the glob matches
     #[arg(long)]
     extract: bool,
+    #[command(flatten)]
+    layout: Layout,
     /// Take the content of absolute links too, as for a DVC store
     #[arg(long, conflicts_with = "extract")]
     follow: bool,
@@ -51,6 +53,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let (config, mut options) = (global.config()?, Options::default());
     let mut source = source_of(args.source, args.extract, &config, &mut options)?;
     source.extract |= file_name(&source, &options)?.is_some();
+    args.layout.apply(&source, &mut options)?;
     // The format's program needs a file, so an image for a bucket is made in TMPDIR.
     let url = url_of(&args.image)?;
     url.iter().try_for_each(|url| config.require_writable(url, &own_groups()))?;

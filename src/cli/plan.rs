@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::Global;
-use super::copy::{limited, source_of};
+use super::copy::{Layout, limited, source_of};
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_base::stored;
 use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
@@ -27,6 +27,8 @@ pub struct Args {
     /// Plan for unpacking each SRC, an archive
     #[arg(long)]
     extract: bool,
+    #[command(flatten)]
+    layout: Layout,
     /// Take the content of absolute links too, as for a DVC store
     #[arg(long, conflicts_with = "extract")]
     follow: bool,
@@ -89,6 +91,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         let mut options = Options::default();
         (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
         let source = source_of(path, args.extract, &config, &mut options)?;
+        args.layout.apply(&source, &mut options)?;
         let forecast = copy::forecast(&source, &options, &limited(&config, &source.path)?)?;
         sources.push(Part::new(source, &forecast));
     }

@@ -30,6 +30,60 @@ fn a_tar_unpacks_to_the_tree_it_was_made_from_whatever_its_name() {
 }
 
 #[test]
+fn each_compression_is_undone_in_one_piece_in_blocks_and_in_streams_that_were_joined() {
+    let here =
+        Workspace::after("mkdir src; seq 200000 > src/text; head -c 700K /dev/urandom > src/noise");
+    let in_streams = |tool| format!("split -b 300001 --filter='{tool}'");
+    for pack in [
+        "xz -0",
+        "xz -0 -T2 --block-size=200000 --check=sha256",
+        "lzma -0",
+        "bzip2 -1",
+        "lz4",
+        "lz4 -B4 -BD",
+        "lz4 -l",
+        "pzstd -1 -p2",
+        &in_streams("xz -0; head -c 4 /dev/zero"),
+        &in_streams("bzip2 -1"),
+        &in_streams("lz4"),
+        &in_streams("zstd -1"),
+    ] {
+        here.run(&format!(
+            "rm -rf out; tar -C src -c . | {pack} > in; sstage copy --extract in out"
+        ));
+        here.assert_same("src", "out", "%m %Ts");
+    }
+}
+
+#[test]
+fn a_compressed_file_that_is_no_tar_becomes_that_file() {
+    let here = Workspace::after(
+        "mkdir src packed; seq 99999 > src/a.csv; head -c 3M /dev/zero > src/disk.img
+         touch src/empty; echo hi > src/b; seq 9 > src/c; seq 8 > src/plain; chmod 600 src/b
+         cp -p src/* packed; cd packed
+         gzip a.csv; zstd -q --rm disk.img; xz empty; bzip2 b; lz4 -qm --rm c; gzip plain
+         mv plain.gz plain",
+    );
+    here.run(
+        "sstage copy --extract 'packed/*' out; sstage copy --extract --subdirs 'packed/*' sub",
+    );
+    here.assert_same("src", "out", "%m %Ts");
+    here.assert_same("src", "sub", "%m %Ts");
+}
+
+#[test]
+fn the_owner_can_enter_and_read_whatever_modes_the_archive_has() {
+    let here = Workspace::after("mkdir -p d/e; echo hi > d/e/f");
+    for (mode, expected) in [("644", "755 755 644"), ("0", "500 500 400"), ("310", "710 710 710")] {
+        let script = format!(
+            "rm -rf out; tar --mode={mode} -cf x.tar d; sstage copy --extract x.tar out >&2
+             echo -n $(stat -c %a out/d out/d/e out/d/e/f)"
+        );
+        assert_eq!(here.run(&script), expected);
+    }
+}
+
+#[test]
 fn a_zip_unpacks_to_the_tree_it_was_made_from() {
     let here = Workspace::after(TREE);
     for pack in [

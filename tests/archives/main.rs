@@ -3,8 +3,11 @@
 mod confinement;
 mod damage;
 mod formats;
+mod layout;
+mod parts;
 mod plan;
 mod several;
+mod zips;
 
 use std::fs;
 use std::path::PathBuf;

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -81,11 +82,26 @@ impl TaskCgroup {
 }
 
 fn memory_directory(membership: &str) -> Option<String> {
+    any_memory_directory(membership).filter(|dir| dir.contains("/step_"))
+}
+
+fn any_memory_directory(membership: &str) -> Option<String> {
     let path_in =
         |hierarchy| membership.lines().find_map(|line| Some(line.split_once(hierarchy)?.1));
     let version_1 = path_in(":memory:").map(|path| format!("/sys/fs/cgroup/memory{path}"));
-    let dir = version_1.or_else(|| path_in("0::").map(|path| format!("/sys/fs/cgroup{path}")));
-    dir.filter(|dir| dir.contains("/step_"))
+    version_1.or_else(|| path_in("0::").map(|path| format!("/sys/fs/cgroup{path}")))
+}
+
+/// The most memory that this process's cgroup may use before the kernel kills something in it.
+pub fn memory_limit() -> Option<u64> {
+    lowest_memory_limit(any_memory_directory(&membership("self"))?.as_ref())
+}
+
+fn lowest_memory_limit(dir: &Path) -> Option<u64> {
+    let files = dir
+        .ancestors()
+        .flat_map(|dir| ["memory.max", "memory.limit_in_bytes"].map(|it| dir.join(it)));
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
 }
 
 #[cfg(test)]
@@ -103,5 +119,17 @@ mod tests {
         let expected = "/sys/fs/cgroup/memory/slurm/uid_5/job_7/step_0/task_0";
         assert_eq!(memory_directory(both).as_deref(), Some(expected));
         assert_eq!(memory_directory("0::/system.slice/slurmd.service\n"), None);
+    }
+
+    #[test]
+    fn a_limit_further_up_counts_too() {
+        let job = tempfile::tempdir().unwrap();
+        let task = job.path().join("step/task");
+        fs::create_dir_all(&task).unwrap();
+        fs::write(task.join("memory.max"), "max\n").unwrap();
+        assert_eq!(lowest_memory_limit(&task), None);
+        fs::write(job.path().join("memory.max"), "1000\n").unwrap();
+        fs::write(job.path().join("step/memory.max"), "2000\n").unwrap();
+        assert_eq!(lowest_memory_limit(&task), Some(1000));
     }
 }

@@ -1,5 +1,6 @@
 //! A job's nodes read its sources once, and pass them among themselves.
 
+mod archives;
 mod background;
 mod cache;
 mod faults;

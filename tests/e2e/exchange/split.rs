@@ -80,7 +80,7 @@ fn globs_and_archives_are_shared_out_whole() {
         .says("/slow/1.tar is only one");
     srun(&cluster, "--stage-to-scratch=/slow/d1::spilt", "true")
         .fails()
-        .says("extract, cache, nocache, split");
+        .says("cache, nocache, split");
     cluster.assert_clean();
 }
 

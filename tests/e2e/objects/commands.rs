@@ -39,6 +39,25 @@ fn a_tree_goes_to_a_bucket_and_comes_back_as_files_or_as_an_image() {
 }
 
 #[test]
+fn parts_and_lone_files_are_unpacked_from_urls() {
+    let cluster = Cluster::builder().with_s3().start();
+    let run = |script: &str| cluster.alice().run(script);
+    run("mkdir up; seq 99999 >f; tar cf n1.tar f; tar cz n1.tar | split -b 50K - up/all.tgz.part
+        gzip <f >'up/a b.csv.gz'; sstage copy up s3://public/up")
+    .ok();
+    run("sstage copy --extract --nested --subdirs 's3://public/up/*' out
+        cmp f out/all/n1/f && cmp f 'out/a b.csv'")
+    .ok();
+    run("sstage copy --extract http://127.0.0.1:8333/public/up/a%20b.csv.gz web; ls -A web")
+        .ok()
+        .stdout_is("a b.csv");
+    run("srun -N2 '--stage-to-scratch=s3://public/up/*::extract+nested' \
+        sh -c 'cmp f $SSTAGE_DIR/n1/f && cmp f $SSTAGE_DIR/a*'")
+    .ok();
+    cluster.assert_clean();
+}
+
+#[test]
 fn each_slip_gets_its_cause_and_its_fix_and_leaves_nothing() {
     let config = r#"volume = [{ path = "s3://public", kind = "dataset" }]"#;
     let cluster = Cluster::builder().with_s3().config(config).start();

@@ -33,10 +33,12 @@ mod survey;
 mod tree;
 mod write;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
+#[doc(hidden)]
+pub use archive::glance as glance_at_archives;
 pub use control::{Control, Progress};
 pub use exclude::Excludes;
 pub use glob::{matches as glob_matches, top as glob_top};
@@ -85,6 +87,13 @@ pub struct Options {
     pub confined: bool,
     /// Copy what absolute links lead to.
     pub follow: bool,
+    /// When extracting, each archive lands in a directory named after it, without the ending.
+    pub subdirs: bool,
+    /// When extracting, each member that is an archive is unpacked into such a directory too.
+    pub nested: bool,
+    /// What the user calls the one archive that the source is, if its path has another name.
+    #[doc(hidden)]
+    pub archive_name: Option<OsString>,
     /// The real path of a directory around the source that is about to be deleted. Links into it
     /// must not dangle then: they are made relative, or their content is copied.
     #[doc(hidden)]

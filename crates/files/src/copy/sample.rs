@@ -45,7 +45,7 @@ pub fn forecast(source: &Source, options: &Options, control: &Control) -> Result
     }
     let archives = source.paths(control)?;
     let archive::Estimate { totals, is_exact, seconds } =
-        archive::estimate(&archives, read.bytes, &options.exclude, control, 2 * SAMPLE_TIME)?;
+        archive::estimate(&archives, read.bytes, options, control, 2 * SAMPLE_TIME)?;
     let seconds_for_bytes = seconds_for_bytes.max(seconds);
     Ok(Forecast { totals, is_exact, seconds_for_files, seconds_for_bytes })
 }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::archive::whole_name;
 use super::{BLOCK, FileStat, Source, size};
 use crate::walk::{FileKind, lock};
 
@@ -16,6 +17,7 @@ use crate::walk::{FileKind, lock};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Share {
     is_of_matches: bool,
+    is_of_archives: bool,
     /// The hashes of their names, sorted. Names with one hash stay together, so none is lost.
     names: Arc<[u64]>,
 }
@@ -26,7 +28,9 @@ impl Share {
     }
 
     pub(super) fn has_match(&self, path: &Path) -> bool {
-        !self.is_of_matches || self.has(path.file_name().unwrap_or_default())
+        let name = path.file_name().unwrap_or_default();
+        let whole = self.is_of_archives.then(|| whole_name(name)).flatten();
+        !self.is_of_matches || self.has(whole.as_deref().unwrap_or(name))
     }
 
     pub(super) fn has_file(&self, path: impl FnOnce() -> std::path::PathBuf) -> bool {
@@ -43,7 +47,7 @@ impl Share {
 
     pub fn from_bytes(source: &Source, bytes: &[u8]) -> Self {
         let names = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        Self { is_of_matches: source.is_of_matches(), names }
+        Self { is_of_matches: source.is_of_matches(), is_of_archives: source.extract, names }
     }
 }
 
@@ -70,8 +74,10 @@ impl<'a> Divider<'a> {
     /// `path` is as a survey gives it.
     pub fn add(&self, path: &Path, stat: &FileStat) {
         let kind = FileKind::of_mode(stat.st_mode);
+        // The parts of one archive must stay together.
+        let whole = path.file_name().filter(|_| self.source.extract).and_then(whole_name);
         let name = match self.source {
-            Source { extract: true, .. } => path.file_name(),
+            Source { extract: true, .. } => whole.as_deref().or(path.file_name()),
             source if source.is_of_matches() => path.iter().next(),
             _ => Some(path.as_os_str()).filter(|_| kind != FileKind::Directory),
         };
@@ -98,7 +104,8 @@ impl<'a> Divider<'a> {
             names.extend((node == rank).then_some(name));
         }
         names.sort_unstable();
-        (Share { is_of_matches: self.source.is_of_matches(), names: names.into() }, division)
+        let (is_of_matches, is_of_archives) = (self.source.is_of_matches(), self.source.extract);
+        (Share { is_of_matches, is_of_archives, names: names.into() }, division)
     }
 }
 

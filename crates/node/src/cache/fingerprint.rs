@@ -45,9 +45,13 @@ impl Key {
         let query = item.query.as_deref().unwrap_or_default();
         let trust = if is_trusted_image { "trusted" } else { "" };
         let follow = if item.follow { "follow" } else { "" };
+        let layout =
+            (item.subdirs, item.nested, item.archive_name(real).map(|name| Bytes(name.into())));
+        let layout =
+            if layout == Default::default() { String::new() } else { stored::json(&layout) };
         Self(
             Fingerprint::of_digest(Sha256::new_with_prefix(
-                stored::json(&facts) + &share + trust + query + follow,
+                stored::json(&facts) + &share + &layout + trust + query + follow,
             ))
             .into(),
         )

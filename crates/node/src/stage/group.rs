@@ -132,6 +132,8 @@ impl Group {
                 let flags = [
                     item.glob,
                     item.extract,
+                    item.subdirs,
+                    item.nested,
                     item.split.is_some(),
                     item.background,
                     item.follow,

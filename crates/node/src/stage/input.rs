@@ -191,6 +191,8 @@ impl Input {
         options.parent_label = "scratch".into();
         options.store = self.access.as_ref().map(Access::open).transpose()?;
         (options.may_be_missing, options.follow) = (self.item.resume, self.item.follow);
+        (options.subdirs, options.nested) = (self.item.subdirs, self.item.nested);
+        options.archive_name = self.item.archive_name(&self.location.real).map(Into::into);
         if let Some(file) = &self.share {
             let mut bytes = vec![0; file.metadata().doing("read the share")?.len() as usize];
             file.read_exact_at(&mut bytes, 0).doing("read the share")?;

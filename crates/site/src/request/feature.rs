@@ -29,6 +29,10 @@ pub enum Feature {
     Resume,
     /// The flag of that name.
     Live,
+    /// The flag of that name.
+    Subdirs,
+    /// The flag of that name.
+    Nested,
     /// A source or a DEST that is a URL.
     Url,
     /// The flag of that name.

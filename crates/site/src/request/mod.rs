@@ -8,7 +8,7 @@ mod pattern;
 mod scratch_path;
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU32;
 use std::path::Path;
 
@@ -87,6 +87,12 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     pub glob: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub extract: bool,
+    /// Each archive lands in a directory named after it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub subdirs: bool,
+    /// Members that are archives are unpacked too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nested: bool,
     /// DEST ends in a slash, so a SRC that turns out to be a file lands inside it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inside: bool,
@@ -121,12 +127,14 @@ impl<Source, Dest> Stage<Source, Dest> {
     /// With no flag.
     pub fn new(source: Source, dest: Dest) -> Self {
         let (glob, extract, inside, background, mount, optional, resume) = Default::default();
-        let (cache, exclude, split, query, follow) = Default::default();
+        let (subdirs, nested, cache, exclude, split, query, follow) = Default::default();
         Self {
             source,
             dest,
             glob,
             extract,
+            subdirs,
+            nested,
             inside,
             cache,
             exclude,
@@ -159,6 +167,12 @@ impl Stage {
                 "`follow` is for a directory, and the links in an archive or an image stay links",
                 "leave it out",
             ),
+            Self { subdirs: true, extract: false, .. } => {
+                ("`subdirs` is for archives that are unpacked", "write extract+subdirs")
+            }
+            Self { nested: true, extract: false, .. } => {
+                ("`nested` is for archives that are unpacked", "write extract+nested")
+            }
             Self { resume: true, .. } => {
                 ("`resume` is a flag of --stage-out", "write --stage-out=SRC:DEST:resume")
             }
@@ -327,6 +341,8 @@ impl Request {
                 dest: ScratchPath::for_staging(&entry.dest.expand(fields))?,
                 glob: entry.glob,
                 extract: entry.extract,
+                subdirs: entry.subdirs,
+                nested: entry.nested,
                 inside: entry.inside,
                 cache: entry.cache,
                 exclude: entry.exclude,
@@ -383,6 +399,13 @@ impl Item {
         }
         self.inside = false;
         Ok(())
+    }
+
+    /// The name of an archive that is a link to `real`, which has another. What it holds may be
+    /// named after it.
+    pub fn archive_name(&self, real: &Path) -> Option<&OsStr> {
+        let name = Path::new(&*self.source).file_name();
+        name.filter(|_| self.extract && !is_url(real) && name != real.file_name())
     }
 
     fn owns(&self, other: &Self) -> bool {

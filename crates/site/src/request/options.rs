@@ -39,7 +39,7 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing), follow (absolute links bring their content).",
+                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, subdirs (each archive in a directory of its name), nested (archives inside are unpacked too), cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing), follow (absolute links bring their content).",
             ],
             Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
             Self::StageOut => [
@@ -139,6 +139,8 @@ impl Request {
                 self.needs.extend(entry.follow.then_some(Feature::Follow));
                 let is_new_glob = is_recursive(source.as_ref()) || has_range(source.as_ref());
                 self.needs.extend((entry.glob && is_new_glob).then_some(Feature::GlobTreeOrRange));
+                self.needs.extend(entry.subdirs.then_some(Feature::Subdirs));
+                self.needs.extend(entry.nested.then_some(Feature::Nested));
                 self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flags @ ..])
@@ -214,9 +216,12 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     }
     let (mut extract, mut background, mut mount, mut optional) = (false, false, false, false);
     let (mut cache, mut split, mut follow) = (None, None, false);
+    let (mut subdirs, mut nested) = (false, false);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
+            "subdirs" => subdirs = true,
+            "nested" => nested = true,
             "background" => background = true,
             "mount" => mount = true,
             "optional" => optional = true,
@@ -229,14 +234,16 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             }
             _ => {
                 return Err(misused(&format!(
-                    "`{flag}` is not a flag: use extract, cache, nocache, split, background, mount, optional or follow"
+                    "`{flag}` is not a flag: use extract, subdirs, nested, cache, nocache, split, background, mount, optional or follow"
                 )));
             }
         }
     }
-    if dest == "extract" && flags.is_empty() {
-        return Err(Problem::new("`extract` stands where DEST belongs")
-            .hint("write SRC::extract to unpack it, or SRC:./extract for a DEST of that name"));
+    if flags.is_empty() && dest.to_string_lossy().split('+').any(|flag| flag == "extract") {
+        let flags = shown(dest);
+        return Err(Problem::new(format!("`{flags}` stands where DEST belongs")).hint(format!(
+            "write SRC::{flags} to unpack it, or SRC:./{flags} for a DEST of that name"
+        )));
     }
     if split.is_some() && source.uses(b"N") {
         return Err(Problem::new("`split` divides one source, and with %N each node has its own")
@@ -264,6 +271,8 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     Ok(Stage {
         glob,
         extract,
+        subdirs,
+        nested,
         inside,
         cache,
         split,

@@ -72,6 +72,9 @@ fn mistakes_are_refused_with_cause_and_fix() {
         (StageToScratch, "s3:/bucket/a", "only `s3:/`"),
         (StageToScratch, "/a::fast", "not a flag"),
         (StageToScratch, "/a.tar:extract", "where DEST belongs"),
+        (StageToScratch, "/a.tar:extract+nested", "where DEST belongs"),
+        (StageToScratch, "/a.tar::nested", "for archives that are unpacked"),
+        (StageToScratch, "/a.tar::subdirs+cache", "for archives that are unpacked"),
         (StageToScratch, "/a::cache+nocache", "contradict"),
         (StageToScratch, "", "empty"),
         (StageToScratch, "/", "no last name"),
@@ -155,6 +158,8 @@ fn what_it_would_get_wrong_is_version_2_and_names_the_feature() {
         (Out, "model.pt:/o/", "stage-out-file-into-directory"),
         (Out, "*.pt:/o", "stage-out-glob"),
         (StageToScratch, "/d/dvc::follow", "follow"),
+        (StageToScratch, "/d/*.tar::extract+subdirs", "subdirs"),
+        (StageToScratch, "/d/a.tar::extract+nested", "nested"),
         (StageToScratch, "/d/s-{0..9}.tar", "glob-tree-or-range"),
         (Out, r"run-{a\,b}/:/o/", "stage-out-glob"),
     ] {

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,12 +16,14 @@ use nix::sys::stat::{Mode, fchmod, fstatat, mkdirat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::member::{ContentWriter, Member};
+use super::member::{ContentWriter, Member, damaged, naming, pour};
 use super::name_owners::{NameOwner, NameOwners};
+use super::stream::Stream;
 use crate::copy::write::{Attributes, Folder, NewFile, Writer};
 use crate::copy::{BLOCK, Options, size};
 use crate::walk::{Missing, Way, lock, open_beneath};
-use sstage_base::message::{Problem, Result, shown};
+use sstage_base::message::{Context, Problem, Result, shown};
+use sstage_sys::path_of;
 
 /// What the threads that write into one destination share.
 pub struct UnpackTarget<'a> {
@@ -33,6 +37,8 @@ pub struct UnpackTarget<'a> {
     /// Their modes and times are set last. Of several archives, the later one decides.
     directories: Mutex<BTreeMap<PathBuf, (usize, Attributes)>>,
     failure: OnceLock<Problem>,
+    /// Room that was admitted for files which were set aside, and are gone again.
+    freed: Mutex<u64>,
     pub files: AtomicU64,
     pub bytes: AtomicU64,
 }
@@ -44,7 +50,7 @@ impl<'a> UnpackTarget<'a> {
         [creator, replacer]: [Writer<'a>; 2],
     ) -> Result<Self> {
         let (options, top) = (writer.options, writer.top_directory(None)?);
-        let (name_owners, directories, failure, files, bytes) = Default::default();
+        let (name_owners, directories, failure, freed, files, bytes) = Default::default();
         Ok(Self {
             archives,
             options,
@@ -54,6 +60,7 @@ impl<'a> UnpackTarget<'a> {
             name_owners,
             directories,
             failure,
+            freed,
             files,
             bytes,
         })
@@ -61,11 +68,40 @@ impl<'a> UnpackTarget<'a> {
 
     /// Stops all threads, and returns the first failure.
     pub fn fail(&self, archive: usize, problem: Problem) -> Problem {
-        self.failure.get_or_init(|| super::naming(&self.archives[archive], problem)).clone()
+        self.failure.get_or_init(|| naming(&self.archives[archive], problem)).clone()
     }
 
     pub fn may_go_on(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn admit(&self, bytes: u64, inodes: u64) -> Result<()> {
+        let mut freed = lock(&self.freed);
+        let reused = bytes.min(*freed);
+        *freed -= reused;
+        drop(freed);
+        self.creator.meter.hooks.admit(bytes - reused, inodes)
+    }
+
+    /// Copies `content` to a file without a name, which takes room until `read` returns.
+    pub fn set_aside(
+        &self,
+        size: u64,
+        content: &mut Stream,
+        read: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        let name = format!(".sstage-{:016x}", RandomState::new().hash_one(()));
+        let (mode, accessed, modified) = (0o600, TimeSpec::UTIME_OMIT, TimeSpec::UTIME_OMIT);
+        let mut filling = Filling::new(self, size, || {
+            self.creator.file(&self.top, name.as_ref(), Attributes { mode, accessed, modified })
+        })?;
+        pour(content, &mut filling)?;
+        let copy = File::open(path_of(&filling.file.fd)).doing("read back a nested zip")?;
+        drop(filling.file);
+        read(&copy)?;
+        drop(copy);
+        *lock(&self.freed) += filling.admitted;
+        Ok(())
     }
 
     /// Children come before their parents, which may lose the rights to enter them.
@@ -97,7 +133,12 @@ impl<'a> Cursor<'a> {
         if member.path.as_os_str().is_empty() {
             return Ok(());
         }
-        let meanwhile = member.mode & 0o777 | 0o700;
+        let mut attributes = attributes(member);
+        if attributes.mode & 0o100 == 0 {
+            // It has a file's mode, as from `tar --mode=644`. Whoever may read it shall get in.
+            attributes.mode |= (attributes.mode & 0o444) >> 2;
+        }
+        let meanwhile = attributes.mode & 0o777 | 0o700;
         let folder = self.enter(&member.path, meanwhile)?;
         if member.mode & 0o200 == 0 {
             // An earlier unpacking left it read-only. If this fails, so will the first write.
@@ -105,7 +146,7 @@ impl<'a> Cursor<'a> {
         }
         let mut directories = lock(&self.destination.directories);
         if directories.get(&member.path).is_none_or(|(archive, _)| *archive <= self.archive) {
-            directories.insert(member.path.clone(), (self.archive, attributes(member)));
+            directories.insert(member.path.clone(), (self.archive, attributes));
         }
         Ok(())
     }
@@ -118,11 +159,11 @@ impl<'a> Cursor<'a> {
         fill: &mut dyn FnMut(&mut dyn ContentWriter) -> Result<()>,
     ) -> Result<()> {
         let destination = self.destination;
-        destination.creator.meter.hooks.admit(size.div_ceil(BLOCK).saturating_mul(BLOCK), 1)?;
-        let file = self.create(&member.path, |writer, folder, name| {
-            writer.file(folder, name, attributes(member))
+        let mut filling = Filling::new(destination, size, || {
+            self.create(&member.path, |writer, folder, name| {
+                writer.file(folder, name, attributes(member))
+            })
         })?;
-        let mut filling = Filling { file, length: 0, destination };
         fill(&mut filling)?;
         destination.creator.finish_file(filling.file, None)?;
         self.count_file(filling.length);
@@ -186,8 +227,9 @@ impl<'a> Cursor<'a> {
             Err(taken) if taken.is(Errno::EEXIST) => match name_owners.owner(self.archive, path) {
                 NameOwner::Archive(other) => {
                     let cause = format!("{} holds {} too", shown(&archives[other]), shown(path));
-                    Err(Problem::new(cause)
-                        .hint("exclude that name, or give each archive its own DEST"))
+                    Err(Problem::new(cause).hint(
+                        "exclude that name, or give each archive its own directory with `subdirs`",
+                    ))
                 }
                 NameOwner::Nobody if !options.merge => Err(taken),
                 NameOwner::Nobody | NameOwner::SameArchive => make(replacer, &folder, name),
@@ -241,12 +283,13 @@ impl<'a> Cursor<'a> {
 
 fn split(path: &Path) -> Result<(&Path, &OsStr)> {
     let parts = path.parent().zip(path.file_name());
-    parts.ok_or_else(|| super::member::damaged("a file or link has no name"))
+    parts.ok_or_else(|| damaged("a file or link has no name"))
 }
 
 fn attributes(member: &Member) -> Attributes {
     Attributes {
-        mode: member.mode & 0o1777,
+        // The owner can always read what was unpacked.
+        mode: member.mode & 0o1777 | 0o400,
         accessed: TimeSpec::UTIME_OMIT,
         modified: member.modified,
     }
@@ -255,12 +298,34 @@ fn attributes(member: &Member) -> Attributes {
 struct Filling<'a> {
     file: NewFile,
     length: u64,
+    /// Without holes.
+    written: u64,
+    admitted: u64,
     destination: &'a UnpackTarget<'a>,
+}
+
+impl<'a> Filling<'a> {
+    /// Admits `size` bytes before the file is made, and any more as they come.
+    fn new(
+        destination: &'a UnpackTarget<'a>,
+        size: u64,
+        make: impl FnOnce() -> Result<NewFile>,
+    ) -> Result<Self> {
+        let admitted = size.div_ceil(BLOCK).saturating_mul(BLOCK);
+        destination.admit(admitted, 1)?;
+        Ok(Self { file: make()?, length: 0, written: 0, admitted, destination })
+    }
 }
 
 impl ContentWriter for Filling<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.destination.may_go_on()?;
+        self.written += bytes.len() as u64;
+        if self.written > self.admitted {
+            let needed = self.written.next_multiple_of(BLOCK);
+            self.destination.admit(needed - self.admitted, 0)?;
+            self.admitted = needed;
+        }
         self.file.write_at(bytes, self.length)?;
         self.length += bytes.len() as u64;
         let meter = self.destination.creator.meter;

@@ -1,16 +1,26 @@
 //! Estimates what archives unpack to from a short look, writing nothing.
 
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::format::ArchiveFormat;
-use super::input::{ArchiveFile, ReadContext};
-use super::member::{ContentWriter, Member, MemberKind, MemberSink};
-use super::{at_once, cores, format_of, naming, start_readers, unpack_tar, zip};
+use super::compression::{Budget, cores};
+use super::format::{ArchiveFormat, START_BYTES};
+use super::input::{ArchiveFile, ReadContext, Readers};
+use super::member::{
+    ContentWriter, Member, MemberKind, MemberSink, ReadAside, naming, pour, unreadable,
+};
+use super::parts::{self, Parts};
+use super::stream::Stream;
+use super::unpacker::Unpacker;
+use super::{name_of, start_unpacker, zip};
 use crate::copy::control::Meter;
-use crate::copy::{BLOCK, Control, Excludes, Totals};
-use sstage_base::message::{Problem, Result};
+use crate::copy::{BLOCK, Control, Options, Totals};
+use sstage_base::message::{Context, Problem, Result};
+
+/// A larger nested zip counts as one file, since a look into it would take as much memory.
+const MAX_SET_ASIDE: u64 = 256 << 20;
 
 pub struct Estimate {
     pub totals: Totals,
@@ -20,29 +30,29 @@ pub struct Estimate {
     pub seconds: f64,
 }
 
-/// Reads `archives`, which hold `packed_bytes`, for about `sample_time`, and scales up what it saw.
+/// Reads `paths`, which hold `packed_bytes`, for about `sample_time`, and scales up what it saw.
 pub fn estimate(
-    archives: &[PathBuf],
+    paths: &[PathBuf],
     packed_bytes: u64,
-    exclude: &Excludes,
+    options: &Options,
     control: &Control,
     sample_time: Duration,
 ) -> Result<Estimate> {
     let meter = Meter::new(control, &());
-    let context = ReadContext::new(&meter);
+    let context = ReadContext::new(paths, None, &meter);
+    let archives = parts::group(&Readers::without_threads(&context))?;
     let (began, before) = (Instant::now(), control.progress().bytes);
     let deadline = began + sample_time;
-    let mut tally = Tally { exclude, totals: Totals::default(), deadline, gave_up: false };
+    let mut tally = Tally { totals: Totals::default(), deadline, gave_up: false, saw_all: true };
     thread::scope(|scope| {
-        let readers = start_readers(scope)?;
-        for path in archives {
-            let looked = ArchiveFile::open(path, None, &context, readers.clone())
-                .and_then(|it| tally.add(&it));
+        let unpacker = start_unpacker(scope, &context, options, archives.len())?;
+        for (number, archive) in (1..).zip(&archives) {
+            let looked = tally.add(archive, &unpacker);
             if tally.gave_up {
                 break;
             }
-            looked.map_err(|problem| naming(path, problem))?;
-            if Some(path) != archives.last() && tally.check_time().is_err() {
+            looked.map_err(|problem| naming(&archive.label(), archive.explain(problem)))?;
+            if number < archives.len() && tally.check_time().is_err() {
                 break;
             }
         }
@@ -55,30 +65,35 @@ pub fn estimate(
         [files, bytes, inodes, disk_bytes].map(|count| (count as f64 * factor) as u64);
     Ok(Estimate {
         totals: Totals { files, bytes, inodes, disk_bytes },
-        is_exact: !tally.gave_up,
+        is_exact: tally.saw_all && !tally.gave_up,
         seconds: began.elapsed().as_secs_f64() * factor
-            / at_once(archives.len()).min(cores()) as f64,
+            / Budget::archives_at_once(archives.len()).min(cores()) as f64,
     })
 }
 
-struct Tally<'a> {
-    exclude: &'a Excludes,
+struct Tally {
     totals: Totals,
     deadline: Instant,
     gave_up: bool,
+    /// No nested zip was too large to look into.
+    saw_all: bool,
 }
 
-impl Tally<'_> {
-    fn add(&mut self, input: &ArchiveFile) -> Result<()> {
-        match format_of(input)? {
-            (ArchiveFormat::Zip, _) => zip::list(input, self.exclude, |member, packed| {
-                match member.mode & libc::S_IFMT {
-                    libc::S_IFREG => self.count(1, packed.size),
-                    file_type => self.count_other(file_type == libc::S_IFDIR),
-                }
-                Ok(())
-            })?,
-            (format, stream) => unpack_tar(format, stream, input.context(), self.exclude, self)?,
+impl Tally {
+    fn add(&mut self, archive: &Parts, unpacker: &Unpacker) -> Result<()> {
+        let input = ArchiveFile::open(&archive.numbers, &unpacker.readers)?;
+        let name = name_of(archive, unpacker.options);
+        match ArchiveFormat::of(&input.bytes_at(0, START_BYTES)?, &input)? {
+            ArchiveFormat::Zip if !unpacker.options.nested => {
+                zip::list(&input, &unpacker.placement(&name), |member, packed| {
+                    match member.mode & libc::S_IFMT {
+                        libc::S_IFREG => self.count(1, packed.size),
+                        file_type => self.count_other(file_type == libc::S_IFDIR),
+                    }
+                    Ok(())
+                })?;
+            }
+            _ => unpacker.unpack(&input, &name, self)?,
         }
         input.count_as_done();
         Ok(())
@@ -105,7 +120,7 @@ impl Tally<'_> {
     }
 }
 
-impl<'a> MemberSink<'a> for Tally<'_> {
+impl<'a> MemberSink<'a> for Tally {
     fn push(&mut self, _: Member, kind: MemberKind<'a>) -> Result<()> {
         match kind {
             MemberKind::File { size, .. } => self.count(1, size),
@@ -131,9 +146,29 @@ impl<'a> MemberSink<'a> for Tally<'_> {
     fn account_for(&mut self, _: u64) -> Result<()> {
         self.check_time()
     }
+
+    fn set_aside(
+        &mut self,
+        size: u64,
+        content: &mut Stream,
+        read: ReadAside<'_, 'a>,
+    ) -> Result<()> {
+        if size <= MAX_SET_ASIDE {
+            let mut file = sstage_sys::command::memory_file().doing("make a file in memory")?;
+            let copied = io::copy(&mut content.take(MAX_SET_ASIDE + 1), &mut file);
+            let copied = copied.map_err(unreadable)?;
+            if copied <= MAX_SET_ASIDE {
+                return read(&file, self);
+            }
+            self.count(0, copied);
+        }
+        self.saw_all = false;
+        self.count(1, 0);
+        pour(content, self)
+    }
 }
 
-impl ContentWriter for Tally<'_> {
+impl ContentWriter for Tally {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.count(0, bytes.len() as u64);
         self.check_time()

@@ -1,81 +1,87 @@
 //! Unpacks archives straight from shared storage.
 //!
-//! Readers fetch ranges ahead (`input`). A thread for each archive in hand parses them (`tar`,
-//! `zip`), behind another that decompresses if need be (`format`), and its `queue` hands the
-//! members to the writers (`destination`). Each stage waits for the next, which bounds memory.
+//! `parts` tells which files make up an archive, and readers fetch their ranges ahead (`input`). A
+//! thread for each archive in hand parses them (`unpacker`, `tar`, `zip`), behind others that
+//! decompress if need be (`frames`), and its `queue` hands the members to the writers
+//! (`destination`). Each stage waits for the next, which bounds memory.
 
+mod compression;
 mod destination;
 mod estimate;
 mod format;
+mod frames;
+mod glance;
 mod input;
 mod member;
 mod name_owners;
+mod names;
+mod parts;
 mod pax;
 mod queue;
 mod stream;
 mod tar;
 #[cfg(test)]
 mod tests;
+mod unpacker;
 mod zip;
 
-use std::io::BufRead;
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::thread::{self, Scope};
 
-use crossbeam_channel::Sender;
 use nix::fcntl::AT_FDCWD;
 
+use self::compression::{Budget, cores};
 use self::destination::{Cursor, UnpackTarget};
 pub use self::estimate::{Estimate, estimate};
-use self::format::ArchiveFormat;
+pub use self::glance::glance;
 pub use self::input::Arriving;
-use self::input::{ArchiveFile, READ_AHEAD, ReadContext, ReadRequest};
-use self::member::{MemberSink, unreadable};
+use self::input::{ArchiveFile, READ_AHEAD, ReadContext, Readers};
+pub use self::names::whole as whole_name;
+use self::parts::Parts;
 use self::queue::MemberQueue;
-use self::stream::{CHUNK, Stream};
+use self::stream::CHUNK;
+use self::unpacker::Unpacker;
 use super::side_by_side::side_by_side;
 use super::write::Writer;
-use super::{Control, Excludes, Options, Seen, Totals, problems, size};
-use crate::walk::{lock, most_threads, retry};
+use super::{Control, Options, Seen, Totals, size};
+use crate::walk::{lock, most_threads};
 use sstage_base::message::{Context, Problem, Result, shown};
 
 const MAX_WRITERS: usize = 16;
 /// What may wait for the writers, over all archives.
 const WAITING_BYTES: u64 = 24 << 20;
 
-/// Unpacks `archives` into the writer's destination. Returns the files made, and their bytes.
+/// Unpacks the archives in `paths` into the writer's destination. Returns the files made, and
+/// their bytes.
 pub fn extract(
-    archives: &[PathBuf],
+    paths: &[PathBuf],
     arriving: Option<&dyn Arriving>,
     writer: &Writer,
 ) -> Result<(u64, u64)> {
     let modes = [false, true].map(|merge| Options { merge, ..writer.options.clone() });
     let parent = writer.parent.place.open().map_err(writer.parent.failure(""))?;
     let with = |options| Writer::new(parent.as_fd(), writer.name, options, writer.meter);
-    let destination = UnpackTarget::new(archives, writer, [with(&modes[0])?, with(&modes[1])?])?;
-    let context = ReadContext::new(writer.meter);
+    let context = ReadContext::new(paths, arriving, writer.meter);
+    let archives = parts::group(&Readers::without_threads(&context))?;
+    let labels: Vec<_> = archives.iter().map(Parts::label).collect();
+    let destination = UnpackTarget::new(&labels, writer, [with(&modes[0])?, with(&modes[1])?])?;
     thread::scope(|scope| {
-        let readers = start_readers(scope)?;
+        let unpacker = start_unpacker(scope, &context, writer.options, archives.len())?;
         let (writers, batches) = crossbeam_channel::bounded(MAX_WRITERS);
         for _ in 0..cores().min(MAX_WRITERS).min(most_threads()) {
             let (batches, cursor) = (batches.clone(), Cursor::new(&destination));
             spawn(scope, || queue::serve(batches, cursor))?;
         }
         drop(batches);
-        let at_once = at_once(archives.len());
-        side_by_side(archives, at_once, |index, _| {
+        let at_once = Budget::archives_at_once(archives.len());
+        side_by_side(&archives, at_once, |index, archive| {
             let budget = WAITING_BYTES / at_once as u64;
             let queue = MemberQueue::new(&destination, index, writers.clone(), budget);
-            ArchiveFile::open(
-                &archives[index],
-                arriving.map(|arriving| (arriving, index)),
-                &context,
-                readers.clone(),
-            )
-            .and_then(|input| extract_one(&archives[index], &input, &writer.options.exclude, queue))
-            .map_err(|problem| destination.fail(index, problem))
+            extract_one(archive, &unpacker, queue)
+                .map_err(|problem| destination.fail(index, archive.explain(problem)))
         })
     })?;
     destination.finish()?;
@@ -83,58 +89,27 @@ pub fn extract(
 }
 
 fn extract_one<'a>(
-    path: &Path,
-    input: &ArchiveFile<'a>,
-    exclude: &Excludes,
+    archive: &Parts,
+    unpacker: &Unpacker<'a>,
     mut queue: MemberQueue<'a>,
 ) -> Result<()> {
-    let unpacked = match format_of(input)? {
-        (ArchiveFormat::Zip, _) => zip::unpack(input, exclude, &mut queue),
-        (format, stream) => unpack_tar(format, stream, input.context(), exclude, &mut queue),
-    };
+    let input = ArchiveFile::open(&archive.numbers, &unpacker.readers)?;
+    let unpacked = unpacker.unpack(&input, &name_of(archive, unpacker.options), &mut queue);
     let members = unpacked.and_then(|()| queue.finish());
     // A change explains any damage that was found, so it is reported first.
     input.require_unchanged()?;
-    let meter = input.context().meter;
+    let meter = unpacker.readers.context.meter;
     if members? == 0 {
-        let empty = Problem::new(format!("nothing was unpacked from {}", shown(path)));
+        let empty = Problem::new(format!("nothing was unpacked from {}", shown(&archive.label())));
         meter.warn(empty.hint("check the excludes, and that the archive was fully written"));
     }
     input.count_as_done();
-    meter.hooks.copied(label(path), input.stat());
+    input.parts().iter().for_each(|part| meter.hooks.copied(label(part.path), &part.stat));
     Ok(())
 }
 
-/// Returns the format, and a stream that is still at the archive's start.
-fn format_of<'a>(input: &ArchiveFile<'a>) -> Result<(ArchiveFormat, Stream<'a>)> {
-    let mut stream = input.stream_from(0);
-    Ok((ArchiveFormat::of(stream.fill_buf().map_err(unreadable)?)?, stream))
-}
-
-fn unpack_tar<'a>(
-    format: ArchiveFormat,
-    mut stream: Stream,
-    context: &ReadContext,
-    exclude: &Excludes,
-    sink: &mut dyn MemberSink<'a>,
-) -> Result<()> {
-    let ArchiveFormat::CompressedTar(compression) = format else {
-        return tar::unpack(&mut stream, exclude, sink);
-    };
-    thread::scope(|scope| {
-        let (chunks, decoded) = crossbeam_channel::bounded(2);
-        spawn(scope, move || {
-            if let Err(error) = compression.decode(stream, &context.buffers, &chunks) {
-                let _ = chunks.send(Err(error));
-            }
-        })?;
-        let mut stream = Stream::new(decoded.into_iter());
-        if !tar::starts(stream.fill_buf().map_err(unreadable)?) {
-            return Err(Problem::new("what it compresses is not a tar archive")
-                .hint("to copy it as it is, leave out `extract`"));
-        }
-        tar::unpack(&mut stream, exclude, sink)
-    })
+fn name_of(archive: &Parts, options: &Options) -> OsString {
+    options.archive_name.clone().unwrap_or_else(|| archive.name())
 }
 
 /// Visits the archive files. Their content is unknown, so the room is a cautious lower bound.
@@ -146,9 +121,7 @@ pub fn survey(
 ) -> Result<Totals> {
     let bytes = Mutex::new(0u64);
     side_by_side(archives, READ_AHEAD, |_, path| {
-        let stat = control.request(|| retry(|| nix::sys::stat::stat(path)));
-        let stat = stat.map_err(|errno| problems::reading(path, errno))?;
-        input::require_file(path, &stat)?;
+        let stat = control.request(|| input::stat(path))?;
         *lock(&bytes) += size(&stat);
         visit(&Seen {
             dir: AT_FDCWD,
@@ -170,27 +143,22 @@ fn label(archive: &Path) -> &Path {
     archive.strip_prefix("/").unwrap_or(archive)
 }
 
-fn naming(archive: &Path, problem: Problem) -> Problem {
-    problem.within(format_args!("cannot unpack {}", shown(archive)))
-}
-
-fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// Even on few cores, several archives hide each other's waits for the source.
-fn at_once(archives: usize) -> usize {
-    cores().clamp(4, READ_AHEAD / 2).min(most_threads()).min(archives)
-}
-
-fn start_readers<'scope, 'a: 'scope>(
+/// Starts the reader threads, for so many `archives`.
+fn start_unpacker<'scope, 'a: 'scope>(
     scope: &'scope Scope<'scope, '_>,
-) -> Result<Sender<ReadRequest<'a>>> {
-    let (readers, requests) = crossbeam_channel::unbounded();
-    for requests in std::iter::repeat_n(requests, READ_AHEAD) {
-        spawn(scope, || input::serve(requests))?;
+    context: &'a ReadContext<'a>,
+    options: &'a Options,
+    archives: usize,
+) -> Result<Unpacker<'a>> {
+    let (requests, waiting) = crossbeam_channel::unbounded();
+    for waiting in std::iter::repeat_n(waiting, READ_AHEAD) {
+        spawn(scope, || input::serve(waiting))?;
     }
-    Ok(readers)
+    Ok(Unpacker {
+        readers: Readers { context, requests },
+        options,
+        budget: Budget::for_each_of(archives),
+    })
 }
 
 fn spawn<'scope>(

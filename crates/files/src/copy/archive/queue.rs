@@ -9,8 +9,8 @@ use std::path::Path;
 use crossbeam_channel::{Receiver, Sender};
 
 use super::destination::{Cursor, UnpackTarget};
-use super::member::{ContentWriter, MAX_HELD, Member, MemberKind, MemberSink};
-use super::stream::CHUNK;
+use super::member::{ContentWriter, MAX_HELD, Member, MemberKind, MemberSink, ReadAside};
+use super::stream::{CHUNK, Stream};
 use sstage_base::message::{Problem, Result, shown};
 
 const BATCH_MEMBERS: usize = 64;
@@ -199,5 +199,17 @@ impl<'a> MemberSink<'a> for MemberQueue<'a> {
     fn account_for(&mut self, length: u64) -> Result<()> {
         self.batch_holds += length;
         self.cursor.destination.may_go_on()
+    }
+
+    fn set_aside(
+        &mut self,
+        size: u64,
+        content: &mut Stream,
+        read: ReadAside<'_, 'a>,
+    ) -> Result<()> {
+        self.cursor.destination.set_aside(size, content, |file| {
+            read(file, self)?;
+            self.settle()
+        })
     }
 }

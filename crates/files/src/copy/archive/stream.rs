@@ -28,7 +28,10 @@ impl Chunks {
         let mut memory = self.free.try_recv().unwrap_or_else(|_| vec![0; CHUNK + ALIGNMENT]);
         let start = memory.as_ptr().align_offset(ALIGNMENT);
         let length = fill(&mut memory[start..start + CHUNK])?;
-        Ok(Bytes::from_owner(Lent { memory, home: self.home.clone() }).slice(start..start + length))
+        let lent = Bytes::from_owner(Lent { memory, home: self.home.clone() });
+        let chunk = lent.slice(start..start + length);
+        // Memory is bounded by counting bytes, so a few of them must not keep a whole buffer.
+        Ok(if length < CHUNK / 4 { Bytes::copy_from_slice(&chunk) } else { chunk })
     }
 }
 
@@ -64,6 +67,23 @@ impl<'a> Stream<'a> {
     /// How many bytes have been taken.
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// What comes next, without taking it: at least `least` bytes, unless the stream has fewer.
+    pub fn peek(&mut self, least: usize) -> io::Result<&[u8]> {
+        self.fill_buf()?;
+        while (1..least).contains(&self.current.len()) {
+            let Some(more) = self.chunks.next().transpose()? else { break };
+            self.current = [&self.current[..], &more].concat().into();
+        }
+        Ok(&self.current)
+    }
+
+    /// The next `length` bytes, as a stream of their own.
+    pub fn next_bytes(&mut self, mut length: u64) -> Stream<'_> {
+        Stream::new(std::iter::from_fn(move || {
+            (length > 0).then(|| self.piece(length).inspect(|piece| length -= piece.len() as u64))
+        }))
     }
 
     /// At least one byte and at most `most`.
@@ -136,4 +156,9 @@ pub fn read_fully(reader: &mut dyn Read, buffer: &mut [u8]) -> io::Result<usize>
         }
     }
     Ok(filled)
+}
+
+/// The number in up to eight bytes.
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }

@@ -7,13 +7,12 @@ use std::os::unix::ffi::OsStringExt;
 use ::tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 use nix::sys::time::TimeSpec;
 
+use super::input::ArchiveFile;
 use super::member::{
-    ContentWriter, MAX_HELD, Member, MemberKind, MemberSink, cut_short, damaged, path_inside,
-    unreadable, wanted_path,
+    ContentWriter, MAX_HELD, Member, MemberKind, MemberSink, Placement, damaged, pour, unreadable,
 };
 use super::pax::{self, Extensions};
 use super::stream::Stream;
-use crate::copy::Excludes;
 use sstage_base::message::{Problem, Result, bytes};
 
 const BLOCK: u64 = 512;
@@ -22,9 +21,23 @@ const MAX_EXTENSIONS: u64 = 16 << 20;
 
 /// Whether `start` is the start of a tar archive, which may be one without members.
 pub fn starts(start: &[u8]) -> bool {
-    start
-        .get(..BLOCK as usize)
-        .is_some_and(|block| is_zeros(block) || has_valid_checksum(Header::from_byte_slice(block)))
+    start.get(..BLOCK as usize).is_some_and(is_zeros) || starts_with_member(start)
+}
+
+pub fn starts_with_member(start: &[u8]) -> bool {
+    let block = start.get(..BLOCK as usize);
+    block.is_some_and(|block| has_valid_checksum(Header::from_byte_slice(block)))
+}
+
+/// Whether `input` seems to have its end marker.
+pub fn ends(input: &ArchiveFile) -> Result<bool> {
+    Ok(is_zeros(&input.bytes_at(input.size().saturating_sub(BLOCK), BLOCK as usize)?))
+}
+
+/// Some programs leave the marker out, but a cut between two members looks just the same.
+pub fn no_end_marker() -> Problem {
+    Problem::new("it ends after a member but has no end marker, so it may be cut short")
+        .hint("compare its size or checksum with the original's")
 }
 
 fn is_zeros(block: &[u8]) -> bool {
@@ -41,7 +54,11 @@ fn has_valid_checksum(header: &Header) -> bool {
     })
 }
 
-pub fn unpack(stream: &mut Stream, exclude: &Excludes, sink: &mut dyn MemberSink) -> Result<()> {
+pub fn unpack<'a>(
+    stream: &mut Stream,
+    placement: &Placement<'_, 'a>,
+    sink: &mut dyn MemberSink<'a>,
+) -> Result<()> {
     let mut global = Extensions::default();
     let mut start = stream.position();
     while let Some((header, extensions)) = next_member(stream, &mut global)? {
@@ -51,7 +68,7 @@ pub fn unpack(stream: &mut Stream, exclude: &Excludes, sink: &mut dyn MemberSink
             _ => extensions.size.map_or_else(|| header.entry_size(), Ok).map_err(unreadable)?,
         };
         sink.account_for((stream.position() - start).saturating_add(stored.min(MAX_HELD)))?;
-        unpack_member(&header, extensions, stored, stream, exclude, sink)?;
+        unpack_member(&header, extensions, stored, stream, placement, sink)?;
         skip_padding(stream)?;
         start = stream.position();
     }
@@ -97,7 +114,7 @@ fn next_header(stream: &mut Stream) -> Result<Option<Header>> {
     loop {
         let offset = stream.position();
         if stream.fill_buf().map_err(unreadable)?.is_empty() {
-            return if zero_blocks > 0 { Ok(None) } else { Err(cut_short()) };
+            return if zero_blocks > 0 { Ok(None) } else { Err(no_end_marker()) };
         }
         stream.read_exact(header.as_mut_bytes()).map_err(unreadable)?;
         if is_zeros(header.as_bytes()) {
@@ -110,13 +127,13 @@ fn next_header(stream: &mut Stream) -> Result<Option<Header>> {
     }
 }
 
-fn unpack_member(
+fn unpack_member<'a>(
     header: &Header,
     mut extensions: Extensions,
     stored: u64,
     stream: &mut Stream,
-    exclude: &Excludes,
-    sink: &mut dyn MemberSink,
+    placement: &Placement<'_, 'a>,
+    sink: &mut dyn MemberSink<'a>,
 ) -> Result<()> {
     let kind = header.entry_type().as_byte();
     if kind == b'S' {
@@ -128,7 +145,7 @@ fn unpack_member(
     let link = link.unwrap_or_default();
     let is_label = kind == b'V';
     let is_directory = b"5D".contains(&kind) || name.ends_with(b"/");
-    let Some(path) = wanted_path(&name, is_directory, exclude)?.filter(|_| !is_label) else {
+    let Some(path) = placement.wanted_path(&name, is_directory)?.filter(|_| !is_label) else {
         return stream.skip(stored).map_err(unreadable);
     };
     // Negative times are stored in two's complement.
@@ -136,7 +153,7 @@ fn unpack_member(
     let modified = extensions.modified.unwrap_or(TimeSpec::new(seconds, 0));
     let member = Member { path, mode: header.mode().map_err(unreadable)?, modified };
     match kind {
-        b'1' => sink.push(member, MemberKind::HardLink(path_inside(&link)?))?,
+        b'1' => sink.push(member, MemberKind::HardLink(placement.path(&link)?))?,
         b'2' => sink.push(member, MemberKind::Symlink(OsString::from_vec(link)))?,
         b'3' | b'4' | b'6' => sink.leave_out_special(&member.path),
         b'M' => {
@@ -147,27 +164,26 @@ fn unpack_member(
         _ if extensions.sparse_size.is_some() => {
             return unpack_sparse(&member, extensions, stored, stream, sink);
         }
-        _ if stored > MAX_HELD => {
-            return sink.write_now(&member, stored, &mut |out| pour(stream, stored, out));
-        }
-        _ => {
-            let pieces = stream.pieces(stored).map_err(unreadable)?;
-            let fill = move |out: &mut dyn ContentWriter| {
-                pieces.iter().try_for_each(|piece| out.write(piece))
-            };
-            return sink.push(member, MemberKind::File { size: stored, fill: Box::new(fill) });
-        }
+        _ => return unpack_file(member, stored, stream, placement, sink),
     }
     stream.skip(stored).map_err(unreadable)
 }
 
-fn pour(stream: &mut Stream, mut length: u64, out: &mut dyn ContentWriter) -> Result<()> {
-    while length > 0 {
-        let piece = stream.piece(length).map_err(unreadable)?;
-        out.write(&piece)?;
-        length -= piece.len() as u64;
+fn unpack_file<'a>(
+    member: Member,
+    size: u64,
+    stream: &mut Stream,
+    placement: &Placement<'_, 'a>,
+    sink: &mut dyn MemberSink<'a>,
+) -> Result<()> {
+    if let Some(nested) = placement.nested(&member.path) {
+        return nested.unpack(member, size, stream.next_bytes(size), sink);
+    } else if size > MAX_HELD {
+        return sink.write_now(&member, size, &mut |out| pour(&mut stream.next_bytes(size), out));
     }
-    Ok(())
+    let pieces = stream.pieces(size).map_err(unreadable)?;
+    let fill = move |out: &mut dyn ContentWriter| pieces.iter().try_for_each(|it| out.write(it));
+    sink.push(member, MemberKind::File { size, fill: Box::new(fill) })
 }
 
 fn unpack_sparse(
@@ -198,7 +214,7 @@ fn unpack_sparse(
     sink.write_now(member, on_disk, &mut |out| {
         for &[offset, length] in extents {
             out.leave_hole_until(offset)?;
-            pour(stream, length, out)?;
+            pour(&mut stream.next_bytes(length), out)?;
         }
         out.leave_hole_until(size)
     })

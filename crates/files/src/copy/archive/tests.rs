@@ -1,6 +1,7 @@
 //! What a caller's hooks and control see of an extraction. Formats are tested in `tests/archives`.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -58,6 +59,67 @@ fn nothing_is_unpacked_past_the_limits() {
     }
 }
 
+/// Unpacks `bytes` as `name` within `room`, with nested archives, and says how much was admitted.
+fn unpack_within(room: u64, name: &str, bytes: &[u8]) -> Result<u64> {
+    let dir = tempfile::tempdir().unwrap();
+    let source = Source { path: dir.path().join(name), glob: false, extract: true };
+    fs::write(&source.path, bytes).unwrap();
+    let admitted = AtomicU64::new(0);
+    let limit = Admit(|more, _| match admitted.fetch_add(more, Relaxed) + more <= room {
+        true => Ok(()),
+        false => Err(Problem::new("over the limit")),
+    });
+    let (parent, options) =
+        (File::open(&dir).unwrap(), Options { nested: true, ..Options::default() });
+    copy::run(&source, parent.as_fd(), "out".as_ref(), &options, &Control::default(), &limit)?;
+    Ok(admitted.into_inner())
+}
+
+fn tar_of(members: &[(String, &[u8])]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, content) in members {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(content.len() as u64);
+        header.set_mode(0o644);
+        archive.append_data(&mut header, name, *content).unwrap();
+    }
+    archive.into_inner().unwrap()
+}
+
+fn zip_of(content: &[u8]) -> Vec<u8> {
+    let mut archive = rawzip::ZipArchiveWriter::new(Vec::new());
+    let (mut entry, config) = archive.new_file("file").start().unwrap();
+    let mut data = config.wrap(&mut entry);
+    data.write_all(content).unwrap();
+    let (_, descriptor) = data.finish().unwrap();
+    entry.finish(descriptor).unwrap();
+    archive.finish().unwrap()
+}
+
+#[test]
+fn a_lone_file_and_nested_archives_keep_to_the_limits_too() {
+    let zeros = vec![0; 4 << 20];
+    let compressed = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    let inner = compressed(&tar_of(&[("file".into(), &zeros)]));
+    for (name, bytes) in [
+        ("a.zst", compressed(&zeros)),
+        ("a.tar", tar_of(&[("b.tar.zst".into(), &inner)])),
+        ("a.tar", tar_of(&[("b.zip".into(), &zip_of(&zeros))])),
+    ] {
+        let problem = unpack_within(3 << 20, name, &bytes).unwrap_err();
+        assert!(problem.cause.ends_with("over the limit"), "{problem}");
+        assert!(unpack_within(9 << 20, name, &bytes).unwrap() >= 4 << 20);
+    }
+}
+
+#[test]
+fn the_room_of_a_nested_zip_is_counted_while_it_is_read_and_then_used_again() {
+    let zip = zip_of(&vec![0; MEMBER_BYTES as usize]);
+    let members: Vec<_> = (0..10).map(|number| (format!("{number}.zip"), &zip[..])).collect();
+    let admitted = unpack_within(u64::MAX, "a.tar", &tar_of(&members)).unwrap();
+    assert_eq!(admitted / MEMBER_BYTES, 11);
+}
+
 #[test]
 fn progress_reaches_the_survey_and_the_report_counts_members() {
     let ((dir, source), control) = (packed(), Control::default());
@@ -84,7 +146,7 @@ fn an_archive_that_changes_meanwhile_is_an_error() {
     let (dir, source) = packed();
     let writer = File::options().append(true).open(&source.path).unwrap();
     let grow = Admit(|_, _| {
-        std::io::Write::write_all(&mut &writer, &[0]).unwrap();
+        (&writer).write_all(&[0]).unwrap();
         Ok(())
     });
     let problem = extract(&dir, &source, &Control::default(), &grow).unwrap_err();

@@ -10,7 +10,7 @@ use crate::copy::archive::{self, Arriving};
 use crate::copy::control::Meter;
 use crate::copy::listing::Entry;
 use crate::copy::write::Writer;
-use crate::copy::{Control, Hooks, Options, Report};
+use crate::copy::{Control, FileStat, Hooks, Options, Report};
 use sstage_base::message::{Problem, Result};
 use sstage_sys::command::poll_interval;
 
@@ -42,6 +42,10 @@ struct Packed<'a> {
 impl Arriving for Packed<'_> {
     fn path(&self, archive: usize) -> PathBuf {
         self.stock.path_of(&self.entries[archive])
+    }
+
+    fn stat(&self, archive: usize) -> Result<FileStat> {
+        Ok(self.entries[archive].stat.full())
     }
 
     fn wait_for(&self, archive: usize, first: u64, last: u64) -> Result<()> {

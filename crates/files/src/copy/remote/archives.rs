@@ -13,7 +13,7 @@ use crate::copy::{FileStat, Hooks, Options, Report, Source};
 use crate::objects::Store;
 use crate::walk::lock;
 use sstage_base::amount::Space;
-use sstage_base::message::Result;
+use sstage_base::message::{Context, Result};
 use sstage_sys::path_of;
 
 /// Counts the space that archives take while they wait to be unpacked.
@@ -37,6 +37,10 @@ struct Downloaded(PathBuf);
 impl Arriving for Downloaded {
     fn path(&self, archive: usize) -> PathBuf {
         self.0.join(archive.to_string())
+    }
+
+    fn stat(&self, archive: usize) -> Result<FileStat> {
+        nix::sys::stat::stat(&self.path(archive)).doing("read a downloaded archive")
     }
 
     fn wait_for(&self, _: usize, _: u64, _: u64) -> Result<()> {
