@@ -1,11 +1,16 @@
 //! What `fuzz/` calls: each parser of ours, and what must hold of its answer to any bytes.
 
+mod archive;
+
 use std::ffi::OsStr;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use sstage_base::JobId;
+pub use archive::archive;
+use sstage_base::ranges::Ranges;
+use sstage_base::url::{Url, without_secrets};
+use sstage_base::{JobId, wildcards};
 use sstage_base::message::Problem;
 use sstage_base::stored::Format;
 use sstage_prune::name;
@@ -111,6 +116,46 @@ pub fn checkpoint_name(input: &[u8]) {
     assert!(name::scores(entry).iter().all(|(_, score)| !score.is_nan()));
 }
 
+pub fn config(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    Config::parse(text, "site".as_ref()).map_or_else(is_harmless, |config| {
+        assert!(config.scratch.of_job(7).is_absolute());
+        for volume in &config.volumes {
+            let found = config.volume_of(&volume.path().join("file"), &MountTable::parse(b""));
+            assert!(found.is_some() && volume.path().is_absolute());
+        }
+    });
+}
+
+pub fn url(input: &[u8]) {
+    without_secrets(&String::from_utf8_lossy(input));
+    Url::of(OsStr::from_bytes(input)).map_or_else(is_harmless, |url| {
+        let Some(url) = url else { return };
+        // A node gets it as text, and its query apart from that.
+        let again = Url::of(url.to_string()).expect("a URL's text is one").expect("and no path");
+        assert_eq!((&again.root, &again.key, again.query), (&url.root, &url.key, None));
+        let is_one_name = |name: String| Path::new(&name).file_name() == Some(name.as_ref());
+        assert!(url.last_name().is_none_or(is_one_name));
+    });
+}
+
+/// A pattern, and on further lines paths to try it on.
+pub fn pattern(input: &[u8]) {
+    let mut lines = input.split(|&byte| byte == b'\n').map(OsStr::from_bytes);
+    let pattern = lines.next().unwrap_or_default();
+    let found = wildcards::matcher(pattern).and_then(|glob| Ok((glob, Ranges::of(pattern.as_ref())?)));
+    found.map_or_else(is_harmless, |(glob, ranges)| {
+        let Some(mut ranges) = ranges else { return };
+        for path in lines.filter(|path| glob.is_match(path)) {
+            ranges.see(path.as_ref());
+        }
+        if let Some(name) = ranges.plain_names().first().cloned() {
+            assert!(ranges.see(name.as_ref()));
+        }
+        ranges.require_all().unwrap_or_else(is_harmless);
+    });
+}
+
 fn only_descends(path: &Path) -> bool {
     path.components().all(|component| matches!(component, Component::Normal(_)))
 }
@@ -129,13 +174,17 @@ mod tests {
     #[test]
     fn every_seed_passes() {
         type Target = fn(&[u8]);
-        let targets: [(&str, Target); 6] = [
+        let targets: [(&str, Target); 10] = [
             ("options", options),
             ("request", request),
             ("mount_list", mount_list),
             ("mount_table", mount_table),
             ("script", script),
             ("checkpoint_name", checkpoint_name),
+            ("config", config),
+            ("url", url),
+            ("pattern", pattern),
+            ("archive", archive),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
         for (name, target) in targets {
