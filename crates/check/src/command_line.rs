@@ -71,6 +71,8 @@ pub fn request(options: &ClientOptions, dir: &str, home: Option<&str>) -> Result
 pub struct Component {
     pub options: ClientOptions,
     pub command: Vec<Word>,
+    /// Among its options stand words that only the running script knows.
+    pub has_unknown_options: bool,
 }
 
 /// Reads the words after the client's name. There is always at least one component.
@@ -78,19 +80,44 @@ pub fn components(client: Client, words: &[Word]) -> Vec<Component> {
     let mut components = Vec::new();
     let mut rest = words;
     loop {
-        let (options, after) = leading_options(client, rest);
+        let (mut options, mut after) = leading_options(client, rest);
+        let mut has_unknown_options = false;
+        while let Some((more, command)) = options_after_unknown(client, after) {
+            options.0.extend(more.0);
+            (after, has_unknown_options) = (command, true);
+        }
         // Only srun has a command in each component; a script's arguments may hold a colon.
         let colon = after
             .iter()
             .position(|word| word == ":")
             .filter(|&at| at == 0 || client == Client::Srun);
-        components
-            .push(Component { options, command: after[..colon.unwrap_or(after.len())].into() });
+        let command = after[..colon.unwrap_or(after.len())].into();
+        components.push(Component { options, command, has_unknown_options });
         match colon {
             Some(at) => rest = &after[at + 1..],
             None => return components,
         }
     }
+}
+
+/// An unknown word may be the program. It is more options if one of pyxis's or ours comes after it.
+fn options_after_unknown(client: Client, mut words: &[Word]) -> Option<(ClientOptions, &[Word])> {
+    let is_telling = |name: &str| {
+        name.starts_with("container-") || JobOption::ALL.iter().any(|option| option.name() == name)
+    };
+    let mut options = ClientOptions::default();
+    while let [first, rest @ ..] = words
+        && Word::from(first.trim_start_matches("--")).starts_unknown()
+    {
+        let (more, after) = leading_options(client, rest);
+        let is_found = more.0.iter().any(|(name, _)| is_telling(name));
+        options.0.extend(more.0);
+        if is_found {
+            return Some((options, after));
+        }
+        words = after;
+    }
+    None
 }
 
 /// The options up to the first plain word, and the words from there on.
@@ -145,6 +172,7 @@ fn short_options(client: Client, word: &str) -> (&str, Option<&str>) {
         'e' => "error",
         'J' => "job-name",
         'M' => "clusters",
+        'N' => "nodes",
         'o' => "output",
         _ => &word[at..=at],
     };
@@ -171,7 +199,7 @@ mod tests {
             "--out=f -K -- a",
             "--pty -N 2 -of a",
         ] {
-            let Component { options, command } = &read(Client::Srun, line)[0];
+            let Component { options, command, .. } = &read(Client::Srun, line)[0];
             assert_eq!(
                 (options.get("output"), &command[..]),
                 (Some(&"f".into()), &["a".into()][..]),

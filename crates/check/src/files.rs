@@ -1,7 +1,7 @@
 //! Questions put to the file system. None walks a tree, and any can block on a hung volume.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -34,6 +34,14 @@ pub fn nearest_path(path: &Path, first_missing: &Path) -> Option<PathBuf> {
     let name = nearest(first_missing.file_name()?.to_str()?, names)?;
     let rest = path.strip_prefix(first_missing).ok()?;
     Some(first_missing.with_file_name(name).iter().chain(rest).collect())
+}
+
+/// What a plain file of at most `most` bytes holds.
+pub fn small_file(path: &Path, most: usize) -> Option<Vec<u8>> {
+    path.metadata().ok().filter(|about| about.is_file() && about.len() <= most as u64)?;
+    let mut text = Vec::new();
+    fs::File::open(path).ok()?.take(most as u64).read_to_end(&mut text).ok()?;
+    Some(text)
 }
 
 pub fn names(dir: &Path) -> impl Iterator<Item = String> {

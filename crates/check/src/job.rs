@@ -1,6 +1,7 @@
 //! Turns a submission into launches: first the job itself, then each command of its script.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::{User, getuid};
 
@@ -25,7 +26,7 @@ pub struct SubmittedJob<'a> {
     pub script: Option<BatchScript>,
     pub launches: Vec<Launch>,
     /// Links that the script makes, so that paths through them lead elsewhere than they do now.
-    links: Vec<Word>,
+    links: HashSet<PathBuf>,
     /// What its script or command starts with.
     variables: ShellVariables,
 }
@@ -46,8 +47,14 @@ impl<'a> SubmittedJob<'a> {
         // The client could read the script, so an error only means that we have the wrong path.
         let script = batch_script(submission).ok().flatten();
         let variables = environment::of_job(submission, site.config);
-        let mut job =
-            Self { submission, site, script, launches: Vec::new(), links: Vec::new(), variables };
+        let mut job = Self {
+            submission,
+            site,
+            script,
+            launches: Vec::new(),
+            links: HashSet::new(),
+            variables,
+        };
         let mut options = submission.options.clone();
         add_pyxis_variables(&mut options, |name| job.variables.exported(name).cloned());
         if submission.component > 0 && submission.client == Client::Sbatch {
@@ -102,7 +109,8 @@ impl<'a> SubmittedJob<'a> {
             (None, None) => return Ok(()),
         };
         let shell = Shell { context: &top.context(), line: None, is_conditional: false, depth: 0 };
-        self.add_text(&text, &arguments, self.variables.clone(), shell).map_err(|why| {
+        let mut variables = std::mem::take(&mut self.variables);
+        self.add_text(&text, &arguments, &mut variables, shell).map_err(|why| {
             Problem::new(format!("{} was not checked, as {why}", self.script_name()))
         })
     }
@@ -118,16 +126,14 @@ impl<'a> SubmittedJob<'a> {
         &mut self,
         text: &[u8],
         arguments: &[Word],
-        mut variables: ShellVariables,
+        variables: &mut ShellVariables,
         shell: Shell,
     ) -> Result<()> {
         variables.set(ARGUMENTS, arguments.into(), None);
         variables.set("PWD", vec![shell.context.dir.clone()], None);
-        let (launches, links) = (self.launches.len(), self.links.len());
-        shell::follow(text, variables, &mut |command| self.add(command, shell)).inspect_err(|_| {
-            self.launches.truncate(launches);
-            self.links.truncate(links);
-        })
+        let launches = self.launches.len();
+        shell::follow(text, variables, self.site, &mut |command| self.add(command, shell))
+            .inspect_err(|_| self.launches.truncate(launches))
     }
 
     /// Adds one command, and each step that it starts.
@@ -155,7 +161,8 @@ impl<'a> SubmittedJob<'a> {
                 line,
                 is_conditional,
                 // An unknown word where the command belongs may hold more options.
-                image_may_follow: typed.command.first().is_none_or(|word| !word.is_known()),
+                image_may_follow: typed.has_unknown_options
+                    || typed.command.first().is_none_or(|word| !word.is_known()),
                 typed: typed.options,
                 command: typed.command,
                 ..step
@@ -171,7 +178,7 @@ impl<'a> SubmittedJob<'a> {
         &mut self,
         mut launch: Launch,
         context: &RunContext,
-        variables: &ShellVariables,
+        variables: &mut ShellVariables,
         depth: usize,
     ) {
         let words = uses::unwrapped(&launch.command);
@@ -184,11 +191,16 @@ impl<'a> SubmittedJob<'a> {
             self.add_caches(&mut launch, context, |name| variables.exported_by_script(name));
         }
         let Launch { line, is_conditional, .. } = launch;
+        let index = self.launches.len();
         self.add_command(launch, context);
         if let Some((text, arguments)) = inline {
             let shell = Shell { context, line, is_conditional, depth: depth + 1 };
+            let mark = variables.mark();
+            variables.start_child();
             // A text that is past a limit goes unchecked, but the script around it does not.
-            let _ = self.add_text(text.as_bytes(), &arguments, variables.for_child(), shell);
+            let _ = self.add_text(text.as_bytes(), &arguments, variables, shell);
+            variables.undo(mark);
+            self.launches[index].is_text_read = self.launches.len() > index + 1;
         }
     }
 
@@ -282,15 +294,16 @@ impl<'a> SubmittedJob<'a> {
         if let [program, .., link] = words
             && last_name(program) == "ln"
         {
-            self.links.push(absolute(&context.dir, link));
+            self.links.insert(absolute(&context.dir, link).as_str().into());
         }
-        self.launches.push(Launch { command, ..launch });
+        let is_in_container = !matches!(context.view, MountView::Host);
+        self.launches.push(Launch { command, is_in_container, ..launch });
     }
 
     fn add_use(&self, launch: &mut Launch, context: &RunContext, used: PathUse) {
         let path = absolute(&context.dir, &used.path);
         if !launch.is_conditional
-            && !self.links.iter().any(|link| Path::new(&path).starts_with(link))
+            && !Path::new(&path).ancestors().any(|above| self.links.contains(above))
         {
             launch.uses.push(context.resolve(used, self.site));
         }

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{Group, getegid, getgroups};
 
-use super::files::names;
+use super::files::{self, names};
 use super::links::LinkCache;
 use super::path_cache::PathCache;
+use super::shell::Files;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
 use sstage_site::submission::Word;
@@ -219,6 +220,17 @@ impl<'a> Site<'a> {
         mount.fs_type == "autofs"
             || root.starts_with(first_missing)
             || !(is_mounted || has_content())
+    }
+}
+
+impl Files for Site<'_> {
+    fn text(&self, path: &Path, most: usize) -> Option<Vec<u8>> {
+        let path = self.links.real_path(path);
+        self.storage(&path).is_shared().then(|| files::small_file(&path, most))?
+    }
+
+    fn real_path(&self, path: &Path) -> PathBuf {
+        self.links.real_path(path)
     }
 }
 

@@ -70,6 +70,7 @@ pub fn typed(submission: &Submission) -> Component {
             .map(|typed| typed.options.clone())
             .unwrap_or_default(),
         command,
+        has_unknown_options: false,
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::scope::{Scope, in_scratch, may_be_made};
+use super::made::may_be_made;
+use super::scope::{Scope, in_scratch};
 use super::violation::Violation;
 use super::wording::{described, write_elsewhere};
 use crate::launch::{Launch, ResolvedUse};

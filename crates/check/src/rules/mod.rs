@@ -2,6 +2,7 @@
 //! test and a row in docs/checks.md.
 
 mod local;
+mod made;
 mod mounts;
 mod scope;
 mod sources;

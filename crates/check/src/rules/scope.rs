@@ -2,16 +2,11 @@
 
 use std::path::Path;
 
+use super::violation::Violation;
 use crate::job::SubmittedJob;
 use crate::launch::Launch;
 use crate::site::Site;
-use crate::text::{absolute, among, last_name, may_overlap};
-use crate::uses::unwrapped;
 use sstage_site::submission::Word;
-
-/// Commands that make no file.
-pub const MAKE_NOTHING: &str = ": [ . cd date df echo env exit false hostname ls module nvidia-smi \
-    printenv printf pwd set sleep source srun test true ulimit umask unset which";
 
 /// What a rule looks at: one launch, with those before and after it.
 pub struct Scope<'a> {
@@ -30,32 +25,14 @@ pub fn in_scratch<'a>(scope: &Scope, path: &'a Path) -> Option<&'a Path> {
         .then_some(names.as_path())
 }
 
-/// Whether an earlier command of the script names `path`, or something above or below it.
-pub fn may_be_made(scope: &Scope, path: &Path) -> bool {
-    let names = |launch: &Launch| {
-        let mut mounted = launch.mounts.binds.iter().filter_map(|bind| bind.source.as_ref());
-        let is_mounted = launch.line.is_some()
-            && mounted.any(|source| path.starts_with(source) && source != path);
-        let arguments =
-            launch.command.iter().skip(1).filter(|_| !runs_one_of(launch, MAKE_NOTHING));
-        let values = arguments
-            .filter_map(|word| word.rsplit('=').next())
-            .filter(|word| !word.starts_with('-'));
-        let saved = launch.options.get("container-save");
-        let written =
-            launch.uses.iter().map(|named| &named.used.path).filter(|_| launch.client.is_none());
-        let overlaps = |word: &Word| {
-            let named = absolute(&launch.dir, word);
-            may_overlap(&named, path)
-                || may_overlap(scope.site.links.real_path(named.as_ref()), path)
-        };
-        is_mounted
-            || values.map(Word::from).any(|word| overlaps(&word))
-            || saved.into_iter().chain(written).any(overlaps)
+/// A job that waits may be waiting for a file to change, so it only gets a warning.
+pub fn only_warn_if_waiting(scope: &Scope, mut found: Violation) -> Violation {
+    let options = &scope.launch.options;
+    let Some(name) =
+        ["dependency", "begin", "hold", "prolog"].into_iter().find(|name| options.has(name))
+    else {
+        return found;
     };
-    scope.earlier.iter().rev().any(names)
-}
-
-pub fn runs_one_of(launch: &Launch, programs: &str) -> bool {
-    unwrapped(&launch.command).first().is_none_or(|program| among(last_name(program), programs))
+    found.problem.cause += &format!(", unless that changes while the job waits for its --{name}");
+    found.refusing_if(false)
 }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::AccessFlags as May;
 
-use super::scope::{MAKE_NOTHING, Scope, in_scratch, may_be_made, runs_one_of};
+use super::made::{may_be_made, may_be_made_unseen};
+use super::scope::{Scope, in_scratch, only_warn_if_waiting};
 use super::violation::Violation;
 use crate::files::{denies, matches_nothing, missing_from_range, nearest_path};
 use crate::mount_list::Bind;
@@ -17,9 +18,6 @@ use sstage_base::wildcards::has_wildcards;
 use sstage_site::request::{Stage, escape};
 use sstage_site::submission::Client;
 use sstage_site::volume::blame_kerberos;
-
-/// Commands that make no file but those that they name.
-const MAKE_WHAT_THEY_NAME: &str = "cat chmod cp ln mkdir mv rm rsync tee touch";
 
 pub fn missing_mount(scope: &Scope) -> Vec<Violation> {
     let launch = scope.launch;
@@ -159,11 +157,8 @@ fn absent(
         _ if may_be_made(scope, path) => return None,
         Presence::Missing(first) => {
             let near = nearest_path(path, &first);
-            let is_simple = |launch| {
-                runs_one_of(launch, MAKE_NOTHING) || runs_one_of(launch, MAKE_WHAT_THEY_NAME)
-            };
             // An unknown program may have made it, so after one only a likely typo is reported.
-            if near.is_none() && !scope.earlier.iter().all(is_simple) {
+            if near.is_none() && may_be_made_unseen(scope, path) {
                 return None;
             }
             let hint = match near {
@@ -182,16 +177,4 @@ fn absent(
         }
     };
     Some(only_warn_if_waiting(scope, found))
-}
-
-/// A job that waits may be waiting for the missing file, so it only gets a warning.
-fn only_warn_if_waiting(scope: &Scope, mut found: Violation) -> Violation {
-    let options = &scope.launch.options;
-    let Some(name) =
-        ["dependency", "begin", "hold", "prolog"].into_iter().find(|name| options.has(name))
-    else {
-        return found;
-    };
-    found.problem.cause += &format!(", unless that changes while the job waits for its --{name}");
-    found.refusing_if(false)
 }

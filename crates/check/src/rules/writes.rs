@@ -1,6 +1,7 @@
 //! Writes that will fail.
 
-use super::scope::{Scope, may_be_made};
+use super::made::may_be_made;
+use super::scope::Scope;
 use super::violation::Violation;
 use super::wording::{described, why_read_only, write_elsewhere};
 use crate::files;

@@ -1,16 +1,15 @@
 //! Expands a word as the shell would, as far as that is possible without running anything.
 
 use brush_parser::ParserOptions;
-use brush_parser::ast::{self, CommandPrefixOrSuffixItem as Item, IoHereDocument, IoRedirect};
+use brush_parser::ast::IoHereDocument;
 use brush_parser::word::{
     self, Parameter, ParameterExpr, ParameterTestType, SpecialParameter, TildeExpr, WordPiece,
     WordPieceWithSource,
 };
 
 use super::flow::Shell;
-use super::parse::parse;
-use super::plain;
 use super::variables::{ARGUMENTS, MAX_VALUE_BYTES};
+use super::{pattern, plain};
 use sstage_site::submission::Word;
 
 /// The fields that one word turns into.
@@ -155,7 +154,7 @@ impl Shell<'_> {
                     }
                     // `${NAME:-}` may only be there to quiet `set -u`.
                     (Some(false), _, word::Parameter::Named(_))
-                        if default.is_empty() && self.variables.has_loaded_tools =>
+                        if default.is_empty() && self.variables.has_loaded_tools() =>
                     {
                         self.lookup(parameter)
                     }
@@ -169,6 +168,18 @@ impl Shell<'_> {
                     (Some(_), _) => Some(vec![Word::default()]),
                     (None, _) => None,
                 }
+            }
+            RemoveSmallestSuffixPattern { parameter, indirect: false, pattern: Some(pattern) } => {
+                self.cut(parameter, pattern, true, false)
+            }
+            RemoveLargestSuffixPattern { parameter, indirect: false, pattern: Some(pattern) } => {
+                self.cut(parameter, pattern, true, true)
+            }
+            RemoveSmallestPrefixPattern { parameter, indirect: false, pattern: Some(pattern) } => {
+                self.cut(parameter, pattern, false, false)
+            }
+            RemoveLargestPrefixPattern { parameter, indirect: false, pattern: Some(pattern) } => {
+                self.cut(parameter, pattern, false, true)
             }
             _ => None,
         };
@@ -207,29 +218,23 @@ impl Shell<'_> {
             Parameter::Special(SpecialParameter::AllPositionalParameters { concatenate }) => {
                 all(ARGUMENTS, *concatenate)
             }
+            Parameter::Special(SpecialParameter::PositionalParameterCount) => {
+                let words = all(ARGUMENTS, false).filter(|words| words.iter().all(Word::is_known));
+                Some(vec![words.map_or(Word::unknown(), |words| words.len().to_string().into())])
+            }
             _ => Some(vec![Word::unknown()]),
         }
     }
 
-    /// What `$(text)` prints, for the few commands whose output needs no running.
-    fn output_of(&mut self, text: &str) -> Option<Word> {
-        match text.trim() {
-            "pwd" | "pwd -P" => return Some(self.variables.value("PWD").clone()),
-            "whoami" | "id -un" => return Some(self.variables.value("USER").clone()),
-            text if text.starts_with("cat") && text.contains("<<") => {}
-            _ => return None,
-        }
-        let program = parse(text)?;
-        let [list] = &program.complete_commands[..] else { return None };
-        let [ast::CompoundListItem(only, _)] = &list.0[..] else { return None };
-        let ([ast::Command::Simple(cat)], []) = (&only.first.seq[..], &only.additional[..]) else {
-            return None;
-        };
-        match &cat.suffix.as_ref()?.0[..] {
-            [Item::IoRedirect(IoRedirect::HereDocument(_, document))] => {
-                Some(self.here_document(document))
-            }
-            _ => None,
-        }
+    /// `${NAME%PATTERN}` and its like.
+    fn cut(
+        &mut self,
+        parameter: &Parameter,
+        written: &str,
+        at_end: bool,
+        longest: bool,
+    ) -> Option<Vec<Word>> {
+        let [text] = &self.lookup(parameter)?[..] else { return None };
+        Some(vec![pattern::cut(written, &self.text(written), text, at_end, longest)?])
     }
 }

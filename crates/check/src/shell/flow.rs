@@ -1,13 +1,14 @@
 //! Follows a script's control flow without running any of it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use brush_parser::ast::{
-    self, AndOr, CompoundCommand, CompoundList, ExtendedTestExpr, Pipeline, SourceLocation,
-};
+use brush_parser::ast::{self, AndOr, CompoundCommand, CompoundList, Pipeline, SourceLocation};
 
-use super::variables::{ShellVariables, Variable};
+use super::pattern;
+use super::variables::{Changes, ShellVariables, Variable};
+use crate::text::absolute;
 use sstage_base::wildcards::has_shell_wildcards;
 use sstage_site::submission::Word;
 
@@ -19,7 +20,7 @@ const MAX_DEPTH: usize = 8;
 const MAX_TURNS: usize = 8;
 
 /// One simple command, with its words expanded as far as they can be known.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Command<'a> {
     pub line: usize,
     pub words: &'a [Word],
@@ -27,7 +28,15 @@ pub struct Command<'a> {
     pub redirects: &'a [Word],
     /// It lies in a branch that may not be taken.
     pub is_conditional: bool,
-    pub variables: &'a ShellVariables,
+    /// Whoever changes them must undo that.
+    pub variables: &'a mut ShellVariables,
+}
+
+/// What a script needs to know of the files that its job will see.
+pub trait Files {
+    /// The text of a file to `source`, if the nodes have the same and it is no longer than `most`.
+    fn text(&self, path: &Path, most: usize) -> Option<Vec<u8>>;
+    fn real_path(&self, path: &Path) -> PathBuf;
 }
 
 /// How a command ends.
@@ -39,50 +48,77 @@ pub(super) enum ExitStatus {
     Unknown,
 }
 
+impl ExitStatus {
+    pub fn negated(self) -> Self {
+        match self {
+            Self::Known(succeeded) => Self::Known(!succeeded),
+            _ => Self::Unknown,
+        }
+    }
+}
+
+pub(super) struct Function {
+    pub body: CompoundCommand,
+    pub has_other_lines: bool,
+}
+
 pub(super) struct Shell<'a> {
-    pub variables: Rc<ShellVariables>,
+    pub variables: &'a mut ShellVariables,
+    pub files: &'a dyn Files,
     visit: &'a mut dyn FnMut(Command),
-    pub functions: HashMap<String, Rc<CompoundCommand>>,
+    pub functions: HashMap<String, Rc<Function>>,
     /// What `local` hides, until the function returns.
     pub hidden: Vec<(String, Variable)>,
+    /// The files that it has sent output to, which no longer hold what they do now.
+    pub written: HashSet<PathBuf>,
+    pub sourced_bytes: usize,
     pub line: usize,
     /// Set by `exit`, `return`, `break` and `continue`.
     pub has_exited: bool,
-    /// Inside `eval`, whose text has line numbers of its own.
-    pub is_in_eval: bool,
+    /// Inside `eval` or a sourced file, whose text has line numbers of its own.
+    pub has_other_lines: bool,
     pub steps: usize,
     is_conditional: bool,
     depth: usize,
 }
 
 impl<'a> Shell<'a> {
-    pub fn new(variables: ShellVariables, visit: &'a mut dyn FnMut(Command)) -> Self {
+    pub fn new(
+        variables: &'a mut ShellVariables,
+        files: &'a dyn Files,
+        visit: &'a mut dyn FnMut(Command),
+    ) -> Self {
         Self {
-            variables: Rc::new(variables),
+            variables,
+            files,
             visit,
             functions: HashMap::new(),
             hidden: Vec::new(),
+            written: HashSet::new(),
+            sourced_bytes: 0,
             line: 0,
             has_exited: false,
-            is_in_eval: false,
+            has_other_lines: false,
             steps: 0,
             is_conditional: false,
             depth: 0,
         }
     }
 
-    pub fn edit(&mut self) -> &mut ShellVariables {
-        Rc::make_mut(&mut self.variables)
-    }
-
     pub fn assign(&mut self, name: &str, words: Vec<Word>) {
-        let line = self.line;
-        self.edit().set(name, words, Some(line));
+        self.variables.set(name, words, Some(self.line));
     }
 
-    pub fn record(&mut self, words: &[Word], redirects: &[Word], variables: &ShellVariables) {
+    pub fn absolute(&self, path: &Word) -> Word {
+        absolute(self.variables.value("PWD"), path)
+    }
+
+    pub fn record(&mut self, words: &[Word], redirects: &[Word]) {
+        for path in redirects {
+            self.written.insert(self.absolute(path).as_str().into());
+        }
         let (line, is_conditional) = (self.line, self.is_conditional);
-        (self.visit)(Command { line, words, redirects, is_conditional, variables });
+        (self.visit)(Command { line, words, redirects, is_conditional, variables: self.variables });
     }
 
     pub fn program(&mut self, program: &ast::Program) {
@@ -91,14 +127,16 @@ impl<'a> Shell<'a> {
         }
     }
 
-    /// Follows a function's body or `eval`'s text, unless that leads too deep.
-    pub fn nested(&mut self, follow: impl FnOnce(&mut Self)) {
+    /// Follows a function's body, a sourced file or `eval`'s text, unless that leads too deep.
+    pub fn nested(&mut self, has_other_lines: bool, follow: impl FnOnce(&mut Self)) {
         if self.depth == MAX_DEPTH {
-            return self.edit().forget_all();
+            return self.variables.forget_all();
         }
+        let before = std::mem::replace(&mut self.has_other_lines, has_other_lines);
         self.depth += 1;
         follow(self);
         self.depth -= 1;
+        self.has_other_lines = before;
     }
 
     fn list(&mut self, list: &CompoundList) -> ExitStatus {
@@ -125,8 +163,10 @@ impl<'a> Shell<'a> {
                     other => other,
                 },
                 (AndOr::And(next) | AndOr::Or(next), _) => {
-                    self.maybe(|shell| _ = shell.pipeline(next));
-                    status
+                    let mut second = ExitStatus::Unknown;
+                    self.maybe(|shell| second = shell.pipeline(next));
+                    let decides = ExitStatus::Known(matches!(link, AndOr::Or(_)));
+                    if second == decides { second } else { status }
                 }
             };
         }
@@ -140,11 +180,7 @@ impl<'a> Shell<'a> {
                 .iter()
                 .fold(ExitStatus::Unknown, |_, part| self.subshell(|shell| shell.command(part))),
         };
-        match status {
-            ExitStatus::Known(succeeded) => ExitStatus::Known(succeeded != pipeline.bang),
-            _ if pipeline.bang => ExitStatus::Unknown,
-            _ => status,
-        }
+        if pipeline.bang { status.negated() } else { status }
     }
 
     fn command(&mut self, command: &ast::Command) -> ExitStatus {
@@ -156,37 +192,23 @@ impl<'a> Shell<'a> {
             ast::Command::Simple(simple) => self.simple(simple),
             ast::Command::Compound(compound, redirects) => {
                 let redirects = redirects.iter().flat_map(|list| &list.0);
-                if let (Some(span), false) = (compound.location(), self.is_in_eval) {
+                if let (Some(span), false) = (compound.location(), self.has_other_lines) {
                     self.line = span.start.line;
                 }
                 let written: Vec<Word> =
                     redirects.filter_map(|redirect| self.written_by(redirect)).collect();
                 if !written.is_empty() {
-                    self.record(&[], &written, &self.variables.clone());
+                    self.record(&[], &written);
                 }
                 self.compound(compound)
             }
             ast::Command::Function(function) => {
-                self.functions
-                    .insert(function.fname.value.clone(), Rc::new(function.body.0.clone()));
+                let (body, has_other_lines) = (function.body.0.clone(), self.has_other_lines);
+                let name = function.fname.value.clone();
+                self.functions.insert(name, Rc::new(Function { body, has_other_lines }));
                 ExitStatus::Known(true)
             }
-            ast::Command::ExtendedTest(test, _) => {
-                let words = match &test.expr {
-                    ExtendedTestExpr::UnaryTest(test, word) => {
-                        vec![test.to_string().into(), self.text(&word.value)]
-                    }
-                    ExtendedTestExpr::BinaryTest(test, left, right) => {
-                        vec![
-                            self.text(&left.value),
-                            test.to_string().into(),
-                            self.text(&right.value),
-                        ]
-                    }
-                    _ => Vec::new(),
-                };
-                self.run(&[vec!["test".into()], words].concat(), &[], self.variables.clone())
-            }
+            ast::Command::ExtendedTest(test, _) => self.extended_test(&test.expr),
         }
     }
 
@@ -214,10 +236,10 @@ impl<'a> Shell<'a> {
             }
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
                 let enters = ExitStatus::Known(matches!(compound, CompoundCommand::WhileClause(_)));
-                if self.list(&clause.0) == enters {
-                    self.repeatedly(&clause.1.list);
-                } else {
-                    self.maybe(|shell| shell.repeatedly(&clause.1.list));
+                match self.list(&clause.0) {
+                    status if status == enters => self.repeatedly(&clause.1.list),
+                    ExitStatus::Known(_) => {}
+                    _ => self.maybe(|shell| shell.repeatedly(&clause.1.list)),
                 }
             }
             CompoundCommand::Arithmetic(command) => self.forget_names_in(&command.expr.value),
@@ -233,26 +255,27 @@ impl<'a> Shell<'a> {
             ExitStatus::Known(true) => _ = self.list(body),
             ExitStatus::Known(false) => self.first_true(others),
             _ => {
-                let before = self.variables.clone();
                 let taken = self.branch(|shell| _ = shell.list(body));
-                self.variables = before;
-                self.branch(|shell| shell.first_true(others));
-                self.edit().merge(&taken);
+                let passed = self.branch(|shell| shell.first_true(others));
+                self.variables.apply_either(&taken, &passed);
             }
         }
     }
 
     fn case(&mut self, clause: &ast::CaseClauseCommand) {
         let value = self.text(&clause.value.value);
-        let mut is_decided = value.is_known();
+        let mut is_decided = true;
         for item in &clause.cases {
-            let patterns: Vec<Word> =
-                item.patterns.iter().map(|word| self.text(&word.value)).collect();
-            is_decided &= patterns.iter().all(|pattern| pattern == "*" || is_plain(pattern));
+            let mut is_match = false;
+            for word in &item.patterns {
+                let answer = pattern::matches(&word.value, &self.text(&word.value), &value);
+                is_decided &= answer.is_some();
+                is_match |= answer == Some(true);
+            }
             let follow = |shell: &mut Self| item.cmd.iter().for_each(|body| _ = shell.list(body));
             if !is_decided {
                 self.maybe(follow);
-            } else if patterns.iter().any(|pattern| pattern == "*" || *pattern == value) {
+            } else if is_match {
                 return follow(self);
             }
         }
@@ -264,7 +287,7 @@ impl<'a> Shell<'a> {
             None => vec![Word::unknown()],
         };
         if values.len() > MAX_TURNS || !values.iter().all(is_plain) {
-            self.edit().forget(&clause.variable_name);
+            self.variables.forget(&clause.variable_name);
             return self.repeatedly(&clause.body.list);
         }
         for value in values {
@@ -276,38 +299,38 @@ impl<'a> Shell<'a> {
 
     /// A loop's first turn. What it changes is unknown afterwards.
     fn repeatedly(&mut self, body: &CompoundList) {
-        let before = self.variables.clone();
+        let mark = self.variables.mark();
         self.list(body);
         self.has_exited = false;
-        self.edit().merge(&before);
+        let changes = self.variables.take_back(mark);
+        self.variables.apply_either(&changes, &Changes::default());
     }
 
     fn maybe(&mut self, follow: impl FnOnce(&mut Self)) {
-        let before = self.variables.clone();
-        if !Rc::ptr_eq(&self.branch(follow), &before) {
-            self.edit().merge(&before);
-        }
+        let changes = self.branch(follow);
+        self.variables.apply_either(&changes, &Changes::default());
     }
 
-    /// Follows code that may not run, and returns the variables that it leaves.
-    fn branch(&mut self, follow: impl FnOnce(&mut Self)) -> Rc<ShellVariables> {
-        let before = (self.is_conditional, self.has_exited);
+    /// Follows code that may not run, and takes back what it did to the variables.
+    fn branch(&mut self, follow: impl FnOnce(&mut Self)) -> Changes {
+        let (mark, before) = (self.variables.mark(), (self.is_conditional, self.has_exited));
         self.is_conditional = true;
         follow(self);
         (self.is_conditional, self.has_exited) = before;
-        self.variables.clone()
+        self.variables.take_back(mark)
     }
 
-    pub fn subshell(&mut self, follow: impl FnOnce(&mut Self) -> ExitStatus) -> ExitStatus {
-        let before = (self.variables.clone(), self.has_exited);
-        let status = follow(self);
-        (self.variables, self.has_exited) = before;
-        status
+    pub fn subshell<T>(&mut self, follow: impl FnOnce(&mut Self) -> T) -> T {
+        let (mark, has_exited) = (self.variables.mark(), self.has_exited);
+        let outcome = follow(self);
+        self.variables.undo(mark);
+        self.has_exited = has_exited;
+        outcome
     }
 
     pub fn forget_names_in(&mut self, text: &str) {
         let names = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-        names.filter(|name| !name.is_empty()).for_each(|name| self.edit().forget(name));
+        names.filter(|name| !name.is_empty()).for_each(|name| self.variables.forget(name));
     }
 }
 

@@ -1,15 +1,18 @@
 //! Follows a shell script to the commands that it would run. None of it is ever run.
 
+mod conditions;
 mod expand;
 mod flow;
+mod output;
 mod parse;
+mod pattern;
 mod plain;
 mod simple;
 mod variables;
 
 use super::text::{among, last_name};
-pub use flow::Command;
 use flow::MAX_COMMANDS;
+pub use flow::{Command, Files};
 use parse::{parse, without_placeholders};
 use sstage_base::message::{Problem, Result, bytes};
 pub use variables::{ARGUMENTS, ShellVariables};
@@ -20,7 +23,8 @@ const SHELLS: &str = "sh bash dash ksh zsh";
 /// Visits the commands of `script`. There are none if it is not valid shell, and an error past a limit.
 pub fn follow(
     script: &[u8],
-    variables: ShellVariables,
+    variables: &mut ShellVariables,
+    files: &dyn Files,
     visit: &mut dyn FnMut(Command),
 ) -> Result<()> {
     if script.len() > MAX_BYTES {
@@ -31,7 +35,7 @@ pub fn follow(
     if interpreter.is_some_and(|line| !line.split_whitespace().any(is_shell)) {
         return Ok(());
     }
-    let mut shell = flow::Shell::new(variables, visit);
+    let mut shell = flow::Shell::new(variables, files, visit);
     if let Some(program) = parse(&without_placeholders(&text)) {
         shell.program(&program);
     }

@@ -1,16 +1,17 @@
 //! One simple command: its assignments, its redirections, and the builtins that change the shell.
 
-use std::rc::Rc;
+use std::path::Path;
 
 use brush_parser::ast::{
     self, Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
     IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, SimpleCommand,
 };
 
-use super::flow::{ExitStatus, Shell, is_plain};
+use super::conditions::test;
+use super::flow::{ExitStatus, Function, Shell};
 use super::parse::parse;
-use super::variables::{ARGUMENTS, ShellVariables, Variable};
-use crate::text::{absolute, among, last_name};
+use super::variables::{ARGUMENTS, Variable};
+use crate::text::{among, last_name};
 use sstage_site::submission::Word;
 
 const DECLARING: &str = "export readonly declare typeset local";
@@ -19,6 +20,8 @@ const TESTS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat ty
 /// Files that scripts source for tools, and not for the job's own settings.
 const TOOL_SETUP: &str = "activate conda.sh mamba.sh .bashrc .bash_profile .profile profile \
     modules.sh lmod.sh setup-env.sh setvars.sh";
+/// How much is read of all the files that a script sources.
+const MAX_SOURCED_BYTES: usize = 256 << 10;
 
 impl Shell<'_> {
     pub(super) fn simple(&mut self, command: &SimpleCommand) -> ExitStatus {
@@ -30,6 +33,10 @@ impl Shell<'_> {
         });
         if words.first().is_some_and(|name| among(name, DECLARING)) {
             self.declare(&words[0], suffix);
+            return ExitStatus::ShouldSucceed;
+        }
+        if words.first().is_some_and(|name| name == "eval") && suffix.iter().any(is_conda_hook) {
+            self.variables.load_tools();
             return ExitStatus::ShouldSucceed;
         }
         let (mut redirects, mut input) = (Vec::new(), None);
@@ -52,7 +59,7 @@ impl Shell<'_> {
             return ExitStatus::Unknown;
         }
         // Assignments before a command last only for that command.
-        let before = (!words.is_empty()).then(|| self.variables.clone());
+        let before = self.variables.mark();
         for item in prefix {
             if let Item::AssignmentWord(assignment, word) = item {
                 if command.word_or_name.is_none() {
@@ -60,42 +67,32 @@ impl Shell<'_> {
                 }
                 let name = self.assignment(assignment);
                 if !words.is_empty() {
-                    self.edit().export(name);
+                    self.variables.export(name);
                 }
             }
         }
-        let during = self.variables.clone();
-        self.variables = before.unwrap_or_else(|| during.clone());
-        self.run(&words, &redirects, during)
+        let function = words.first().and_then(|name| self.functions.get(name.as_str())).cloned();
+        if function.is_none() && !words.is_empty() {
+            self.record(&words, &redirects);
+            self.variables.undo(before);
+            return self.builtin(&words);
+        }
+        if !redirects.is_empty() {
+            self.record(&[], &redirects);
+        }
+        function.map_or(ExitStatus::ShouldSucceed, |function| self.call(&function, &words[1..]))
     }
 
-    pub(super) fn run(
-        &mut self,
-        words: &[Word],
-        redirects: &[Word],
-        during: Rc<ShellVariables>,
-    ) -> ExitStatus {
-        let function = words.first().and_then(|name| self.functions.get(name.as_str())).cloned();
-        if function.is_some() || words.is_empty() {
-            if !redirects.is_empty() {
-                self.record(&[], redirects, &during);
-            }
-            let Some(body) = function else { return ExitStatus::ShouldSucceed };
-            let outer_locals = self.hidden.len();
-            self.variables = during;
-            self.hide(ARGUMENTS);
-            self.assign(ARGUMENTS, words[1..].into());
-            self.nested(|shell| _ = shell.compound(&body));
-            for (name, variable) in self.hidden.split_off(outer_locals).into_iter().rev() {
-                self.edit().put(&name, variable);
-            }
-            self.has_exited = false;
-            return ExitStatus::Unknown;
+    fn call(&mut self, function: &Function, arguments: &[Word]) -> ExitStatus {
+        let outer_locals = self.hidden.len();
+        self.hide(ARGUMENTS);
+        self.assign(ARGUMENTS, arguments.into());
+        self.nested(function.has_other_lines, |shell| _ = shell.compound(&function.body));
+        for (name, variable) in self.hidden.split_off(outer_locals).into_iter().rev() {
+            self.variables.put(&name, variable);
         }
-        self.record(words, redirects, &during);
-        // While it is shared, a builtin's change would copy it.
-        drop(during);
-        self.builtin(words)
+        self.has_exited = false;
+        ExitStatus::Unknown
     }
 
     fn builtin(&mut self, words: &[Word]) -> ExitStatus {
@@ -105,24 +102,22 @@ impl Shell<'_> {
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
             ["exit" | "return" | "break" | "continue", ..] => self.has_exited = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
-                let dir = absolute(self.variables.value("PWD"), &words[1]);
-                self.assign("PWD", vec![dir]);
+                self.assign("PWD", vec![self.absolute(&words[1])]);
             }
-            ["cd" | "pushd" | "popd", ..] => self.edit().forget("PWD"),
+            ["cd" | "pushd" | "popd", ..] => self.variables.forget("PWD"),
             ["unset", names @ ..] => {
-                names.iter().for_each(|name| self.edit().put(name, Variable::default()))
+                names.iter().for_each(|name| self.variables.put(name, Variable::default()))
             }
-            ["shift", ..] => self.edit().forget(ARGUMENTS),
-            ["set", rest @ ..] if rest.contains(&"--") => self.edit().forget(ARGUMENTS),
+            ["shift"] => self.shift("1"),
+            ["shift", count] => self.shift(count),
+            ["set", rest @ ..] if rest.contains(&"--") => self.variables.forget(ARGUMENTS),
             ["read" | "mapfile" | "readarray" | "getopts" | "let", names @ ..] => {
                 self.forget_names_in(&names.join(" "));
                 return ExitStatus::Unknown;
             }
-            ["printf", "-v", name, ..] => self.edit().forget(name),
-            ["source" | ".", file, ..] if !among(last_name(file), TOOL_SETUP) => {
-                self.edit().forget_all()
-            }
-            ["source" | "." | "module" | "ml", ..] => self.edit().has_loaded_tools = true,
+            ["printf", "-v", name, ..] => self.variables.forget(name),
+            ["source" | ".", file, ..] if !sets_up_tools(file) => self.source(&words[1..]),
+            ["source" | "." | "module" | "ml", ..] => self.variables.load_tools(),
             ["eval", text @ ..] => self.eval(&text.join(" ").into()),
             [name, ..] if among(name, TESTS) || !words[0].is_known() => return ExitStatus::Unknown,
             _ => {}
@@ -132,11 +127,34 @@ impl Shell<'_> {
 
     fn eval(&mut self, text: &Word) {
         let Some(program) = parse(text).filter(|_| !text.starts_unknown()) else {
-            return self.edit().forget_all();
+            return self.variables.forget_all();
         };
-        let was_in_eval = std::mem::replace(&mut self.is_in_eval, true);
-        self.nested(|shell| shell.program(&program));
-        self.is_in_eval = was_in_eval;
+        self.nested(true, |shell| shell.program(&program));
+    }
+
+    fn source(&mut self, words: &[Word]) {
+        let path = self.absolute(&words[0]);
+        // With arguments of its own it would need a `$1` of its own.
+        let is_readable =
+            words.len() == 1 && path.is_literal() && !self.written.contains(Path::new(&path));
+        let most = MAX_SOURCED_BYTES - self.sourced_bytes;
+        let text = is_readable.then(|| self.files.text(path.as_ref(), most)).flatten();
+        self.sourced_bytes += text.as_ref().map_or(0, Vec::len);
+        let Some(program) = text.and_then(|text| parse(&String::from_utf8_lossy(&text))) else {
+            return self.variables.forget_all();
+        };
+        self.nested(true, |shell| shell.program(&program));
+        self.has_exited = false;
+    }
+
+    fn shift(&mut self, count: &str) {
+        let arguments = self.variables.variable(ARGUMENTS).words.unwrap_or_default();
+        match count.parse().ok().and_then(|count| arguments.split_at_checked(count)) {
+            Some((gone, rest)) if gone.iter().all(Word::is_known) => {
+                self.assign(ARGUMENTS, rest.into())
+            }
+            _ => self.variables.forget(ARGUMENTS),
+        }
     }
 
     fn declare(&mut self, builtin: &str, items: &[Item]) {
@@ -154,7 +172,7 @@ impl Shell<'_> {
             let (name, value) =
                 name.split_once('=').map_or((&*name, None), |(name, value)| (name, Some(value)));
             if !Word::from(name).is_known() {
-                return self.edit().forget_all();
+                return self.variables.forget_all();
             }
             if builtin == "local" {
                 self.hide(name);
@@ -162,11 +180,11 @@ impl Shell<'_> {
             match (item, value) {
                 (Item::AssignmentWord(assignment, _), _) => _ = self.assignment(assignment),
                 (_, Some(value)) => self.assign(name, vec![value.into()]),
-                _ if builtin == "local" => self.edit().forget(name),
+                _ if builtin == "local" => self.variables.forget(name),
                 _ => {}
             }
             if exports {
-                self.edit().export(name);
+                self.variables.export(name);
             }
         }
     }
@@ -205,7 +223,7 @@ impl Shell<'_> {
     }
 
     fn move_to(&mut self, word: &ast::Word) {
-        if let (Some(span), false) = (&word.loc, self.is_in_eval) {
+        if let (Some(span), false) = (&word.loc, self.has_other_lines) {
             self.line = span.start.line;
         }
     }
@@ -217,16 +235,12 @@ fn name_of(assignment: &Assignment) -> &str {
     name
 }
 
-/// Only comparisons of known text have an answer: the node's files may differ from ours.
-fn test(question: &[&str]) -> ExitStatus {
-    match question {
-        _ if !question.iter().all(|word| is_plain(&Word::from(*word)) && !word.contains('%')) => {
-            ExitStatus::Unknown
-        }
-        ["-z", text] => ExitStatus::Known(text.is_empty()),
-        ["-n", text] => ExitStatus::Known(!text.is_empty()),
-        [left, "=" | "==", right] => ExitStatus::Known(left == right),
-        [left, "!=", right] => ExitStatus::Known(left != right),
-        _ => ExitStatus::Unknown,
-    }
+/// The system's own files are each node's, and hold none of the job's settings.
+fn sets_up_tools(file: &str) -> bool {
+    among(last_name(file), TOOL_SETUP) || file.starts_with("/etc/")
+}
+
+/// The argument of `eval "$(conda shell.bash hook)"`.
+fn is_conda_hook(item: &Item) -> bool {
+    matches!(item, Item::Word(word) if word.value.contains(" shell") && word.value.contains("hook"))
 }

@@ -21,17 +21,47 @@ pub struct Variable {
     pub line: Option<usize>,
 }
 
-/// Each branch of a script copies this, so a copy shares the environment and every name and value.
+/// A branch of a script changes these in place and is then undone, so it costs only what it changes.
 #[derive(Clone, Debug, Default)]
 pub struct ShellVariables {
-    environment: Rc<HashMap<String, Variable>>,
-    own: BTreeMap<Rc<str>, Variable>,
+    environment: HashMap<String, Variable>,
+    own: HashMap<Rc<str>, Entry>,
+    /// Each change, with what it replaced. Its length serves as the time.
+    history: Vec<(Rc<str>, Option<Entry>)>,
+    doubts: Doubts,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    variable: Variable,
+    time: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Doubts {
     /// Whether a name that is not here is unset, rather than unknown.
     complete: bool,
-    /// Code that we have not read may have changed the environment.
-    is_environment_stale: bool,
+    /// When code last ran that we have not read.
+    forgotten_at: Option<usize>,
+    /// When this shell was started by another, of which it has only what was exported.
+    started_at: usize,
     /// A module or a tool's setup has run. It leaves the job's settings alone, but may add names.
-    pub has_loaded_tools: bool,
+    has_loaded_tools: bool,
+}
+
+/// A point to go back to.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    time: usize,
+    doubts: Doubts,
+}
+
+/// What a branch did to the variables.
+#[derive(Default)]
+pub struct Changes {
+    variables: BTreeMap<Rc<str>, Variable>,
+    has_forgotten: bool,
+    has_loaded_tools: bool,
 }
 
 impl Variable {
@@ -41,6 +71,17 @@ impl Variable {
 
     fn first(&self) -> Option<&Word> {
         self.words.as_ref()?.first()
+    }
+
+    /// What is known of a variable that is one of these two.
+    fn or(self, other: Self) -> Self {
+        let exported = self.exported || other.exported;
+        let words = match (&self.words, &other.words) {
+            (ours, theirs) if ours == theirs => return Self { exported, ..self },
+            (Some(ours), Some(theirs)) => common_to(ours, theirs),
+            _ => vec![Word::unknown()],
+        };
+        Self { words: Some(words.into()), exported, line: None }
     }
 }
 
@@ -53,22 +94,26 @@ impl ShellVariables {
             (name.into(), Variable { exported: true, ..Variable::of(value) })
         };
         Self {
-            environment: Rc::new(environment.map(exported).collect()),
-            complete,
+            environment: environment.map(exported).collect(),
+            doubts: Doubts { complete, ..Doubts::default() },
             ..Self::default()
         }
     }
 
     fn find(&self, name: &str) -> Option<&Variable> {
-        self.own.get(name).or_else(|| {
-            self.environment.get(name).filter(|_| !self.is_environment_stale || is_jobs_own(name))
-        })
+        let Doubts { forgotten_at, started_at, .. } = self.doubts;
+        let (variable, time) = match self.own.get(name) {
+            Some(Entry { variable, time }) => (variable, Some(*time)),
+            None => (self.environment.get(name)?, None),
+        };
+        let is_current = time >= forgotten_at || is_jobs_own(name);
+        (is_current && (variable.exported || time >= Some(started_at))).then_some(variable)
     }
 
     pub fn variable(&self, name: &str) -> Variable {
         match self.find(name) {
             Some(variable) => variable.clone(),
-            None if self.complete && !name.starts_with("SLURM") => Variable::default(),
+            None if self.doubts.complete && !name.starts_with("SLURM") => Variable::default(),
             None => Variable::of(Word::UNKNOWN),
         }
     }
@@ -89,7 +134,7 @@ impl ShellVariables {
 
     /// As [`ShellVariables::exported`], if the script set it.
     pub fn exported_by_script(&self, name: &str) -> Option<&Word> {
-        self.own.get(name).filter(|variable| variable.exported && variable.line.is_some())?.first()
+        self.find(name).filter(|variable| variable.exported && variable.line.is_some())?.first()
     }
 
     pub fn set(&mut self, name: &str, mut words: Vec<Word>, line: Option<usize>) {
@@ -101,7 +146,9 @@ impl ShellVariables {
     }
 
     pub fn put(&mut self, name: &str, variable: Variable) {
-        self.own.insert(name.into(), variable);
+        let name = Rc::<str>::from(name);
+        let old = self.own.insert(name.clone(), Entry { variable, time: self.history.len() });
+        self.history.push((name, old));
     }
 
     pub fn export(&mut self, name: &str) {
@@ -114,50 +161,86 @@ impl ShellVariables {
 
     /// After code that we have not read.
     pub fn forget_all(&mut self) {
-        self.own.retain(|name, _| is_jobs_own(name));
-        (self.complete, self.is_environment_stale) = (false, true);
+        self.doubts.complete = false;
+        self.doubts.forgotten_at = Some(self.history.len());
     }
 
-    /// What a shell started from here begins with.
-    pub fn for_child(&self) -> Self {
-        let mut child = Self { complete: false, ..self.clone() };
-        let unknown = Variable::of(Word::UNKNOWN);
-        for variable in child.own.values_mut().filter(|variable| !variable.exported) {
-            *variable = unknown.clone();
+    pub fn load_tools(&mut self) {
+        self.doubts.has_loaded_tools = true;
+    }
+
+    pub fn has_loaded_tools(&self) -> bool {
+        self.doubts.has_loaded_tools
+    }
+
+    /// Leaves what a shell started from here begins with.
+    pub fn start_child(&mut self) {
+        self.doubts.complete = false;
+        self.doubts.started_at = self.history.len();
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { time: self.history.len(), doubts: self.doubts }
+    }
+
+    pub fn undo(&mut self, mark: Mark) {
+        for (name, old) in self.history.drain(mark.time..).rev() {
+            match old {
+                Some(entry) => self.own.insert(name, entry),
+                None => self.own.remove(&name),
+            };
         }
-        child
+        self.doubts = mark.doubts;
+    }
+
+    /// Undoes what happened since `mark`, and returns that.
+    pub fn take_back(&mut self, mark: Mark) -> Changes {
+        let names = self.history[mark.time..].iter().map(|(name, _)| name);
+        let changes = Changes {
+            variables: names.map(|name| (name.clone(), self.variable(name))).collect(),
+            has_forgotten: self.doubts.forgotten_at != mark.doubts.forgotten_at,
+            has_loaded_tools: self.doubts.has_loaded_tools,
+        };
+        self.undo(mark);
+        changes
     }
 
     /// Keeps what holds whichever of two branches ran.
-    pub fn merge(&mut self, other: &Self) {
-        for name in self.names_that_may_differ(other) {
-            let (ours, theirs) = (self.variable(&name), other.variable(&name));
-            let exported = ours.exported || theirs.exported;
-            if ours.words != theirs.words {
-                self.own.insert(name, Variable { exported, ..Variable::of(Word::UNKNOWN) });
-            }
+    pub fn apply_either(&mut self, one: &Changes, other: &Changes) {
+        let after = |changes: &Changes, name: &str| match changes.variables.get(name) {
+            Some(variable) => variable.clone(),
+            None if changes.has_forgotten && !is_jobs_own(name) => Variable::of(Word::UNKNOWN),
+            None => self.variable(name),
+        };
+        let others = other.variables.keys().filter(|name| !one.variables.contains_key(*name));
+        let names = one.variables.keys().chain(others);
+        let merged: Vec<_> =
+            names.map(|name| (name, after(one, name).or(after(other, name)))).collect();
+        if one.has_forgotten || other.has_forgotten {
+            self.forget_all();
         }
-        self.complete &= other.complete;
-        self.has_loaded_tools |= other.has_loaded_tools;
-        self.is_environment_stale |= other.is_environment_stale;
+        self.doubts.has_loaded_tools |= one.has_loaded_tools || other.has_loaded_tools;
+        merged.into_iter().for_each(|(name, variable)| self.put(name, variable));
     }
+}
 
-    /// Both lists are sorted, so one pass over them finds these.
-    fn names_that_may_differ(&self, other: &Self) -> Vec<Rc<str>> {
-        let mut names = Vec::new();
-        let mut theirs = other.own.iter().peekable();
-        for (name, variable) in &self.own {
-            while let Some((only_theirs, _)) = theirs.next_if(|(their, _)| *their < name) {
-                names.push(only_theirs.clone());
-            }
-            let twin = theirs.next_if(|(their, _)| *their == name);
-            if twin.is_none_or(|(_, twin)| twin.words != variable.words) {
-                names.push(name.clone());
-            }
-        }
-        names.extend(theirs.map(|(name, _)| name.clone()));
-        names
-    }
+/// Branches add to lists of mounts and of options. What both lists start and end with is still known.
+fn common_to(one: &[Word], other: &[Word]) -> Vec<Word> {
+    let ([one], [other]) = (one, other) else { return common_ends(one, other, Word::unknown()) };
+    let separator = if one.contains(' ') || other.contains(' ') { " " } else { "," };
+    let [one, other] = [one, other].map(|list| list.split(separator).collect::<Vec<_>>());
+    vec![common_ends(&one, &other, Word::UNKNOWN.as_str()).join(separator).into()]
+}
+
+/// What both start with, `gap`, and what both end with.
+fn common_ends<T: Clone + PartialEq>(one: &[T], other: &[T], gap: T) -> Vec<T> {
+    let is_same = |(a, b): &(&T, &T)| a == b;
+    let start = one.iter().zip(other).take_while(is_same).count();
+    let end =
+        one[start..].iter().rev().zip(other[start..].iter().rev()).take_while(is_same).count();
+    let mut items = [&one[..start], std::slice::from_ref(&gap), &one[one.len() - end..]].concat();
+    items.dedup_by(|a, b| *a == gap && *b == gap);
+    items
 }
 
 /// Whether even code that we have not read leaves this variable alone.

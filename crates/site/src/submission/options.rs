@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::word::Word;
 
 /// Slurm's options that the checks read. Slurm takes any unique prefix of a name.
-pub const SLURM_OPTIONS: [&str; 15] = [
+pub const SLURM_OPTIONS: [&str; 16] = [
     "begin",
     "chdir",
     "clusters",
@@ -17,6 +17,7 @@ pub const SLURM_OPTIONS: [&str; 15] = [
     "hold",
     "job-name",
     "multi-prog",
+    "nodes",
     "output",
     "prolog",
     "uid",
