@@ -181,6 +181,86 @@ fn a_source_that_is_sure_to_be_missing_or_closed_is_refused() {
 }
 
 #[test]
+fn a_log_or_a_dest_is_refused_where_no_job_of_the_user_could_write() {
+    let cluster = with_pyxis().start();
+    let (alice, bob) = (cluster.alice(), cluster.user("bob"));
+    bob.run("mkdir -m 700 private; touch log; touch open.log; chmod 666 open.log").ok();
+    for command in [
+        "sbatch -o /pfs/bob/x.log --wrap true",
+        "sbatch -e /pfs/bob/log --wrap true",
+        "sbatch -o /pfs/bob/private/%j/out --wrap true",
+        "cd /pfs/bob; sbatch --wrap true",
+        "srun -o /pfs/bob/new/out true",
+        "sbatch --stage-out=out:/pfs/bob/results-%j/ --wrap true",
+        "salloc --stage-out=out:/pfs/bob/open.log true",
+        "srun true --output_dir /pfs/bob/run",
+    ] {
+        alice
+            .run(command)
+            .exits(1)
+            .says("[unwritable-path]")
+            .says("/pfs/alice/")
+            .never_says("warning");
+    }
+    alice
+        .run("mkdir -m 500 shut; sbatch -o shut/log --wrap true")
+        .exits(1)
+        .says("chmod u+wx /pfs/alice/shut");
+
+    cluster
+        .root()
+        .run("install -d -g curators -m 775 /pfs/bob/team; install -d -o alice /pfs/bob/n1")
+        .ok();
+    for options in [
+        "-o /pfs/bob/team/log",
+        "-o /pfs/bob/%N.log",
+        "-o /pfs/bob/x.log --begin=now+1hour",
+        "-o /etc/x.log",
+        "--stage-out=out:/pfs/bob",
+        "--stage-out=out:shut/out",
+    ] {
+        alice.try_sbatch(options, "true").ok().says("warning: ").says("[unwritable-path]");
+    }
+    alice.try_sbatch("", "date >/pfs/bob/stamp").ok().says("[unwritable-path]");
+
+    bob.run("mkdir granted; setfacl -m u:alice:rwx granted").ok();
+    for log in ["open.log", "granted/log", "%N/log"] {
+        let submitted =
+            alice.run(&format!("sbatch --wait -w n1 -o /pfs/bob/{log} --wrap 'echo ran'"));
+        submitted.ok().never_says("unwritable");
+    }
+    bob.run("cat open.log granted/log n1/log").ok().stdout_is("ran\nran\nran\n");
+    cluster.user("carol").try_sbatch("-o /pfs/bob/team/log", "true").ok().never_says("sstage");
+    let script = "chmod u+w shut; date >shut/stamp; mkdir -p /pfs/bob";
+    alice.try_sbatch("--hold", script).ok().never_says("sstage");
+}
+
+#[test]
+fn a_directive_may_spell_scratch_with_its_variable() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    let script = "#SBATCH --stage-out=$SSTAGE_DIR/out:res\nmkdir $SSTAGE_DIR/out; echo hi >$SSTAGE_DIR/out/a";
+    alice.try_sbatch("--test-only", script).ok().never_says("sstage");
+    alice.sbatch("", script).wait().completed();
+    assert_eq!(alice.read("res/a"), "hi\n");
+}
+
+#[test]
+fn an_index_in_scratch_is_pointed_out_only_on_several_nodes() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    let script = "srun true --data-cache-path $SSTAGE_DIR/index";
+    alice.try_sbatch("--hold -N2", script).ok().says("[node-local-index]");
+    alice.try_sbatch("--hold", script).ok().never_says("sstage");
+    alice.sbatch("-N2", script).wait().completed().says("[node-local-index]");
+    alice
+        .sbatch("-N2", &script.replace("srun", "srun -N1 -n1"))
+        .wait()
+        .completed()
+        .never_says("sstage");
+}
+
+#[test]
 fn good_jobs_pass_in_silence() {
     let cluster = with_pyxis().start();
     let alice = cluster.alice();

@@ -130,7 +130,9 @@ fn warnings_are_bounded() {
 #[test]
 fn a_python_environment_gets_one_warning() {
     let lab = Lab::after("mkdir -p src/env/conda-meta; touch src/env/pyvenv.cfg");
-    assert_eq!(lab.user("sstage copy src copy").matches("src/env is a Python env").count(), 1);
+    let said = lab.user("sstage copy src copy");
+    assert_eq!(said.matches("src/env is a Python env").count(), 1);
+    assert!(said.contains("bin/activate") && said.contains("python -m MODULE"), "{said}");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use sstage_base::wildcards::compile;
 use sstage_site::submission::Word;
 
 /// How many names are read for one question, so that a huge directory does not delay a submission.
-const MAX_NAMES: usize = 2000;
+pub const MAX_NAMES: usize = 2000;
 
 pub struct FreeSpace {
     pub free_bytes: u64,
@@ -25,6 +25,11 @@ pub struct FreeSpace {
 /// Whether access(2) denies `on_dir` for a directory, or `on_file` for anything else.
 pub fn denies(path: &Path, on_dir: AccessFlags, on_file: AccessFlags) -> bool {
     access(path, if path.is_dir() { on_dir } else { on_file }) == Err(Errno::EACCES)
+}
+
+/// Whether it is a directory in which we may make something.
+pub fn may_fill(dir: &Path) -> bool {
+    dir.is_dir() && !denies(dir, AccessFlags::W_OK | AccessFlags::X_OK, AccessFlags::W_OK)
 }
 
 /// `path`, with the nearest existing name in place of its first missing one.

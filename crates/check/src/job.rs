@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{User, getuid};
 
-use super::command_line::{components, request};
+use super::command_line::{Component, components, request};
 use super::launch::{Launch, RunContext};
 use super::resolve::MountView;
 use super::shell::{self, ARGUMENTS, Command, ShellVariables};
@@ -148,15 +148,21 @@ impl<'a> SubmittedJob<'a> {
         let line = shell.line.or(Some(command.line));
         let is_conditional = command.is_conditional || shell.is_conditional;
         let (command, redirects) = (words.into(), command.redirects);
-        let mut launch =
-            Launch { line, is_conditional, command, dir: here.dir.clone(), ..Launch::default() };
+        let mut launch = Launch {
+            line,
+            is_conditional,
+            command,
+            redirects: redirects.into(),
+            dir: here.dir.clone(),
+            ..Launch::default()
+        };
         redirects.iter().for_each(|path| self.add_use(&mut launch, &here, PathUse::redirect(path)));
         self.add_start(launch, &here, variables, shell.depth);
         if words.first().and_then(|name| Client::named(name)) != Some(Client::Srun) {
             return;
         }
         for typed in components(Client::Srun, &words[1..]) {
-            let step = self.step(&typed.options, variables, &here);
+            let step = self.step(&typed, variables, &here);
             let mut step = Launch {
                 line,
                 is_conditional,
@@ -205,7 +211,8 @@ impl<'a> SubmittedJob<'a> {
     }
 
     /// An srun in the script. It inherits the job's pyxis options.
-    fn step(&self, typed: &ClientOptions, variables: &ShellVariables, here: &RunContext) -> Launch {
+    fn step(&self, step: &Component, variables: &ShellVariables, here: &RunContext) -> Launch {
+        let typed = &step.options;
         let mut options = self.submission.options.clone();
         options.0.retain(|(name, _)| name == "job-name" || PYXIS_OPTIONS.contains(&&**name));
         options.0.extend(typed.0.clone());
@@ -216,7 +223,9 @@ impl<'a> SubmittedJob<'a> {
             !options.has(name)
                 && variables.is_exported(&sstage_site::container::pyxis_variable(name))
         };
-        if is_hidden("container-mounts") {
+        if is_hidden("container-mounts")
+            || step.has_unknown_options && !typed.has("container-mounts")
+        {
             options.push("container-mounts", Word::UNKNOWN);
         }
         let dir = if matches!(here.view, MountView::Host) { &here.dir } else { Word::UNKNOWN };

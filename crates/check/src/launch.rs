@@ -37,6 +37,8 @@ pub struct Launch {
     /// Whether a step, or a part that we cannot read, may bring the image that it lacks.
     pub image_may_follow: bool,
     pub command: Vec<Word>,
+    /// The files that its output is sent to.
+    pub redirects: Vec<Word>,
     pub is_in_container: bool,
     /// Its command is `bash -c`, and the commands of that text are the next launches.
     pub is_text_read: bool,

@@ -97,6 +97,10 @@ pub fn check(
     let mut job = SubmittedJob::new(submission, &site);
     let (mut seen, mut warnings) = (HashSet::new(), 0);
     let mut judge = |job: &SubmittedJob, index, report: &mut dyn FnMut(CheckMessage)| {
+        // A script can only add warnings, and no more would be shown.
+        if warnings > MAX_WARNINGS {
+            return;
+        }
         for (mut finding, place) in rules::apply(job, index) {
             finding.level = finding.level.min(max_level);
             if !seen.insert((finding.problem.rule.clone(), finding.problem.cause.clone())) {

@@ -12,6 +12,7 @@ use super::files::{self, names};
 use super::links::LinkCache;
 use super::path_cache::PathCache;
 use super::shell::Files;
+use sstage_base::url::is_url;
 use sstage_site::config::Config;
 use sstage_site::container::enroot;
 use sstage_site::submission::Word;
@@ -125,6 +126,15 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Whether the volume of a source to stage asks for the cache.
+    pub fn is_cached_volume(&self, source: &Path) -> bool {
+        let volume = match is_url(source) {
+            true => self.config.volume_of_url(source),
+            false => self.volumes.holding(&self.links.real_path(source)).map(|(_, volume)| volume),
+        };
+        volume.is_some_and(|volume| volume.cache)
+    }
+
     /// Whether a mount or a volume starts with this text.
     pub fn has_boundary_after(&self, start: &str) -> bool {
         let mut boundaries = self
@@ -157,7 +167,12 @@ impl<'a> Site<'a> {
             .filter(|(kind, root)| matches!(kind, Some(Kind::Pfs | Kind::Sfs)) && is_open(root));
         match (best.min_by_key(|(kind, _)| *kind != Some(Kind::Pfs)), &self.home) {
             (Some((_, root)), Some(home)) if home.starts_with(root) => home.clone(),
-            (Some((_, root)), _) => root.into(),
+            (Some((_, root)), home) => {
+                // At the top of a volume, users often have only a directory with their name.
+                let own = home.as_ref().and_then(|home| Some(root.join(home.file_name()?)));
+                let mut places = [own, Some(root.into()), home.clone()].into_iter().flatten();
+                places.find(|dir| files::may_fill(dir)).unwrap_or(root.into())
+            }
             (None, home) => home.clone().unwrap_or(Word::UNKNOWN.into()),
         }
     }

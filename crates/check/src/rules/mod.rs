@@ -1,12 +1,15 @@
 //! The table of rules. A new rule needs an entry here, its name in the config's `RULE_NAMES`, a
 //! test and a row in docs/checks.md.
 
+mod indices;
 mod local;
 mod made;
 mod mounts;
+mod permissions;
 mod scope;
 mod sources;
 mod spelling;
+mod staged;
 mod urls;
 mod violation;
 mod wording;
@@ -25,17 +28,26 @@ pub struct Rule {
     /// Its level unless the config gives another.
     pub level: Level,
     find: fn(&Scope) -> Vec<Violation>,
+    /// Whether it also looks at commands that may not be reached.
+    is_for_branches: bool,
 }
 
 const fn rule(name: &'static str, level: Level, find: fn(&Scope) -> Vec<Violation>) -> Rule {
-    Rule { name, level, find }
+    Rule { name, level, find, is_for_branches: false }
+}
+
+impl Rule {
+    const fn also_in_branches(self) -> Self {
+        Self { is_for_branches: true, ..self }
+    }
 }
 
 pub const RULES: &[Rule] = &[
     rule("write-to-read-only", Deny, writes::to_read_only),
+    rule("unwritable-path", Deny, permissions::unwritable),
     rule("bad-mount-list", Deny, mounts::bad_list),
-    rule("missing-mount-source", Deny, sources::missing_mount),
-    rule("missing-image", Deny, sources::missing_image),
+    rule("missing-mount-source", Deny, sources::missing_mount).also_in_branches(),
+    rule("missing-image", Deny, sources::missing_image).also_in_branches(),
     rule("missing-stage-source", Deny, sources::missing_stage),
     rule("stage-collision", Deny, sources::stage_collision),
     rule("path-not-mounted", Warn, mounts::path_not_mounted),
@@ -49,6 +61,7 @@ pub const RULES: &[Rule] = &[
     rule("image-cut-at-hash", Warn, spelling::cut_at_hash),
     rule("node-local-output", Warn, local::output),
     rule("node-local-image", Warn, local::image),
+    rule("node-local-index", Warn, indices::node_local),
     rule("missing-log-directory", Warn, writes::missing_log_directory),
     rule("volume-nearly-full", Warn, writes::nearly_full),
     rule("cache-on-dataset", Warn, writes::cache_on_dataset),
@@ -62,7 +75,7 @@ pub(super) fn apply(job: &SubmittedJob, index: usize) -> Vec<(CheckFinding, Opti
     let (earlier, [launch, later @ ..]) = job.launches.split_at(index) else { return Vec::new() };
     let scope = Scope { job, site: job.site, launch, earlier, later };
     let mut findings = Vec::new();
-    for rule in RULES.iter().filter(|_| !launch.is_conditional) {
+    for rule in RULES.iter().filter(|rule| rule.is_for_branches || !launch.is_conditional) {
         let level = job.site.config.checks.get(rule.name).copied().unwrap_or(rule.level);
         for Violation { problem, may_refuse, line } in
             if level == Level::Off { Vec::new() } else { (rule.find)(&scope) }

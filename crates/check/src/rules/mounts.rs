@@ -45,7 +45,7 @@ pub fn path_not_mounted(scope: &Scope) -> Vec<Violation> {
         let is_named_by_site = storage.is_configured && storage.root.iter().count() > 2;
         let may_be_images =
             among(top, IMAGE_DIRS) && storage.class != StorageClass::Dataset && !is_named_by_site;
-        if !matters || may_be_images || used.purpose == Purpose::Cache {
+        if !matters || may_be_images || matches!(used.purpose, Purpose::Cache | Purpose::Index) {
             return None;
         }
         let is_home = container.may_have_home && site.is_in_home(path);

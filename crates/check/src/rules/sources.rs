@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::AccessFlags as May;
 
-use super::made::{may_be_made, may_be_made_unseen};
+use super::made::{follows_unknown_program, is_asked_about, may_be_made, may_be_made_unseen};
 use super::scope::{Scope, in_scratch, only_warn_if_waiting};
 use super::violation::Violation;
 use crate::files::{denies, matches_nothing, missing_from_range, nearest_path};
@@ -155,9 +155,11 @@ fn absent(
         Presence::There | Presence::Forbidden if !is_closed => return None,
         // Asked first, as the search for a near name reads a directory.
         _ if may_be_made(scope, path) => return None,
+        // The branch may be the one for when it is there.
+        _ if scope.launch.is_conditional && is_asked_about(scope, path) => return None,
         Presence::Missing(first) => {
             let near = nearest_path(path, &first);
-            // An unknown program may have made it, so after one only a likely typo is reported.
+            // The user's own program may have made it, so after one only a likely typo is reported.
             if near.is_none() && may_be_made_unseen(scope, path) {
                 return None;
             }
@@ -166,7 +168,12 @@ fn absent(
                 None => format!("see what is there with: ls {}", pasted(first.parent()?)),
             };
             let place = if scope.site.storage(path).is_shared() { "" } else { " on this machine" };
-            Violation::new(format!("{what} {name} does not exist{place}"), hint)
+            let doubt = if follows_unknown_program(scope) {
+                ", unless an earlier command makes it"
+            } else {
+                ""
+            };
+            Violation::new(format!("{what} {name} does not exist{place}{doubt}"), hint)
         }
         Presence::There | Presence::Forbidden => {
             let denied = Problem::new(format!("you may not read {what} {name}")).hint(format!(

@@ -3,6 +3,8 @@
 use super::scope::Scope;
 use super::violation::Violation;
 use crate::text::{among, name_and_rest, pasted};
+use sstage_base::url::is_url;
+use sstage_site::request::without_scratch_variable;
 use sstage_site::submission::Word;
 
 /// Options whose values are paths that nothing expands.
@@ -54,20 +56,26 @@ pub fn unexpanded(scope: &Scope) -> Vec<Violation> {
     for directive in &scope.launch.directives {
         for (name, value) in &directive.options.0 {
             let is_slurms = among(name, PATH_OPTIONS) && !scope.launch.typed.has(name);
+            let meant = without_scratch(name, value);
             let has_tilde = is_slurms && value.split([',', ':']).any(|path| path.starts_with('~'));
-            let has_variable = (is_slurms || among(name, OWN_PATH_OPTIONS)) && value.contains('$');
+            let has_variable = (is_slurms || among(name, OWN_PATH_OPTIONS)) && meant.contains('$');
             if !has_tilde && !has_variable {
                 continue;
             }
             let takes_patterns = among(name, "error output") || !is_slurms;
-            let fixed = expanded(value, |variable| match variable {
+            let fixed = expanded(&meant, |variable| match variable {
                 "HOME" | "USER" | "PWD" => submission.variable(variable),
-                "SLURM_JOB_ID" if takes_patterns => Some("%j"),
+                "SLURM_SUBMIT_DIR" => Some(&submission.dir),
+                "SLURM_ARRAY_JOB_ID" if takes_patterns => Some("%A"),
+                "SLURM_JOB_ID" | "SLURM_JOBID" if takes_patterns => Some("%j"),
                 "SLURM_JOB_NAME" if takes_patterns => Some("%x"),
                 "SLURM_ARRAY_TASK_ID" if takes_patterns => Some("%a"),
                 _ => None,
             });
             let hint = match fixed.contains('$') {
+                true if is_only_in_jobs(&fixed) => format!(
+                    "that variable is set only inside the job: write the path out, or give --{name} to an srun in the script"
+                ),
                 // Double quotes, as the shell is to expand what is left.
                 true => format!(
                     "write the path out, or give it on the command line: sbatch --{name}=\"{}\"",
@@ -81,6 +89,31 @@ pub fn unexpanded(scope: &Scope) -> Vec<Violation> {
         }
     }
     found
+}
+
+/// The value as sstage's own options read it: a path inside scratch may start with its variable.
+fn without_scratch(option: &str, value: &str) -> String {
+    let inside = match option {
+        "stage-out" => 0,
+        "stage-to-scratch" => 1,
+        _ => return value.into(),
+    };
+    let entry = |entry: &str| {
+        // The colon of a URL's scheme separates nothing.
+        let inside = if inside > 0 && is_url(entry) { inside + 1 } else { inside };
+        let fields = entry.split(':').enumerate().map(|(index, field)| match index == inside {
+            true => without_scratch_variable(field.as_ref()).to_string_lossy().into_owned(),
+            false => field.into(),
+        });
+        fields.collect::<Vec<_>>().join(":")
+    };
+    value.split(',').map(entry).collect::<Vec<_>>().join(",")
+}
+
+/// Whether it uses a variable that the submitter's shell does not have, or has with another value.
+fn is_only_in_jobs(text: &str) -> bool {
+    let mut names = text.split('$').skip(1).filter_map(name_and_rest);
+    names.any(|(name, _)| name.starts_with("SLURM") || among(name, "SSTAGE_DIR TMPDIR"))
 }
 
 /// A list of paths with each leading `~`, and each variable that `value_of` knows, filled in.

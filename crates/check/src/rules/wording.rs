@@ -3,18 +3,24 @@
 use std::path::Path;
 
 use super::scope::Scope;
+use super::staged::read_only_copy;
 use crate::resolve::HostPath;
 use crate::text::last_name;
 use crate::uses::{PathOrigin, PathUse};
 use sstage_base::message::shown;
 
 /// Completes "writes to ...".
-pub fn why_read_only(host: &HostPath) -> Option<String> {
+pub fn why_read_only(scope: &Scope, host: &HostPath) -> Option<String> {
     let storage = &host.storage;
     if storage.is_closed_dataset() {
         Some(format!("the read-only dataset volume {}", shown(&storage.root)))
     } else if storage.is_read_only {
         Some(format!("the read-only mount {}", shown(&storage.mount_point)))
+    } else if let Some((entry, flag)) = read_only_copy(scope, &host.path) {
+        Some(format!(
+            "the copy of {}, which `{flag}` makes read-only",
+            shown(entry.source.as_path())
+        ))
     } else {
         let entry = host.read_only_bind.as_ref()?;
         Some(format!("the container's read-only mount {}", shown(&entry.written)))

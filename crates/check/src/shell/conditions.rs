@@ -21,6 +21,8 @@ fn answer(question: &[&str]) -> Option<bool> {
         [left, _, right] if !is_fixed(left) || !is_fixed(right) => None,
         [left, "=" | "==", right] => Some(left == right),
         [left, "!=", right] => Some(left != right),
+        // It fails with a complaint.
+        ["", "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge", _] => Some(false),
         [left, comparison, right] => {
             let order = left.parse::<i64>().ok()?.cmp(&right.parse().ok()?);
             match comparison {
@@ -63,7 +65,7 @@ impl Shell<'_> {
                 match &*name.to_string() {
                     "==" => is_match,
                     "!=" => is_match.negated(),
-                    name => test(&[&left, name, &right]),
+                    name => test(&[if left.is_empty() { "0" } else { &left }, name, &right]),
                 }
             }
         }

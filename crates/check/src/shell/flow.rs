@@ -113,6 +113,19 @@ impl<'a> Shell<'a> {
         absolute(self.variables.value("PWD"), path)
     }
 
+    /// As in the shell, `..` drops the name before it, even if that is a link.
+    pub fn change_dir(&mut self, dir: &Word) {
+        let (written, mut dir) = (self.absolute(dir), PathBuf::new());
+        for name in Path::new(&written) {
+            if name == ".." && written.is_known() {
+                dir.pop();
+            } else {
+                dir.push(name);
+            }
+        }
+        self.assign("PWD", vec![Word::lossy(dir)]);
+    }
+
     pub fn record(&mut self, words: &[Word], redirects: &[Word]) {
         for path in redirects {
             self.written.insert(self.absolute(path).as_str().into());

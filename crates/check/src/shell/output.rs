@@ -67,12 +67,7 @@ impl Shell<'_> {
                 Some(last_name(path)).filter(|name| !name.is_empty()).map(Word::from)
             }
             ("cd", [dir]) => {
-                let dir = if dir.contains("..") {
-                    self.resolved(dir)?
-                } else {
-                    self.absolute(&Word::from(*dir))
-                };
-                self.assign("PWD", vec![dir]);
+                self.change_dir(&Word::from(*dir));
                 Some(Word::default())
             }
             _ => None,

@@ -20,6 +20,7 @@ const TESTS: &str = "cmp command diff grep hash ls mountpoint pgrep read stat ty
 /// Files that scripts source for tools, and not for the job's own settings.
 const TOOL_SETUP: &str = "activate conda.sh mamba.sh .bashrc .bash_profile .profile profile \
     modules.sh lmod.sh setup-env.sh setvars.sh";
+const SYSTEM_DIRS: [&str; 3] = ["/etc/", "/opt/", "/usr/"];
 /// How much is read of all the files that a script sources.
 const MAX_SOURCED_BYTES: usize = 256 << 10;
 
@@ -102,7 +103,7 @@ impl Shell<'_> {
             ["test", question @ ..] | ["[", question @ .., "]"] => return test(question),
             ["exit" | "return" | "break" | "continue", ..] => self.has_exited = true,
             ["cd" | "pushd", dir] if !dir.starts_with(['-', '+']) && !dir.contains('*') => {
-                self.assign("PWD", vec![self.absolute(&words[1])]);
+                self.change_dir(&words[1]);
             }
             ["cd" | "pushd" | "popd", ..] => self.variables.forget("PWD"),
             ["unset", names @ ..] => {
@@ -116,7 +117,9 @@ impl Shell<'_> {
                 return ExitStatus::Unknown;
             }
             ["printf", "-v", name, ..] => self.variables.forget(name),
-            ["source" | ".", file, ..] if !sets_up_tools(file) => self.source(&words[1..]),
+            ["source" | ".", file, ..] if !among(last_name(file), TOOL_SETUP) => {
+                self.source(&words[1..])
+            }
             ["source" | "." | "module" | "ml", ..] => self.variables.load_tools(),
             ["eval", text @ ..] => self.eval(&text.join(" ").into()),
             [name, ..] if among(name, TESTS) || !words[0].is_known() => return ExitStatus::Unknown,
@@ -141,7 +144,11 @@ impl Shell<'_> {
         let text = is_readable.then(|| self.files.text(path.as_ref(), most)).flatten();
         self.sourced_bytes += text.as_ref().map_or(0, Vec::len);
         let Some(program) = text.and_then(|text| parse(&String::from_utf8_lossy(&text))) else {
-            return self.variables.forget_all();
+            // The system's own files hold none of the job's settings.
+            return match SYSTEM_DIRS.iter().any(|dir| path.starts_with(dir)) {
+                true => self.variables.load_tools(),
+                false => self.variables.forget_all(),
+            };
         };
         self.nested(true, |shell| shell.program(&program));
         self.has_exited = false;
@@ -233,11 +240,6 @@ fn name_of(assignment: &Assignment) -> &str {
     let (AssignmentName::VariableName(name) | AssignmentName::ArrayElementName(name, _)) =
         &assignment.name;
     name
-}
-
-/// The system's own files are each node's, and hold none of the job's settings.
-fn sets_up_tools(file: &str) -> bool {
-    among(last_name(file), TOOL_SETUP) || file.starts_with("/etc/")
 }
 
 /// The argument of `eval "$(conda shell.bash hook)"`.

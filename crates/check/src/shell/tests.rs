@@ -121,7 +121,7 @@ fn what_branches_agree_on_stays_known() {
 #[test]
 fn a_sourced_file_is_followed_if_it_is_as_the_job_will_find_it() {
     each_runs(&[
-        ("A=/a; source ./paths.sh; start; run $A", &["/a/b", "/a"]),
+        ("A=/a; source paths.sh; start; run $A", &["/a/b", "/a"]),
         ("A=/a; make-paths >paths.sh; source paths.sh; run $A", &["?"]),
         ("A=/a; . itself.sh; run $A", &["?"]),
         ("A=/a; . /etc/os-release; eval \"$(conda shell.bash hook)\"; run $A", &["/a"]),
@@ -133,6 +133,7 @@ fn paths_are_worked_out_as_the_usual_tools_would() {
     each_runs(&[
         ("run $(dirname /a/b/) $(dirname a) $(dirname /a) `basename /a/b/`", &["/a|.|/|b"]),
         ("run $(realpath x) $(dirname \"$(readlink -f /link/a/b)\")", &["/w/x|/real/a"]),
+        ("cd a/./b; cd ..; run $PWD $(dirname $PWD) $(cd ../..; pwd)", &["/w/a|/w|/"]),
         ("run $(cd -- sub &>/dev/null && pwd) $PWD $(echo $GIVEN)", &["/w/sub|/w|g"]),
         (
             "run $(dirname $0) $(echo a | tr a b) $(cat a) $(echo a; echo b) $(pwd >a)",
@@ -147,6 +148,8 @@ fn conditions_on_known_text_come_out_as_in_bash() {
         "[ $# -eq 1 ]",
         "shift; [ $# -gt 0 ]",
         "[ 10 -lt 9 ]",
+        "[ \"$E\" -eq 0 ]",
+        "[[ $E -eq 0 ]]",
         "[ ! -z $A ]",
         "[ ! -z $E ]",
         "[ \"$E\" ]",

@@ -66,6 +66,19 @@ fn a_write_that_is_only_likely_is_a_warning() {
 }
 
 #[test]
+fn a_log_that_cannot_be_a_file_is_refused() {
+    Lab::new().finds(
+        "error",
+        "unwritable-path",
+        &[
+            ("sbatch -o @/pfs/out job.sh", "write --output=@/pfs/out/%j.out"),
+            ("#SBATCH -e logs/\n", "write --error=logs/%j.out"),
+            ("srun -o @/pfs/image.sqsh/a/log true", "@/pfs/image.sqsh is a file"),
+        ],
+    );
+}
+
+#[test]
 fn a_mount_list_that_pyxis_fails_on_is_refused() {
     let lab = Lab::new();
     lab.finds(

@@ -4,6 +4,8 @@ mod good_jobs;
 mod hints;
 mod levels;
 mod mistakes;
+mod scratch;
+mod scripts;
 mod urls;
 
 use std::fs;

@@ -15,7 +15,11 @@ const WRITE_KEYS: &str = "default_local_dir default_root_dir dirpath dump_folder
     save_folder validation_data_dir";
 /// Written by some programs and read by others.
 const LIKELY_WRITES: &str = "--work_dir project";
-const CACHE_FLAGS: &str = "data_cache_path";
+/// Where Megatron and NeMo keep the index of their samples.
+const INDEX_FLAGS: &str = "data_cache_path index_mapping_dir path_to_cache";
+/// Flags that only Megatron has, which tell its `--data-path` from other programs'.
+const OF_MEGATRON: &str =
+    "--tensor-model-parallel-size --pipeline-model-parallel-size --train-samples --train-iters";
 
 pub fn of_flags(arguments: &[Word]) -> Vec<PathUse> {
     let mut uses: Vec<(String, PathUse)> = Vec::new();
@@ -42,7 +46,25 @@ pub fn of_flags(arguments: &[Word]) -> Vec<PathUse> {
             ));
         }
     }
-    uses.into_iter().map(|(_, used)| used).collect()
+    let mut uses: Vec<_> = uses.into_iter().map(|(_, used)| used).collect();
+    if !uses.iter().any(|used| used.purpose == Purpose::Index) {
+        uses.extend(data_of_megatron(arguments));
+    }
+    uses
+}
+
+/// The first prefix of its `--data-path`, which may start with a weight.
+fn data_of_megatron(arguments: &[Word]) -> Option<PathUse> {
+    let is_flag = |word: &Word, flags| {
+        word.starts_with("--") && word.split('=').next().is_some_and(|name| among(name, flags))
+    };
+    let at = arguments.iter().position(|word| is_flag(word, "--data-path --train-data-path"))?;
+    arguments.iter().find(|word| is_flag(word, OF_MEGATRON))?;
+    let mut values = arguments[at..].iter().take(3).flat_map(|word| word.split('='));
+    let origin = PathOrigin::Flag(values.next()?.into(), ' ');
+    let path =
+        values.take_while(|word| !word.starts_with('-')).find(|word| word.starts_with('/'))?;
+    Some(PathUse::likely(Purpose::IndexedData, origin, path.into()))
 }
 
 /// What programs do with this flag's value, and whether all of them do.
@@ -59,7 +81,7 @@ fn meaning(dashes: &str, name: &str) -> Option<(Purpose, bool)> {
     } else if LIKELY_WRITES.split(' ').any(|flag| flag.strip_prefix(dashes) == Some(name)) {
         Some((Purpose::Result, false))
     } else {
-        among(last, CACHE_FLAGS).then_some((Purpose::Cache, false))
+        among(last, INDEX_FLAGS).then_some((Purpose::Index, false))
     }
 }
 

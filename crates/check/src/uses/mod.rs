@@ -6,7 +6,7 @@ mod flags;
 mod path_use;
 
 pub use command::{of_command, shell_text, unwrapped};
-pub use path_use::{PathOrigin, PathUse, Purpose};
+pub use path_use::{PathOrigin, PathUse, Purpose, WRITES};
 
 pub const CACHE_VARIABLES: [&str; 12] = [
     "HF_DATASETS_CACHE",

@@ -17,8 +17,14 @@ pub enum Purpose {
     Write,
     MakeDir,
     Cache,
+    /// An index that rank 0 builds, and all ranks read.
+    Index,
+    /// Data beside which such an index is built.
+    IndexedData,
     Read,
 }
+
+pub const WRITES: [Purpose; 4] = [Purpose::Log, Purpose::Result, Purpose::Write, Purpose::MakeDir];
 
 /// The option or command that names a path.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -155,8 +155,8 @@ impl<A: Action> SourceEntry<'_, '_, A> {
             && !self.scan.saw_python.swap(true, Relaxed)
         {
             let place = self.dir.place.label("");
-            let cause = "is a Python environment, which may not run from another path";
-            let hint = "run the copy's bin/python -m MODULE: its scripts name the old path";
+            let cause = "is a Python environment, whose bin/activate and other scripts lead back to the original";
+            let hint = "do not activate the copy: put its bin first in PATH, and start programs with `python -m MODULE`";
             self.scan.meter.warn(Problem::new(format!("{} {cause}", shown(&place))).hint(hint));
         }
     }

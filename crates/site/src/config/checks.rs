@@ -6,8 +6,9 @@ use sstage_base::message::nearest;
 /// The key under `[checks]` that no rule's level may pass.
 const CEILING_KEY: &str = "at_most";
 
-pub const RULE_NAMES: [&str; 23] = [
+pub const RULE_NAMES: [&str; 25] = [
     "write-to-read-only",
+    "unwritable-path",
     "bad-mount-list",
     "missing-mount-source",
     "missing-image",
@@ -24,6 +25,7 @@ pub const RULE_NAMES: [&str; 23] = [
     "image-cut-at-hash",
     "node-local-output",
     "node-local-image",
+    "node-local-index",
     "missing-log-directory",
     "volume-nearly-full",
     "cache-on-dataset",

@@ -21,7 +21,7 @@ pub use fields::escape;
 pub use options::{JobOption, Place, names_a_directory};
 pub use output::{Output, StageOut};
 pub use pattern::{Fields, JobNames, Pattern};
-pub use scratch_path::{ScratchPath, TMP_DIR};
+pub use scratch_path::{ScratchPath, TMP_DIR, without_scratch_variable};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::{Bytes, Format};
 use sstage_base::url::{Url, is_url};

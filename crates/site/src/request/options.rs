@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::fields::{entries, fields, unescape};
+use super::scratch_path::without_scratch_variable;
 use super::{Feature, Pattern, Prune, Request, Split, Stage, StageOut, add_once, check_size};
 use crate::config::prune::DEFAULT_KEEP;
 use crate::config::{Level, SavePattern};
@@ -125,6 +126,7 @@ impl Request {
             (JobOption::StageToScratch, [source, rest @ ..]) if rest.len() <= 2 => {
                 refuse_lost_slash(entry)?;
                 let [dest, flags] = [0, 1].map(|index| rest.get(index).copied().unwrap_or(none));
+                let dest = without_scratch_variable(dest);
                 let (mut entry, url) = (stage(source, dest, flags, place)?, Url::of(source)?);
                 self.needs.extend(url.is_some().then_some(Feature::Url));
                 entry.query = url.and_then(|url| url_access::add_query(&mut self.queries, &url));
@@ -146,6 +148,7 @@ impl Request {
             (JobOption::StageOut, [source, dest, flags @ ..])
                 if !dest.is_empty() && flags.len() <= 1 =>
             {
+                let source = without_scratch_variable(source);
                 let entry = stage_out(source, dest, flags.first().copied().unwrap_or(none), place)?;
                 self.needs.extend(has_range(source.as_ref()).then_some(Feature::GlobTreeOrRange));
                 if has_wildcards(source) {

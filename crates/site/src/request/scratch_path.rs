@@ -1,5 +1,6 @@
 //! A path that stays inside a job's scratch directory.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::ops::Deref;
 use std::os::unix::ffi::OsStrExt;
@@ -12,6 +13,19 @@ use sstage_base::stored::Bytes;
 
 /// The job's `TMPDIR`, inside its scratch. It is short because socket paths are limited.
 pub const TMP_DIR: &str = ".tmp";
+
+/// How a directive, which no shell expands, may spell the job's scratch.
+const VARIABLES: [&str; 4] = ["$SSTAGE_DIR", "${SSTAGE_DIR}", "$SLURM_TMPDIR", "${SLURM_TMPDIR}"];
+
+/// A path inside scratch, without the variable for scratch that it may start with.
+pub fn without_scratch_variable(path: &OsStr) -> &OsStr {
+    let after = |name: &&str| match path.as_bytes().strip_prefix(name.as_bytes())? {
+        [] | [b'/'] => Some(&b"."[..]),
+        [b'/', rest @ ..] => Some(rest),
+        _ => None,
+    };
+    VARIABLES.iter().find_map(after).map_or(path, OsStr::from_bytes)
+}
 
 /// Plain names only. With none, it is the scratch directory itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

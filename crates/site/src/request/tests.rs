@@ -44,6 +44,19 @@ fn relative_paths_start_in_the_working_directory_whatever_its_name() {
 }
 
 #[test]
+fn a_path_inside_scratch_may_start_with_its_variable() {
+    for (option, written, meant) in [
+        (Out, "$SSTAGE_DIR/out:res", "out:res"),
+        (Out, "${SSTAGE_DIR}/*.pt:res,${SLURM_TMPDIR}/a/:b", "*.pt:res,a/:b"),
+        (Out, "$SLURM_TMPDIR:res", ".:res"),
+        (StageToScratch, "/a:$SSTAGE_DIR/in/,/b:${SSTAGE_DIR}/", "/a:in/,/b:."),
+    ] {
+        assert_eq!(parse(&[(option, written)]).unwrap(), parse(&[(option, meant)]).unwrap());
+    }
+    assert_eq!(staged("/a:$SSTAGE_DIRS/a"), ["/a $SSTAGE_DIRS/a"]);
+}
+
+#[test]
 fn a_backslash_protects_separators() {
     assert_eq!(staged(r"/d/a\,b\:c"), ["/d/a,b:c a,b:c"]);
 }
