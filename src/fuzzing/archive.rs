@@ -39,7 +39,8 @@ fn unpack(input: &[u8]) -> Result<u64> {
     let mut options = Options::default();
     (options.subdirs, options.nested) = (true, true);
     let (source, room) = (Source::named(packed.join("*"), true), Room::default());
-    let report = copy::run(&source, parent.as_fd(), "out".as_ref(), &options, &Control::default(), &room);
+    let report =
+        copy::run(&source, parent.as_fd(), "out".as_ref(), &options, &Control::default(), &room);
     if let Ok(matches) = copy::glob_matches(&source.path, &Control::default()) {
         // The check at submission refuses only what is certain to fail.
         let refusal = copy::glance_at_archives(&matches, true).map_err(is_harmless);

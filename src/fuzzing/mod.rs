@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 pub use archive::archive;
+use sstage_base::message::Problem;
 use sstage_base::ranges::Ranges;
+use sstage_base::stored::Format;
 use sstage_base::url::{Url, without_secrets};
 use sstage_base::{JobId, wildcards};
-use sstage_base::message::Problem;
-use sstage_base::stored::Format;
 use sstage_prune::name;
 use sstage_site::config::Config;
 use sstage_site::container::{Calls, apptainer, mounts};
@@ -143,7 +143,8 @@ pub fn url(input: &[u8]) {
 pub fn pattern(input: &[u8]) {
     let mut lines = input.split(|&byte| byte == b'\n').map(OsStr::from_bytes);
     let pattern = lines.next().unwrap_or_default();
-    let found = wildcards::matcher(pattern).and_then(|glob| Ok((glob, Ranges::of(pattern.as_ref())?)));
+    let found =
+        wildcards::matcher(pattern).and_then(|glob| Ok((glob, Ranges::of(pattern.as_ref())?)));
     found.map_or_else(is_harmless, |(glob, ranges)| {
         let Some(mut ranges) = ranges else { return };
         for path in lines.filter(|path| glob.is_match(path)) {

@@ -1,6 +1,7 @@
 //! The table of rules. A new rule needs an entry here, its name in the config's `RULE_NAMES`, a
 //! test and a row in docs/checks.md.
 
+mod archives;
 mod indices;
 mod local;
 mod made;
@@ -49,6 +50,7 @@ pub const RULES: &[Rule] = &[
     rule("missing-mount-source", Deny, sources::missing_mount).also_in_branches(),
     rule("missing-image", Deny, sources::missing_image).also_in_branches(),
     rule("missing-stage-source", Deny, sources::missing_stage),
+    rule("bad-archive", Deny, archives::unreadable),
     rule("stage-collision", Deny, sources::stage_collision),
     rule("path-not-mounted", Warn, mounts::path_not_mounted),
     rule("unknown-mount-flag", Warn, mounts::unknown_flag),

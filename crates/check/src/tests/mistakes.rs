@@ -66,6 +66,30 @@ fn a_write_that_is_only_likely_is_a_warning() {
 }
 
 #[test]
+fn extract_is_refused_for_what_can_never_be_unpacked() {
+    let lab = Lab::new();
+    lab.write("@/pfs/data/set.rar", &format!("Rar!\x1a\x07\x01\0{}", "x".repeat(600)));
+    lab.write("@/pfs/data/notes.txt", &"words ".repeat(200));
+    let job = |entry: &str| format!("sbatch --stage-to-scratch=@/pfs/data/{entry} job.sh");
+    lab.finds(
+        "error",
+        "bad-archive",
+        &[
+            (&job("set.rar::extract"), "rar"),
+            (&job("notes.txt::extract"), "notes.txt"),
+            (&job("*:all:extract"), "@/pfs/data/"),
+        ],
+    );
+    lab.finds(
+        "warning",
+        "bad-archive",
+        &[(&job("set.rar::extract --hold"), "unless that changes")],
+    );
+    // An empty file may still be on its way.
+    lab.is_silent(&[&job("set.rar"), &job("a.tar::extract"), &job("*.tar:all:extract")]);
+}
+
+#[test]
 fn a_log_that_cannot_be_a_file_is_refused() {
     Lab::new().finds(
         "error",

@@ -6,13 +6,14 @@ use sstage_base::message::nearest;
 /// The key under `[checks]` that no rule's level may pass.
 const CEILING_KEY: &str = "at_most";
 
-pub const RULE_NAMES: [&str; 25] = [
+pub const RULE_NAMES: [&str; 26] = [
     "write-to-read-only",
     "unwritable-path",
     "bad-mount-list",
     "missing-mount-source",
     "missing-image",
     "missing-stage-source",
+    "bad-archive",
     "stage-collision",
     "path-not-mounted",
     "unknown-mount-flag",
