@@ -1,7 +1,7 @@
 //! How a copy stands: what its supervisor writes, and what tasks and `sstage status` read.
 
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +51,11 @@ impl CopyDir {
 
     /// How much of the job's results is home, while they are being copied.
     pub fn stage_out_progress(job: &Job) -> Option<Amount> {
-        match Self::running_stage_out(job)?.status().ok()?.state {
+        let copy = Self::open(job, STAGE_OUT).ok()?;
+        // Only root can try the lock. A running copy writes its status several times a second.
+        let age = copy.period().and_then(|period| period.end.elapsed().ok());
+        let is_fresh = age.is_some_and(|age| age < Duration::from_secs(1));
+        match Some(copy).filter(|copy| is_fresh || copy.is_alive())?.status().ok()?.state {
             State::Copying { done, .. } => Some(done),
             _ => Some(Amount::default()),
         }
