@@ -200,7 +200,7 @@ mod tests {
     fn content(frame: u64) -> Vec<u8> {
         let noise = (0..12_000u64)
             .map(|at| xxhash_rust::xxh3::xxh3_64(&[at, frame].map(u64::to_le_bytes).concat()));
-        noise.flat_map(u64::to_le_bytes).chain([7; 300_000]).collect()
+        noise.flat_map(u64::to_le_bytes).chain(vec![7; 300_000]).collect()
     }
 
     fn frame(compression: Compression, content: &[u8]) -> Vec<u8> {
