@@ -37,19 +37,21 @@ if [[ " $* " =~ \ (deb|rpm)\  && -z ${SLURM_INCLUDE:-} ]] && ! command -v sbatch
     packages+=(libslurm-dev)
 fi
 
-missing=()
-for package in "${packages[@]}"; do
-    # shellcheck disable=SC2016 # dpkg's own variable
-    state=$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null || :)
-    if [[ $state != installed* ]]; then missing+=("$package"); fi
-done
-if [ ${#missing[@]} -gt 0 ]; then
+# The second round brings back what the first removed, as apt does with a backport that is too new.
+for _ in 1 2; do
+    missing=()
+    for package in "${packages[@]}"; do
+        # shellcheck disable=SC2016 # dpkg's own variable
+        state=$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null || :)
+        if [[ $state != installed* ]]; then missing+=("$package"); fi
+    done
+    if [ ${#missing[@]} = 0 ]; then break; fi
     echo "Installing ${missing[*]}" >&2
     apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
     # One unreachable third-party source should not stop us; a missing package still does.
     "${apt[@]}" update || :
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null
-fi
+done
 
 if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
     "${as_root[@]}" tools/slurm-root.sh "$SUITE" "$SLURM_ROOT"
