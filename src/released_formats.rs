@@ -8,6 +8,7 @@ use serde_json::Value;
 use sstage_base::stored::Format;
 use sstage_node::cache::About;
 use sstage_node::clean::Note;
+use sstage_node::counters::{Counters, Phase};
 use sstage_node::transfer::{LedgerFile, State, Status};
 use sstage_site::request::Request;
 use sstage_state::Record;
@@ -67,4 +68,10 @@ fn a_cache_entry() {
 fn a_note_on_kept_results() {
     let note: Note = open(include_str!("../tests/fixtures/kept-note-1.json"));
     assert_eq!(note.until, SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000));
+}
+
+#[test]
+fn a_nodes_counters() {
+    let counters: Counters = open(include_str!("../tests/fixtures/counters-1.json"));
+    assert_eq!(counters.failures(Phase::StageIn, "missing"), 1);
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use sstage_base::message::Result;
 use sstage_node::clean::{self, End, Holding, Sweep};
-use sstage_node::hook;
 use sstage_node::stage_out::RunInfo;
+use sstage_node::{hook, metrics};
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
 use sstage_slurm::controller;
@@ -45,6 +45,7 @@ fn run() -> Result<()> {
         give_up_after(node.config.scratch.stage_out_timeout.0 + EPILOG_MARGIN);
     }
     let ended = clean::end_job(&node, &job, &record, end);
+    metrics::keep_textfile_current(&node);
 
     let sweep = Sweep::after(&node, &record).and_then(|sweep| {
         let more = sweep.gather(&node).inspect_err(|problem| log::warn!("{problem}")).ok()?;

@@ -6,7 +6,7 @@ use sstage_base::message::Result;
 use sstage_node::Scratch;
 use sstage_node::clean::{self, End};
 use sstage_node::hook;
-use sstage_node::{stage, sync};
+use sstage_node::{metrics, stage, sync};
 use sstage_site::request::{Output, Request};
 use sstage_slurm::JobInfo;
 use sstage_state::{AskedBy, Node, Relation};
@@ -26,6 +26,7 @@ pub fn run() -> Result<()> {
     }
     let prepared =
         end_earlier_run(&node, &info).and_then(|()| prepare(&node, &info, &hook::request()));
+    metrics::keep_textfile_current(&node);
     // Starting a process for nothing would delay the job's first task.
     if !clean::holds_more_than(info.id, &node) {
         return prepared;

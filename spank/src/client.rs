@@ -12,7 +12,7 @@ use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
 use sstage_base::stored::Format;
 use sstage_site::config::Config;
-use sstage_site::request::CONTROL_VARIABLE;
+use sstage_site::request::{CONTROL_VARIABLE, STATUS_VARIABLE};
 use sstage_site::request::{JobNames, JobOption, Pattern, Place, Request};
 use sstage_sys::path_of;
 
@@ -132,7 +132,7 @@ fn is_for_another_job() -> bool {
 
 /// What this command's own options ask for.
 fn checked_request(is_step: bool) -> Result<Request> {
-    if env::var_os(carry::IS_BARRIER).is_some() {
+    if env::var_os(carry::IS_BARRIER).or(env::var_os(STATUS_VARIABLE)).is_some() {
         return Ok(Request::default());
     }
     let here = env::current_dir().unwrap_or_else(|_| "/".into());

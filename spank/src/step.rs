@@ -8,7 +8,7 @@ use slurm_spank::SpankHandle;
 use sstage_base::JobId;
 use sstage_base::message::Result;
 use sstage_base::stored::Format;
-use sstage_site::request::{JobNames, Request, TMP_DIR};
+use sstage_site::request::{JobNames, Request, STATUS_VARIABLE, TMP_DIR};
 use sstage_state::task::KnownJob;
 use sstage_sys::Anchor;
 
@@ -40,7 +40,8 @@ pub fn set_environment(spank: &SpankHandle) -> Result<()> {
     let uid = spank.job_uid().map_err(failed)?;
     sstage_sys::logging::about(JobId(job), uid);
     let known = KnownJob::of(JobId(job), uid);
-    let request = settle_request(spank, JobId(job), known.request())?;
+    let recorded = known.request().filter(|_| variable(spank, STATUS_VARIABLE).is_none());
+    let request = settle_request(spank, JobId(job), recorded)?;
     let has_room_for_tmp = known.has_room_for_tmp();
     let scratch = known.scratch(request.is_some_and(|request| request.needs_scratch()));
     point_at_scratch(spank, scratch.as_deref(), has_room_for_tmp)?;

@@ -39,6 +39,7 @@ fn every_config_key_is_in_the_man_page_and_the_docs() {
         "[cache]",
         "[exchange]",
         "[objects]",
+        "[metrics]",
         "[tmp]",
         "[containers]",
         "[[volume]]",

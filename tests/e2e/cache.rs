@@ -135,7 +135,7 @@ fn with_an_account_only_public_trees_on_a_dataset_volume_are_shared() {
 
     stage("alice", "/datasets/public").completed().says("read 6 B").says("owner=nobody");
     stage("bob", "/datasets/public").completed().says("read 0 B").says("12345");
-    stage("bob", "/datasets/public::nocache").completed().says("owner=bob").never_says("reused");
+    stage("bob", "/datasets/public::nocache").completed().says("owner=bob").says("read 0 B");
     for source in ["/datasets/own", "/datasets/closed/inner"] {
         stage("alice", source).completed().says("owner=alice");
         stage("bob", source).failed().says("Permission denied");

@@ -13,6 +13,7 @@ pub fn never_fail(hook: fn() -> Result<()>) {
         crate::stage::PROGRAMS,
         crate::clean::PROGRAMS,
         crate::sync::PROGRAMS,
+        crate::metrics::PROGRAMS,
     ]);
     sstage_sys::process::start_clean();
     logging::init();

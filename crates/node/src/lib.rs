@@ -3,7 +3,10 @@
 mod access;
 pub mod cache;
 pub mod clean;
+pub mod counters;
 pub mod hook;
+pub mod job_limit;
+pub mod metrics;
 mod scratch;
 pub mod stage;
 pub mod stage_out;
@@ -12,4 +15,4 @@ pub mod transfer;
 mod usage;
 
 pub use scratch::Scratch;
-pub use usage::disk_usage;
+pub use usage::{disk_usage, disk_usage_within};

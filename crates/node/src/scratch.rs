@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::sys::statvfs::fstatvfs;
 use serde::{Deserialize, Serialize};
 
+use crate::job_limit;
 use sstage_base::JobId;
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, Result, shown};
@@ -20,7 +21,6 @@ use sstage_site::config::Config;
 use sstage_site::config::units::Share;
 use sstage_site::request::TMP_DIR;
 use sstage_site::volume::{Kind, MountTable, detach_all};
-use sstage_slurm::JobInfo;
 use sstage_state::{Dir, Lock, LockedJob, Node, Record, absent_is_none};
 use sstage_sys::channel::Channel;
 use sstage_sys::spawn::{self, Program};
@@ -155,8 +155,10 @@ impl Scratch {
     pub fn provide(node: &Node, job: &LockedJob, record: &mut Record) -> Result<Self> {
         let scratch = Self::open(&record.scratch_root, &node.config)?;
         if scratch.job_dir(record).is_none() {
+            let project = job_limit::begin(&scratch.root, job.id, &node.config.scratch);
+            record.project = project.inspect_err(|problem| log::warn!("{problem}")).ok().flatten();
             // Recorded before it gets its name, so that no crash leaves one that nobody may delete.
-            let made = scratch.prepare_job_dir(&record.job)?;
+            let made = scratch.prepare_job_dir(record)?;
             record.scratch_inode = Some(made.about()?.ino());
             job.save(record)?;
             if let Err(problem) = scratch.name_job_dir(job.id) {
@@ -186,8 +188,9 @@ impl Scratch {
         (Some(about.ino()) == record.scratch_inode && !may_be_anothers).then_some(dir)
     }
 
-    fn prepare_job_dir(&self, job: &JobInfo) -> Result<Dir> {
-        let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, job.gid)?;
+    fn prepare_job_dir(&self, record: &Record) -> Result<Dir> {
+        let job = &record.job;
+        let made = self.fresh_work_dir(&format!("{}.new", job.id), job.uid, record)?;
         made.make(TMP_DIR, Some(job.uid), job.gid, 0o700).map(|_| made)
     }
 
@@ -201,10 +204,11 @@ impl Scratch {
     }
 
     /// `name` begins with the job's id and a dot, by which its epilog finds it.
-    pub fn fresh_work_dir(&self, name: &str, uid: u32, gid: u32) -> Result<Dir> {
+    pub fn fresh_work_dir(&self, name: &str, uid: u32, record: &Record) -> Result<Dir> {
         let work = self.work()?;
         self.discard(&work, name)?;
-        work.make(name, Some(uid), gid, 0o700)
+        let made = work.make(name, Some(uid), record.job.gid, 0o700)?;
+        job_limit::join(&made, record).map(|()| made)
     }
 
     pub fn discard_work(&self, prefix: &str) -> Result<()> {
@@ -246,6 +250,11 @@ impl Scratch {
     /// Empties the trash after whoever is at it now. Returns what stood in the way.
     pub fn empty_trash(&self) -> Result<Vec<Problem>> {
         self.empty_trash_under(&self.lock_for_deleting()?)
+    }
+
+    /// What a job has discarded counts against its limit until it is deleted.
+    pub fn free_quota(&self, record: &Record) -> Result<()> {
+        record.project.map_or(Ok(()), |_| self.empty_trash().map(drop))
     }
 
     /// Starts emptying the trash in a detached process. False if another is at it.

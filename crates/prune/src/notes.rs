@@ -1,5 +1,6 @@
-//! What each owner remembers between prunes: where their trashes are, as links, and when each
-//! policy last ran, as the time of a file. `postponed` keeps its list here too. Losing these loses
+//! What each owner remembers between prunes: where their trashes are, as links, when each
+//! policy last ran, as the time of a file, and how much was pruned.
+//! `postponed` keeps its list here too. Losing these loses
 //! no data.
 //!
 //! They are in `sstage-prune-UID`. Anyone can take that name first, and then they are in
@@ -7,14 +8,16 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, geteuid, symlinkat, unlinkat};
 use sha2::{Digest, Sha256};
 
@@ -24,6 +27,9 @@ use sstage_files::walk::{Missing, note_step};
 use sstage_site::config::prune::{Policy, PruneConfig};
 
 const PREFIX: &str = "sstage-prune-";
+const PRUNED: &str = "pruned-bytes";
+/// The count has one width, so that it is rewritten in place.
+const DIGITS: usize = 20;
 
 pub struct Notes {
     pub(crate) dir: OwnedFd,
@@ -70,6 +76,23 @@ fn name(kind: &str, path: &Path) -> String {
 /// The users who have notes.
 pub fn owners(config: &PruneConfig) -> BTreeSet<u32> {
     directories(config).into_iter().flatten().map(|(owner, _)| owner).collect()
+}
+
+/// What all owners have pruned from this machine. Only root can read that.
+pub fn pruned_bytes(config: &PruneConfig) -> u64 {
+    let of_owner = |(_, path): (u32, PathBuf)| {
+        // The owner may have put anything under these names.
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let dir = nix::fcntl::open(&path, flags, Mode::empty()).ok()?;
+        Some(count_in(&open_file(dir, PRUNED, OFlag::O_RDONLY).ok()?))
+    };
+    directories(config).into_iter().flatten().filter_map(of_owner).fold(0, u64::saturating_add)
+}
+
+fn count_in(file: &File) -> u64 {
+    let mut digits = [0; DIGITS];
+    let text = file.read_exact_at(&mut digits, 0).ok().and_then(|()| str::from_utf8(&digits).ok());
+    text.and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
 /// Whether the policy should run for `uid`. Any user can check this, so most epilogs need no sudo.
@@ -124,6 +147,16 @@ impl Notes {
             stamp.write_all(b"\n").on("write in", &self.path)?;
         }
         Ok(due)
+    }
+
+    pub fn count_pruned(&self, bytes: u64) -> Result<()> {
+        let add = || {
+            let file = open_file(&self.dir, PRUNED, OFlag::O_RDWR | OFlag::O_CREAT)?;
+            file.lock()?;
+            let sum = count_in(&file).saturating_add(bytes);
+            file.write_all_at(format!("{sum:0DIGITS$}").as_bytes(), 0)
+        };
+        add().on("write in", &self.path)
     }
 
     pub fn remember(&self, trash: &Path) -> Result<()> {

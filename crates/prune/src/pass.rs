@@ -46,6 +46,10 @@ pub fn run_with(
     let failure =
         Pass::begin(options, config, live, as_user).and_then(|pass| pass.run(&mut report)).err();
     report.errors.extend(failure);
+    if let (false, (_, bytes @ 1..)) = (options.dry_run, report.removed()) {
+        let counted = Notes::open(&config.prune).and_then(|notes| notes.count_pruned(bytes));
+        counted.unwrap_or_else(|problem| log::warn!("{problem}"));
+    }
     report
 }
 

@@ -87,6 +87,47 @@ pub fn look_up(config: &Config, id: JobId, timeout: Duration) -> Result<Option<Q
     own.map(Some).ok_or_else(|| failed("squeue", "it did not list the job"))
 }
 
+/// A job as `squeue` shows it to its user.
+#[derive(Clone)]
+pub struct ListedJob {
+    pub id: JobId,
+    /// Such as `42`, `42_7` or `42+1`.
+    pub label: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub state: String,
+    pub has_ended: bool,
+    /// A host list.
+    pub nodes: String,
+    pub reason: String,
+    pub name: String,
+}
+
+/// `selection` is `--jobs=ID` or `--user=UID`, so that the controller sends no other job.
+pub fn list(config: &Config, selection: &str, timeout: Duration) -> Result<Vec<ListedJob>> {
+    let fields =
+        ["JobId", "JobArrayId", "UserId", "GroupId", "State", "NodeList", "Reason", "Name"];
+    let rows = squeue(config, &[selection], fields, timeout, last_line)?.unwrap_or_default();
+    let jobs = rows.into_iter().map(|row| {
+        let (id, uid, gid) = (JobId(number(&row[0])?), number(&row[2])?, number(&row[3])?);
+        let has_ended = has_ended(&row[4]);
+        let [_, label, _, _, state, nodes, reason, name] =
+            row.map(|value| String::from_utf8_lossy(&value).into_owned());
+        Some(ListedJob {
+            id,
+            label: label.trim().into(),
+            uid,
+            gid,
+            state,
+            has_ended,
+            nodes,
+            reason,
+            name,
+        })
+    });
+    jobs.collect::<Option<_>>().ok_or_else(unreadable)
+}
+
 pub fn phase(config: &Config, id: JobId) -> Result<JobPhase> {
     let selection = ["--array", &format!("--jobs={id}")];
     let rows = squeue(config, &selection, ["JobId", "State"], TIMEOUT, last_line)?;

@@ -1,5 +1,7 @@
 //! Slurm's short form for a list of nodes, such as `gpu[01-04,07],login`.
 
+use std::collections::BTreeSet;
+
 use sstage_base::message::{Problem, Result, shown};
 
 /// More than the largest cluster has.
@@ -53,12 +55,41 @@ fn numbers(ranges: &str, limit: usize) -> Option<Vec<String>> {
     Some(numbers)
 }
 
+/// The short form of `names`, in the order of their numbers.
+pub fn compress<T: AsRef<str>>(names: &[T]) -> String {
+    let cut = |name: &T| {
+        let name = name.as_ref();
+        let (text, digits) =
+            name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        (text.to_owned(), digits.len(), digits.to_owned())
+    };
+    let names: BTreeSet<_> = names.iter().map(cut).collect();
+    let names: Vec<_> = names.into_iter().map(|(text, _, digits)| (text, digits)).collect();
+    let follows = |(_, one): &(String, String), (_, next): &(String, String)| {
+        let after = one.parse::<u32>().map(|one| u64::from(one) + 1);
+        after.is_ok_and(|after| format!("{after:0width$}", width = one.len()) == *next)
+    };
+    let lists = names.chunk_by(|one, next| one.0 == next.0 && !one.1.is_empty()).map(|alike| {
+        let ranges = alike.chunk_by(follows).map(|run| match run {
+            [(_, first), .., (_, last)] => format!("{first}-{last}"),
+            one => one[0].1.clone(),
+        });
+        let (text, ranges) = (&alike[0].0, ranges.collect::<Vec<_>>().join(","));
+        if alike.len() == 1 { format!("{text}{ranges}") } else { format!("{text}[{ranges}]") }
+    });
+    lists.collect::<Vec<_>>().join(",")
+}
+
+/// As [`expand`], with each name once.
+pub fn distinct(list: &str) -> Result<Vec<String>> {
+    let (mut nodes, mut seen) = (expand(list)?, std::collections::HashSet::new());
+    nodes.retain(|node| seen.insert(node.clone()));
+    Ok(nodes)
+}
+
 /// There are none if `list` cannot be read.
 pub fn distinct_nodes(list: &str) -> Vec<String> {
-    let (mut nodes, mut seen) =
-        (expand(list).unwrap_or_default(), std::collections::HashSet::new());
-    nodes.retain(|node| seen.insert(node.clone()));
-    nodes
+    distinct(list).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -70,6 +101,15 @@ mod tests {
         assert_eq!(expand("g[08-10,3],login").unwrap(), ["g08", "g09", "g10", "g3", "login"]);
         assert_eq!(expand("r[1-2]n[9-10]x").unwrap(), ["r1n9x", "r1n10x", "r2n9x", "r2n10x"]);
         assert!(expand("").unwrap().is_empty());
+    }
+
+    #[test]
+    fn the_short_form_has_the_same_names() {
+        for list in ["n[1-3,5,9-11]", "g[08-10],login,n,n1", "r1n[1-2],r2n1", "n[9,010]", ""] {
+            let mut names = expand(list).unwrap();
+            names.reverse();
+            assert_eq!(compress(&names), list);
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::fs::{XattrFlags, fsetxattr};
 use serde::{Deserialize, Serialize};
 
 use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
@@ -71,6 +72,26 @@ impl Dir {
         let made = self.child(name)?;
         fchown(&made, uid, Some(gid)).on("set the owner of", &path)?;
         made.file.set_permissions(fs::Permissions::from_mode(mode)).on("set the mode of", &path)?;
+        Ok(made)
+    }
+
+    /// Makes `name`, which `reader` may read and only this process's user may change. Modes cannot
+    /// say that, so it takes an ACL. Where there are none, the reader is shut out too.
+    pub fn make_for(&self, name: &str, reader: u32, gid: u32) -> Result<Self> {
+        const VERSION: u32 = 2;
+        const READ_AND_ENTER: u16 = 5;
+        let made = self.make(name, None, gid, 0o700)?;
+        let (owner, user, group, mask, others) = (0x01u16, 0x02, 0x04, 0x10, 0x20);
+        let entries =
+            [(owner, 7), (user, READ_AND_ENTER), (group, 0), (mask, READ_AND_ENTER), (others, 0)];
+        let mut acl = VERSION.to_le_bytes().to_vec();
+        for (tag, rights) in entries {
+            let id = if tag == user { reader } else { u32::MAX };
+            acl.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());
+        }
+        fsetxattr(&made, "system.posix_acl_access", &acl, XattrFlags::empty())
+            .on("let its user read", &made.path)
+            .unwrap_or_else(|problem| log::warn!("{problem}"));
         Ok(made)
     }
 

@@ -16,6 +16,7 @@ use sstage_slurm::JobInfo;
 const RECORD: &str = "job.json";
 /// A link to the job's scratch root, for when the record is damaged and the config names another.
 pub(crate) const ROOT_LINK: &str = "scratch-root";
+const LIVE_FAILURE: &str = "live-failure";
 const LOCK: &str = "lock";
 const ENDING: &str = "ending";
 const ENDING_LOCK: &str = "end.lock";
@@ -76,6 +77,19 @@ impl Job {
 
     pub fn time_of(&self, mark: Mark) -> Option<SystemTime> {
         self.dir.about_entry(mark.name())?.modified().ok()
+    }
+
+    /// Why the results of `live` are not getting home, while that is so.
+    pub fn live_failure(&self) -> Option<String> {
+        self.dir.text(LIVE_FAILURE).filter(|cause| !cause.is_empty())
+    }
+
+    pub fn note_live_failure(&self, failure: Option<&Problem>) {
+        let cause = failure.map(Problem::to_string);
+        if cause != self.live_failure() {
+            let noted = self.dir.replace(LIVE_FAILURE, &cause.unwrap_or_default());
+            noted.unwrap_or_else(|problem| log::warn!("{problem}"));
+        }
     }
 
     pub(crate) fn write_record(&self, record: &Record) -> Result<()> {

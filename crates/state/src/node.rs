@@ -71,7 +71,7 @@ impl Node {
         Ok(found)
     }
 
-    /// Records the job, unless that is done. Its group can read the record, for `sstage status`.
+    /// Records the job, unless that is done. Its user can read the record, for `sstage status`.
     pub fn register(&self, info: &JobInfo) -> Result<(Job, Record)> {
         let lock = self.lock()?;
         if let Some(job) = self.job(info.id)? {
@@ -88,11 +88,9 @@ impl Node {
     }
 
     pub fn add_job(&self, record: &Record, _: &NodeLock) -> Result<Job> {
-        let JobInfo { id, gid, .. } = record.job;
-        let job = Job {
-            id,
-            dir: self.state.ensure("jobs", 0o755)?.make(&id.to_string(), None, gid, 0o750)?,
-        };
+        let JobInfo { id, uid, gid, .. } = record.job;
+        let job =
+            Job { id, dir: self.state.ensure("jobs", 0o755)?.make_for(&id.to_string(), uid, gid)? };
         symlink(&record.scratch_root, job.dir.entry(ROOT_LINK)).on("write in", &job.dir.path)?;
         job.write_record(record).map(|()| job)
     }
@@ -131,7 +129,9 @@ impl Node {
             };
             let record = self.new_record(info.cloned().unwrap_or(guessed))?;
             let scratch_inode = scratch.map(|found| found.ino());
-            Ok(Record { scratch_root, scratch_inode, rebuilt: true, ..record })
+            let dir = Dir::open(&scratch_root).and_then(|root| root.child(job.id.to_string()));
+            let project = dir.ok().and_then(|dir| sstage_sys::project::inherited(dir).ok()?);
+            Ok(Record { scratch_root, scratch_inode, project, rebuilt: true, ..record })
         })
     }
 
@@ -151,6 +151,7 @@ impl Node {
             umask: None,
             names: None,
             no_tmp: false,
+            project: None,
         })
     }
 }

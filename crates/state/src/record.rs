@@ -38,6 +38,9 @@ pub struct Record {
     /// Scratch was nearly full when the job came, so its `TMPDIR` is left alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_tmp: bool,
+    /// The project whose quota holds the job to `scratch.job_limit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<u32>,
 }
 
 impl Format for Record {

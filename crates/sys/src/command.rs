@@ -33,6 +33,13 @@ pub fn dependent(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) }
 }
 
+/// Runs the command as another user, who thereby gets no hold on this process's terminal.
+pub fn as_user(command: &mut Command, uid: u32, gid: u32) -> &mut Command {
+    command.uid(uid).gid(gid).current_dir("/");
+    // SAFETY: setsid is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) }
+}
+
 /// A command whose environment holds only the way to slurm.conf.
 pub fn clean(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

@@ -12,6 +12,7 @@ pub mod loop_device;
 pub mod network;
 mod owner;
 pub mod process;
+pub mod project;
 pub mod spawn;
 
 use std::ffi::OsStr;

@@ -46,7 +46,8 @@ fn an_entry_that_users_share_is_served_but_never_filled_by_other_nodes() {
 
     cluster.configure(&format!("{DATASET}immutable = true"));
     assert_count(&srun(&cluster, CACHED, CHECK).ok().stdout, "whole", 3);
-    assert_eq!(served(&cluster).bytes, SET_BYTES);
+    // The entries are new ones, made of the old ones' files.
+    assert_eq!(served(&cluster).bytes, 0);
     assert_count(&srun(&cluster, CACHED, CHECK).ok().stdout, "whole", 3);
     assert_eq!(served(&cluster).listings, 0);
     cluster.node("n1").run("sstage cache clear").ok();

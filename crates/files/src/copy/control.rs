@@ -112,6 +112,7 @@ pub(super) struct Meter<'a> {
     reused_files: AtomicU64,
     reused_bytes: AtomicU64,
     linked_bytes: AtomicU64,
+    repeated_bytes: AtomicU64,
     /// The first warnings, and how many more there were.
     warnings: Mutex<(Vec<Problem>, u64)>,
 }
@@ -119,7 +120,18 @@ pub(super) struct Meter<'a> {
 impl<'a> Meter<'a> {
     pub fn new(control: &'a Control, hooks: &'a dyn Hooks) -> Self {
         let (files, bytes, reused_files, reused_bytes, linked_bytes, warnings) = Default::default();
-        Self { control, hooks, files, bytes, reused_files, reused_bytes, linked_bytes, warnings }
+        let repeated_bytes = AtomicU64::default();
+        Self {
+            control,
+            hooks,
+            files,
+            bytes,
+            reused_files,
+            reused_bytes,
+            linked_bytes,
+            repeated_bytes,
+            warnings,
+        }
     }
 
     pub fn count_file(&self) {
@@ -149,6 +161,10 @@ impl<'a> Meter<'a> {
         self.reused_bytes.fetch_add(bytes, Relaxed);
     }
 
+    pub fn count_repeated(&self, bytes: u64) {
+        self.repeated_bytes.fetch_add(bytes, Relaxed);
+    }
+
     pub fn count_linked(&self, disk_bytes: u64) {
         self.linked_bytes.fetch_add(disk_bytes, Relaxed);
     }
@@ -165,6 +181,7 @@ impl<'a> Meter<'a> {
         }
         Report {
             packed: Space::default(),
+            repeated_bytes: self.repeated_bytes.into_inner(),
             linked: Space {
                 bytes: self.linked_bytes.into_inner(),
                 inodes: self.reused_files.load(Relaxed),

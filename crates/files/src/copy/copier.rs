@@ -27,6 +27,8 @@ pub struct Original {
     pub place: Arc<DirHandle>,
     pub name: Box<OsStr>,
     pub inode: Option<u64>,
+    /// It was not read from the source.
+    pub is_reused: bool,
 }
 
 pub enum CopyJob {

@@ -73,16 +73,27 @@ impl Copier<'_> {
         first: &Original,
         stat: &FileStat,
     ) -> Result<()> {
-        let (folder, name) = self.target(&entry);
-        let linked = first.place.open().is_ok_and(|dir| {
-            let (old, origin) = ((dir.as_fd(), &*first.name), self.origin(&entry, stat));
-            self.writer.hard_link(folder, name, old, first.inode, origin) == Ok(true)
-        });
-        if linked {
-            self.count_linked(&entry, stat);
+        if self.link_name(&entry, first, stat) {
             return Ok(());
         }
         self.copy_file(entry, Attempt { unlinked: true, ..Attempt::default() })
+    }
+
+    /// Gives `first` the entry's name too, and says whether that worked.
+    pub fn link_name(&self, entry: &SourceEntry<Self>, first: &Original, stat: &FileStat) -> bool {
+        let (folder, name) = self.target(entry);
+        let linked = first.place.open().is_ok_and(|dir| {
+            let (old, origin) = ((dir.as_fd(), &*first.name), self.origin(entry, stat));
+            self.writer.hard_link(folder, name, old, first.inode, origin) == Ok(true)
+        });
+        if linked {
+            match first.is_reused {
+                true => self.writer.meter.count_reused(size(stat)),
+                false => self.writer.meter.count_repeated(size(stat)),
+            }
+            self.count_linked(entry, stat);
+        }
+        linked
     }
 
     /// Copies the next range. The last thread to end one finishes the file.
@@ -212,10 +223,15 @@ impl Copier<'_> {
         let (folder, name) = self.target(entry);
         let stat = self.writer.options.merge.then(|| fstat(&copy.fd)).transpose();
         let inode = stat.map_err(|errno| copy.failure(errno))?.map(|stat| stat.st_ino);
-        Ok(Arc::new(Original { place: folder.place.clone(), name: name.into(), inode }))
+        Ok(Arc::new(Original {
+            place: folder.place.clone(),
+            name: name.into(),
+            inode,
+            is_reused: false,
+        }))
     }
 
-    fn release_waiters(
+    pub fn release_waiters(
         &self,
         entry: &SourceEntry<Self>,
         (file, stat): (FileId, &FileStat),

@@ -53,6 +53,8 @@ pub use share::{Divider, Division, Share};
 pub use side_by_side::side_by_side;
 pub use source::run_matches;
 pub use source::{run, survey};
+#[doc(hidden)]
+pub use write::LocalCopy;
 
 use sstage_base::message::{Problem, Result};
 
@@ -126,6 +128,9 @@ pub struct Report {
     pub bytes: u64,
     pub reused_files: u64,
     pub reused_bytes: u64,
+    /// The part of `bytes` that further names of a file account for, and that was not read.
+    #[doc(hidden)]
+    pub repeated_bytes: u64,
     /// What the reused files take on the disk.
     #[doc(hidden)]
     pub linked: sstage_base::amount::Space,
@@ -187,6 +192,12 @@ pub trait Hooks: Sync {
 
     /// A directory in which `name/path` is an up-to-date copy, to be hard-linked and not read.
     fn earlier_copy(&self, _path: &Path, _stat: &FileStat) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// As [`Hooks::earlier_copy`], for a copy that was made of another source.
+    #[doc(hidden)]
+    fn local_copy(&self, _path: &Path, _stat: &FileStat) -> Option<LocalCopy> {
         None
     }
 

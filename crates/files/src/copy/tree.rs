@@ -8,8 +8,8 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
 use super::buffers::Buffers;
-use super::copier::{Attempt, Copier, CopyJob};
-use super::hard_links::{HardLinks, MAX_REMEMBERED};
+use super::copier::{Attempt, Copier, CopyJob, Original};
+use super::hard_links::{FileId, HardLinks, LinkState, MAX_REMEMBERED};
 use super::read::is_remote;
 use super::scan::{self, Action, Root, SourceDir, SourceEntry};
 use super::write::{Folder, Writer};
@@ -66,17 +66,31 @@ impl Copier<'_> {
         entry.warn_if_python();
     }
 
-    /// Hard-links the caller's earlier copy, if there is one and that works.
-    fn reuse(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> bool {
-        let (path, meter) = (entry.path(), self.writer.meter);
-        let Some(earlier) = meter.hooks.earlier_copy(&path, stat) else { return false };
+    /// Takes the file from a copy that the caller has, if there is one and that works.
+    fn reuse(&self, entry: &SourceEntry<Self>, stat: &FileStat) -> Result<bool> {
         let (folder, name) = self.target(entry);
-        let linked = self.writer.link_earlier(earlier, &path, folder, name);
-        if linked {
-            meter.count_reused(size(stat));
+        let waiter = || (entry.dir.hold(), entry.name.clone());
+        let awaited = match self.hard_links.claim(FileId::of(&entry.name, stat), waiter) {
+            LinkState::Alone => None,
+            LinkState::First(file) => Some(file),
+            LinkState::Queued => return Ok(true),
+            LinkState::Copied(first) => return Ok(self.link_name(entry, &first, stat)),
+        };
+        let is_made = self.writer.reuse(&entry.path(), stat, folder, name)?;
+        if is_made {
+            self.writer.meter.count_reused(size(stat));
             self.count_linked(entry, stat);
         }
-        linked
+        if let Some(file) = awaited {
+            let first = Original {
+                place: folder.place.clone(),
+                name: name.into(),
+                inode: None,
+                is_reused: true,
+            };
+            self.release_waiters(entry, (file, stat), is_made.then(|| first.into()));
+        }
+        Ok(is_made)
     }
 
     /// Refuses to merge a source into itself.
@@ -130,7 +144,7 @@ impl Action for Copier<'_> {
             return Ok(());
         }
         if self.writer.meter.hooks.reuses()
-            && self.reuse(&entry, &stat.map_or_else(|| entry.stat(), Ok)?)
+            && self.reuse(&entry, &stat.map_or_else(|| entry.stat(), Ok)?)?
         {
             return Ok(());
         }

@@ -4,6 +4,8 @@
 //! they are whole. A job's use of a version is a file in the job's state, so it ends with the job.
 
 mod fingerprint;
+mod journal;
+mod overlap;
 mod reuse;
 mod version;
 mod view;
@@ -13,18 +15,21 @@ use std::os::fd::AsFd;
 
 use crate::Scratch;
 pub use fingerprint::{Fingerprint, Inspection, Key, Stable};
-pub use reuse::{JOURNAL, Reuse};
+pub use journal::JOURNAL;
+pub use overlap::{Overlap, Overlaps};
+pub use reuse::Reuse;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Result, bytes, shown};
+use sstage_base::message::{Context, Problem, Result, bytes, shown};
 use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
 use sstage_sys::Owner;
 pub use version::{About, Contents, TREE, Version, VersionId};
 pub use view::{MakeMountPoints, MountPoints, View, handle, hide, is_of_cache, show, try_mounting};
 
 const FILL_LOCK: &str = "turn";
+const PINNED: &str = "pinned";
 const USES: &str = "uses-";
 /// An update looks for unchanged files in this many earlier versions.
-const MAX_REUSED_VERSIONS: usize = 8;
+pub const MAX_REUSED_VERSIONS: usize = 8;
 
 pub struct Cache<'a> {
     node: &'a Node,
@@ -120,11 +125,63 @@ impl<'a> Cache<'a> {
         Ok(uses)
     }
 
-    /// The versions that no job uses or builds on: the useless first, then the least recently used.
+    /// The versions whose files can be trusted, whole or not, and the most recently used first.
+    pub fn intact(&self) -> Result<Vec<Version>> {
+        let mut versions = self.versions()?;
+        versions.retain(|version| version.is_intact(&self.boot));
+        versions.sort_by_cached_key(|version| std::cmp::Reverse(version.last_used()));
+        Ok(versions)
+    }
+
+    /// A pin is the entry's, so it passes on to each new version.
+    pub fn is_pinned(&self, version: &Version) -> bool {
+        let key = &version.id.key;
+        let is_newest = || {
+            let mut all = self.versions_of(key).unwrap_or_default().into_iter();
+            all.rfind(|other| other.contents(&self.boot).is_some())
+                .is_some_and(|newest| newest.id == version.id)
+        };
+        self.dir.child(&key.0).is_ok_and(|entry| entry.has(PINNED)) && is_newest()
+    }
+
+    /// Fails unless `versions` can stay in the cache together, beside what is pinned.
+    pub fn require_room_for(&self, versions: &[Version]) -> Result<()> {
+        let stays = |other: &Version| {
+            versions.iter().any(|version| version.id == other.id) || self.is_pinned(other)
+        };
+        let sizes = self.versions()?.into_iter().filter(stays).map(|version| version.space().bytes);
+        self.require_room("the sources and what is pinned take", sizes.sum())
+    }
+
+    pub fn pin(&self, version: &Version, _: &NodeLock) -> Result<()> {
+        self.dir.child(&version.id.key.0)?.mark(PINNED)
+    }
+
+    pub fn unpin(&self, version: &Version, _: &NodeLock) -> Result<()> {
+        let entry = self.dir.child(&version.id.key.0)?;
+        std::fs::remove_file(entry.entry(PINNED)).on("write in", &entry.path)
+    }
+
+    pub fn max_size(&self) -> Result<u64> {
+        Ok(self.node.config.cache.max_size.of(self.scratch.capacity()?))
+    }
+
+    /// `what` comes before the size in the message.
+    pub fn require_room(&self, what: &str, needed: u64) -> Result<()> {
+        let most = self.max_size()?;
+        if needed <= most {
+            return Ok(());
+        }
+        Err(Problem::new(format!("{what} {}, and the cache holds {}", bytes(needed), bytes(most)))
+            .hint("keep less in the cache, or have an admin raise max_size under [cache]"))
+    }
+
+    /// The versions that no job uses or builds on, and that are not pinned: the useless first, then the least recently used.
     pub fn idle(&self, _: &NodeLock) -> Result<Vec<Version>> {
         let mut idle = self.unused(self.versions()?)?;
         idle.retain(|version| {
             self.dir.child(&version.id.key.0).is_ok_and(|entry| !entry.is_locked(FILL_LOCK))
+                && !self.is_pinned(version)
         });
         idle.sort_by_cached_key(|version| {
             (version.contents(&self.boot).is_some(), version.last_used())
@@ -166,14 +223,14 @@ impl<'a> Cache<'a> {
         let unused = self.unused(self.versions_of(key)?)?;
         unused
             .iter()
-            .filter(|version| goes(version))
+            .filter(|version| goes(version) && !self.is_pinned(version))
             .try_for_each(|version| self.evict(version, why, &lock))
     }
 
     /// The idle versions that should go, each with the reason.
     pub fn surplus(&self, lock: &NodeLock) -> Result<Vec<(Version, &'static str)>> {
         let all = self.versions()?;
-        let limit = self.node.config.cache.max_size.of(self.scratch.capacity()?);
+        let limit = self.max_size()?;
         let mut size: u64 = all.iter().map(|version| version.space().bytes).sum();
         let is_replaced = |old: &Version| {
             all.iter().any(|new| {

@@ -1,51 +1,42 @@
-//! Lets a new version link the files that an earlier one, whole or not, already has.
-//!
-//! Beside each tree lies a journal: the fingerprint of every file that is whole, 16 bytes each.
+//! Lets a copy take the files that the cache already has: in the entry's earlier versions, whole or
+//! not, and in other entries.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use super::fingerprint::{Fingerprint, Stable};
+use super::journal::{JOURNAL, Journal};
+use super::overlap::Overlaps;
 use sstage_base::message::{Context, Result};
-use sstage_files::copy::{FileStat, Hooks};
+use sstage_files::copy::{FileStat, Hooks, LocalCopy};
 use sstage_state::Dir;
 
-pub const JOURNAL: &str = "journal";
-
 pub struct Reuse<'a> {
-    journal: File,
-    earlier: Vec<(&'a Dir, Vec<u128>)>,
+    /// `None` for a private copy.
+    journal: Option<File>,
+    earlier: Vec<(&'a Dir, Journal)>,
+    overlaps: Overlaps<'a>,
     stable: Stable,
     limits: &'a dyn Hooks,
 }
 
 impl<'a> Reuse<'a> {
+    /// `earlier` is `Some` if the copy in `data` is a version.
     pub fn new(
         data: &Dir,
-        earlier: &'a [Dir],
+        earlier: Option<&'a [Dir]>,
+        overlaps: Overlaps<'a>,
         stable: Stable,
         limits: &'a dyn Hooks,
     ) -> Result<Self> {
-        let journal = File::options().append(true).create_new(true).open(data.entry(JOURNAL));
-        let earlier = earlier.iter().map(|data| (data, read_journal(data))).collect();
-        Ok(Self { journal: journal.doing("start the cache's journal")?, earlier, stable, limits })
+        let start = |_| File::options().append(true).create_new(true).open(data.entry(JOURNAL));
+        let journal = earlier.map(start).transpose().doing("start the cache's journal")?;
+        let read = |data: &Dir| File::open(data.entry(JOURNAL)).map(|file| Journal::read(&file));
+        let earlier =
+            earlier.into_iter().flatten().map(|data| (data, read(data).unwrap_or_default()));
+        Ok(Self { journal, earlier: earlier.collect(), overlaps, stable, limits })
     }
-}
-
-/// What cannot be read is only copied again.
-fn read_journal(data: &Dir) -> Vec<u128> {
-    let Ok(mut journal) = File::open(data.entry(JOURNAL)).map(BufReader::new) else {
-        return Vec::new();
-    };
-    let mut record = [0; 16];
-    let mut whole: Vec<u128> = std::iter::from_fn(|| {
-        journal.read_exact(&mut record).ok().map(|()| u128::from_le_bytes(record))
-    })
-    .collect();
-    whole.sort_unstable();
-    whole
 }
 
 impl Hooks for Reuse<'_> {
@@ -54,19 +45,21 @@ impl Hooks for Reuse<'_> {
     }
 
     fn reuses(&self) -> bool {
-        !self.earlier.is_empty()
+        !self.earlier.is_empty() || !self.overlaps.is_empty()
     }
 
     fn earlier_copy(&self, path: &Path, stat: &FileStat) -> Option<BorrowedFd<'_>> {
-        let Fingerprint(wanted) = Fingerprint::of_entry(path, stat, self.stable);
-        self.earlier
-            .iter()
-            .find(|(_, whole)| whole.binary_search(&wanted).is_ok())
-            .map(|(data, _)| data.as_fd())
+        let wanted = Fingerprint::of_entry(path, stat, self.stable);
+        self.earlier.iter().find(|(_, whole)| whole.has(wanted)).map(|(data, _)| data.as_fd())
+    }
+
+    fn local_copy(&self, path: &Path, stat: &FileStat) -> Option<LocalCopy> {
+        self.overlaps.find(path, stat)
     }
 
     fn copied(&self, path: &Path, stat: &FileStat) {
-        let _ = (&self.journal)
-            .write_all(&Fingerprint::of_entry(path, stat, self.stable).0.to_le_bytes());
+        if let Some(journal) = &self.journal {
+            Journal::add(journal, Fingerprint::of_entry(path, stat, self.stable));
+        }
     }
 }

@@ -97,12 +97,10 @@ impl Version {
             number: entry.numbers()?.last().map_or(1, |last| last + 1),
         };
         let (uid, gid) = (owner.uid, owner.gid);
-        let dir = entry.make(
-            &id.number.to_string(),
-            None,
-            gid,
-            if about.shared { 0o755 } else { 0o750 },
-        )?;
+        let dir = match about.shared {
+            true => entry.make(&id.number.to_string(), None, gid, 0o755)?,
+            false => entry.make_for(&id.number.to_string(), uid, gid)?,
+        };
         dir.make("sealed", None, gid, 0o700)?.make("data", Some(uid), gid, 0o700)?;
         dir.write(ABOUT, &about)?;
         Ok(Self { id, about: Some(about), path: dir.path })
@@ -159,7 +157,7 @@ impl Version {
     }
 
     /// The time is the directory's own, so that noting a use needs no room on a full disk.
-    pub(super) fn touch(&self) {
+    pub fn touch(&self) {
         let _ = File::open(&self.path).and_then(|dir| dir.set_modified(SystemTime::now()));
     }
 

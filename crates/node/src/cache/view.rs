@@ -196,13 +196,16 @@ fn with_read_only_mount(
     result
 }
 
-fn parent_of<'p>(top: &Dir, path: &'p Path) -> std::io::Result<(std::os::fd::OwnedFd, &'p OsStr)> {
+fn parent_of<'p>(
+    top: impl AsFd,
+    path: &'p Path,
+) -> std::io::Result<(std::os::fd::OwnedFd, &'p OsStr)> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(nix::errno::Errno::EINVAL)?;
     Ok((open_beneath(top.as_fd(), parent, Missing::Fail)?, name))
 }
 
 /// A handle on what is at `path` below `top`, reached through no link.
-pub fn handle(top: &Dir, path: &Path) -> std::io::Result<File> {
+pub fn handle(top: impl AsFd, path: &Path) -> std::io::Result<File> {
     let (parent, name) = parent_of(top, path)?;
     File::options()
         .read(true)

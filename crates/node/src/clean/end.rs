@@ -6,10 +6,10 @@ use super::kept::{self, Kept};
 use super::mounts::{self, Mounts};
 use super::results::{self, Holding, Unfinished};
 use super::{inputs, reminder};
-use crate::Scratch;
-
+use crate::counters::{self, Phase};
 use crate::stage_out::RunInfo;
-use crate::transfer::CopyDir;
+use crate::transfer::{CopyDir, State};
+use crate::{Scratch, job_limit};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_site::request::ScratchPath;
 use sstage_state::{Job, Mark, Node, NodeLock, Record};
@@ -42,11 +42,22 @@ pub fn end_job(node: &Node, job: &Job, record: &Record, end: End) -> Result<bool
         Err(problem) if record.scratch_inode.is_some() => return Err(problem),
         Err(_) => {}
     }
+    count_failure_without_copy(node, job, &copies);
     let lock = node.lock()?;
     if end == End::Late {
         forget_overlap(node, record, &lock)?;
     }
     node.forget(job, &lock).map(|()| true)
+}
+
+/// A copy counts its own failure, but a job may be refused before it has one.
+fn count_failure_without_copy(node: &Node, job: &Job, copies: &[CopyDir]) {
+    let has_failed = |copy: &CopyDir| {
+        copy.status().is_ok_and(|status| matches!(status.state, State::Failed { .. }))
+    };
+    if job.time_of(Mark::StagingFailed).is_some() && !copies.iter().any(has_failed) {
+        counters::count_failure(node, Phase::StageIn, &Problem::new("the job was refused"));
+    }
 }
 
 /// A job whose epilog was missed may have ended long ago, so the user's others did not overlap it.
@@ -92,6 +103,7 @@ fn free_scratch(
     began: Instant,
 ) -> Result<()> {
     scratch.discard_work(&format!("{}.", record.job.id))?;
+    job_limit::lift(&scratch.root, record).unwrap_or_else(|problem| log::warn!("{problem}"));
     let run = RunInfo::of(record, Some(job));
     let Some(dir) = scratch.job_dir(record) else {
         if record.scratch_inode.is_some() && end == End::OnTime {
@@ -138,6 +150,9 @@ fn free_scratch(
         }
         unfinished => unfinished,
     };
+    if let Some(Unfinished { reason, .. }) = &unfinished {
+        counters::count_failure(node, Phase::StageOut, reason);
+    }
     match unfinished {
         Some(unfinished) if kept::holds_anything(&dir, record) => {
             let kept = Kept::keep(node, scratch, &run, unfinished)?;

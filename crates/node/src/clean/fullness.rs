@@ -5,7 +5,7 @@ use nix::sys::statvfs::statvfs;
 
 use super::kept::Kept;
 use crate::cache::Cache;
-use crate::{Scratch, disk_usage};
+use crate::{Scratch, disk_usage, job_limit};
 use sstage_base::message::{Problem, Result, bytes};
 use sstage_site::config::units::Share;
 use sstage_state::{Node, Record};
@@ -83,12 +83,20 @@ pub fn what_fills(node: &Node) -> Option<String> {
     let parts = parts.iter().filter(|(size, _)| *size > 0);
     let parts: Vec<String> =
         parts.map(|(size, holder)| format!("{} {holder}", bytes(*size))).collect();
-    Some(format!("of the disk's {}, {}", bytes(capacity), parts.join(", ")))
+    let limit = job_limit::of(&scratch.root, &node.config.scratch).ok()?;
+    let limit = limit.map(|most| format!("; job_limit allows one job {}", bytes(most.bytes)));
+    Some(format!(
+        "of the disk's {}, {}{}",
+        bytes(capacity),
+        parts.join(", "),
+        limit.unwrap_or_default()
+    ))
 }
 
 /// Adds that sentence to a problem which is about a full disk.
 pub fn say_what_fills(node: &Node, problem: Problem) -> Problem {
-    match problem.is(Errno::ENOSPC).then(|| what_fills(node)).flatten() {
+    let is_full = problem.is(Errno::ENOSPC) || problem.is(Errno::EDQUOT);
+    match is_full.then(|| what_fills(node)).flatten() {
         Some(holders) => problem.clone().reworded(format!("{}; {holders}", problem.cause)),
         None => problem,
     }

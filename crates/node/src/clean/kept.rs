@@ -75,7 +75,7 @@ impl Kept {
         };
         let noted = node.state.ensure("kept", 0o755).and_then(|notes| {
             let _ = fs::remove_dir_all(notes.entry(&name));
-            notes.make(&name, None, job.gid, 0o750)?.write(NOTE, &note)
+            notes.make_for(&name, job.uid, job.gid)?.write(NOTE, &note)
         });
         noted.unwrap_or_else(|problem| log::warn!("{problem}"));
         sstage_sys::rename_new(&scratch.root, id.to_string(), &parent, &name)

@@ -98,7 +98,11 @@ pub fn copy_out(
         }
         Err(problem) if problem.has_kind(ProblemKind::TimedOut) => {
             let cause = format!("copying results out took longer than stage_out_timeout, {limit}");
-            return Some(cut_short(run, outputs, Problem::new(cause)));
+            return Some(cut_short(
+                run,
+                outputs,
+                Problem::new(cause).of_kind(ProblemKind::TimedOut),
+            ));
         }
         Err(problem) => {
             return Some(cut_short(run, outputs, problem.within("copying results out")));

@@ -10,7 +10,7 @@ use crate::cache::{
 };
 use crate::transfer::{Summary, Transfer};
 use sstage_base::amount::Space;
-use sstage_base::message::{Context, Problem, ProblemKind, Result};
+use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 use sstage_site::request::Item;
 use sstage_sys::Owner;
 
@@ -89,7 +89,7 @@ impl Wanted {
     }
 
     /// `listed` is what another node may have found. The user could have forged that, so it is
-    /// believed only for their own entries.
+    /// believed only for their own entries. Those of the shared account are all users' then.
     pub fn identify(
         reader: &mut Reader,
         input: &Input,
@@ -102,6 +102,10 @@ impl Wanted {
             |measured: &Measurement| input.immutable_stamp().unwrap_or(measured.fingerprint);
         if let Some(measured) = listed {
             let fingerprint = fingerprint_of(&measured);
+            if is_account(transfer, user) {
+                owners.retain(|owner| measured.is_public || !owner.is_shared);
+                return Ok(Self { measured, is_listed: true, fingerprint, owners });
+            }
             let holder =
                 owners.iter().rfind(|owner| cache.fingerprints(&owner.key).contains(&fingerprint));
             if !holder.is_some_and(|holder| holder.is_shared) {
@@ -133,19 +137,38 @@ fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
     let is_own = input.item.split.is_some() || input.item.follow || input.access.is_some();
     let may_be_shared = input.is_dataset && !is_own;
     let account = transfer.node.config.cache.account.as_deref().filter(|_| may_be_shared);
-    let shared = account.and_then(shared_account).map(|account| owner(account, true));
+    let usable = |name| shared_account(name).inspect_err(|problem| log::warn!("{problem}")).ok();
+    let shared = account.and_then(usable).map(|account| owner(account, true));
     shared.into_iter().chain([owner(user.clone(), false)]).collect()
 }
 
-fn shared_account(name: &str) -> Option<Owner> {
+pub fn shared_account(name: &str) -> Result<Owner> {
     let unprivileged = |account: Owner| match account.uid == 0 || account.groups.contains(&0) {
         true => Err(Problem::new(format!("{name} has root's uid or group"))),
         false => Ok(account),
     };
     Owner::named(name)
         .and_then(unprivileged)
-        .inspect_err(|problem| log::warn!("cache.account is not used: {problem}"))
-        .ok()
+        .map_err(|problem| problem.within("cache.account is not used"))
+}
+
+/// Whether the copy is made as the shared account, as when root warms the cache.
+fn is_account(transfer: &Transfer, user: &Owner) -> bool {
+    let account = transfer.node.config.cache.account.as_deref();
+    account.is_some_and(|name| shared_account(name).is_ok_and(|account| account.uid == user.uid))
+}
+
+/// Leaves the version in the cache, and shows it nowhere.
+pub fn warm(reader: &mut Reader, input: &Input, wanted: Wanted) -> Result<Summary> {
+    let (transfer, source) = (&reader.transfer, shown(&*input.item.source));
+    if is_account(transfer, &reader.user) && !wanted.owners.iter().any(|owner| owner.is_shared) {
+        return Err(Problem::new(format!("users cannot share a cached copy of {source}")).hint(
+            "put it on a dataset volume and let everyone read all of it, or have each user warm it",
+        ));
+    }
+    let cache = Cache::open(transfer.node, transfer.scratch)?;
+    cache.require_room(&format!("{source} takes"), wanted.measured.space.bytes)?;
+    version(reader, input, wanted)?.map(|(_, summary)| summary)
 }
 
 pub enum Served {
@@ -235,7 +258,7 @@ fn obtain(
     }
     let transfer = &mut reader.transfer;
     transfer.set_filling(Some(owner.key.clone()));
-    if owner.is_shared {
+    if owner.is_shared && owner.user.uid != reader.user.uid {
         match input.measure(transfer, &owner.user, true) {
             Ok(measured) if measured.fingerprint == wanted.measured.fingerprint => {}
             Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Err(problem),
@@ -272,7 +295,9 @@ fn fill(
 ) -> Result<(Version, Summary)> {
     // What an update needs shows only as it goes, and an archive is always unpacked whole.
     let earlier = if input.item.extract { &[] } else { earlier };
-    reader.transfer.reserve(if earlier.is_empty() {
+    let overlaps = reader.overlaps(input, owner.user.uid, Some(&owner.key))?;
+    let may_link = overlaps.iter().any(|overlap| overlap.may_link);
+    reader.transfer.reserve(if earlier.is_empty() && !may_link {
         wanted.measured.space
     } else {
         Space::default()
@@ -292,6 +317,7 @@ fn fill(
         dir: version.data()?,
         name: cache::TREE.into(),
         earlier: Some(earlier.iter().map(Version::data).collect::<Result<_>>()?),
+        overlaps,
     };
     let account = owner.is_shared.then_some(&owner.user);
     let (Copied { amount, reused_bytes, linked, warnings, .. }, used) =
@@ -303,5 +329,9 @@ fn fill(
         Contents { fingerprint: wanted.fingerprint, amount, space, warnings: warnings.clone() },
         reader.transfer.job,
     )?;
+    if may_link {
+        // That touches them, so that a part is evicted before the whole that it is quickly made of.
+        reader.overlaps(input, owner.user.uid, Some(&owner.key))?;
+    }
     Ok((version, Summary { staged: amount, reused_bytes, space, warnings, ..Summary::default() }))
 }

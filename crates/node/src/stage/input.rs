@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::locate::{Locate, Location};
 use crate::access::{Access, revision_file};
-use crate::cache::{Fingerprint, Inspection, Reuse};
+use crate::cache::{Fingerprint, Inspection, Overlap, Overlaps, Reuse};
 use crate::transfer::{JobLimits, Transfer, limits_of};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
@@ -282,6 +282,7 @@ pub struct CopyIn {
     pub name: String,
     /// For a version in the cache: the earlier ones, whose unchanged files it links.
     pub earlier: Option<Vec<Dir>>,
+    pub overlaps: Vec<Overlap>,
 }
 
 impl CopyIn {
@@ -290,12 +291,9 @@ impl CopyIn {
         context: &WorkerContext,
         copy: impl FnOnce(&dyn Hooks) -> Result<T>,
     ) -> Result<T> {
-        match &self.earlier {
-            Some(earlier) => {
-                copy(&Reuse::new(&self.dir, earlier, self.input.location.stable, context)?)
-            }
-            None => copy(context),
-        }
+        let (source, stable) = (self.input.source(true), self.input.location.stable);
+        let overlaps = Overlaps::new(&self.overlaps, &source, stable, &context.control);
+        copy(&Reuse::new(&self.dir, self.earlier.as_deref(), overlaps, stable, context)?)
     }
 }
 
@@ -308,20 +306,33 @@ impl Work for CopyIn {
     }
 
     fn run(self, context: &WorkerContext) -> Result<Copied> {
-        let (Self { input, dir, name, earlier }, control) = (&self, &context.control);
+        let (Self { input, dir, name, earlier, .. }, control) = (&self, &context.control);
         context.use_volume(input.limits.as_ref());
         let (source, options) = (input.source(earlier.is_some()), input.options()?);
         self.with_hooks(context, |hooks| {
             let hooks = Summing { hooks, item: &input.item, version: 0.into() };
-            let copy::Report { files, bytes, reused_bytes, linked, packed, warnings, .. } = input
-                .named(
-                copy::run(&source, dir.as_fd(), name.as_ref(), &options, control, &hooks),
-            )?;
+            let copy::Report {
+                files,
+                bytes,
+                reused_bytes,
+                repeated_bytes,
+                linked,
+                packed,
+                warnings,
+                ..
+            } = input.named(copy::run(
+                &source,
+                dir.as_fd(),
+                name.as_ref(),
+                &options,
+                control,
+                &hooks,
+            ))?;
             Ok(Copied {
                 amount: Amount { files, bytes },
                 reused_bytes,
                 linked,
-                from_source: control.progress().bytes.saturating_sub(reused_bytes),
+                from_source: control.progress().bytes.saturating_sub(reused_bytes + repeated_bytes),
                 from_others: 0,
                 packed,
                 version: hooks.version.into_inner(),
@@ -348,6 +359,10 @@ impl Hooks for Summing<'_> {
 
     fn earlier_copy(&self, path: &Path, stat: &FileStat) -> Option<BorrowedFd<'_>> {
         self.hooks.earlier_copy(path, stat)
+    }
+
+    fn local_copy(&self, path: &Path, stat: &FileStat) -> Option<copy::LocalCopy> {
+        self.hooks.local_copy(path, stat)
     }
 
     fn copied(&self, path: &Path, stat: &FileStat) {

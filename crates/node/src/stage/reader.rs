@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use super::exchange::{Attempt, Listening, Missed, Order, PROGRAM, Peer, packed_name};
 use super::input::{Copied, CopyIn, Input, Measure, Measurement};
 use super::share::Divide;
-use crate::cache::JOURNAL;
+use crate::cache::{Cache, JOURNAL, Key, MAX_REUSED_VERSIONS, Overlap, Version};
 use crate::transfer::{JobLimits, Transfer};
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, ProblemKind, Result};
@@ -34,6 +34,8 @@ pub struct Reader<'a> {
     pub version: Option<u64>,
     /// Archives lie in the work directory for the other nodes.
     pub holds_archives: bool,
+    /// The cache's versions, as they were when the first source asked.
+    cached: Option<Vec<Version>>,
 }
 
 impl<'a> Reader<'a> {
@@ -51,6 +53,7 @@ impl<'a> Reader<'a> {
             from_others,
             version,
             holds_archives: false,
+            cached: None,
         }
     }
 
@@ -189,11 +192,40 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// The versions of other entries that may have files of `input`, for a copy that `uid` makes:
+    /// their own, and those that all share. `entry` is `None` for a private copy.
+    pub fn overlaps(
+        &mut self,
+        input: &Input,
+        uid: u32,
+        entry: Option<&Key>,
+    ) -> Result<Vec<Overlap>> {
+        // A trusted image is read from its source alone.
+        if input.item.extract || input.access.is_some() || input.trusted_image.is_some() {
+            return Ok(Vec::new());
+        }
+        if self.cached.is_none() {
+            self.cached = Some(Cache::open(self.transfer.node, self.transfer.scratch)?.intact()?);
+        }
+        let overlap = |version: &Version| {
+            let about = version.about.as_ref().filter(|about| about.shared || about.uid == uid)?;
+            let is_own = about.uid == uid;
+            (entry != Some(&version.id.key)).then_some(())?;
+            Overlap::of(version, &input.location.real, is_own && entry.is_some())
+                .inspect(|_| version.touch())
+        };
+        Ok(self.cached.iter().flatten().filter_map(overlap).take(MAX_REUSED_VERSIONS).collect())
+    }
+
     /// The space that it gives is what the copy keeps. A copy for an `account` that users share
-    /// takes nothing from the other nodes, as the user could have posed as one.
+    /// takes nothing from the other nodes of a user's job, as the user could have posed as one.
     pub fn copy(&mut self, work: CopyIn, account: Option<&Owner>) -> Result<(Copied, Space)> {
         let used_before = self.transfer.reservation.used();
-        let listing = if account.is_none() { self.take_listing(&work.input) } else { None };
+        let listing = if account.is_none_or(|account| account.uid == self.user.uid) {
+            self.take_listing(&work.input)
+        } else {
+            None
+        };
         let copied = match listing
             .map(|(_, holders)| self.copy_with_others(&work, holders))
             .transpose()?
@@ -216,7 +248,7 @@ impl<'a> Reader<'a> {
             (self.transfer.reservation.snapshot(), self.transfer.status.state());
         let copied = self.attempt(Order::Copy { work: work.clone(), holders }, &work.input)?;
         if copied.is_none() {
-            let Transfer { scratch, reservation, status, .. } = &mut self.transfer;
+            let Transfer { job, scratch, reservation, status, .. } = &mut self.transfer;
             let packed = work.input.exchanged.map(|number| (&self.work_dir, packed_name(number)));
             for (dir, name) in [(&work.dir, work.name.clone()), (&work.dir, JOURNAL.into())]
                 .into_iter()
@@ -225,6 +257,7 @@ impl<'a> Reader<'a> {
                 scratch.discard(dir, name)?;
             }
             scratch.start_emptying_trash()?;
+            scratch.free_quota(&job.record()?)?;
             reservation.roll_back(reserved);
             status.set(state);
             self.transfer.reserve(Space::default())?;

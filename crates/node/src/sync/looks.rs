@@ -16,7 +16,8 @@ pub struct Looks {
     last_look: Instant,
     /// When something last moved, here or on another node.
     last_news: Instant,
-    is_failing: bool,
+    /// Why results are not getting home.
+    pub failure: Option<Problem>,
     told: HashSet<String>,
 }
 
@@ -28,7 +29,7 @@ impl Looks {
             due: now,
             last_look: now,
             last_news: now,
-            is_failing: false,
+            failure: None,
             told: HashSet::new(),
         }
     }
@@ -44,7 +45,7 @@ impl Looks {
         live.peek()?;
         let pause =
             (self.last_look.saturating_duration_since(self.last_news) / 2).min(self.interval / 4);
-        let answers = !self.is_failing && live.any(|output| output.is_merged());
+        let answers = self.failure.is_none() && live.any(|output| output.is_merged());
         let answer = answers.then(|| self.last_look + pause.max(SHORTEST_PAUSE));
         Some(answer.map_or(self.due, |answer| answer.min(self.due)))
     }
@@ -85,16 +86,16 @@ impl Looks {
             }
         }
         match report.failures.into_iter().next() {
-            Some(problem) if !self.is_failing => {
+            Some(problem) if self.failure.is_none() => {
                 log::warn!("{problem}");
+                self.failure = Some(problem.clone());
                 let problem =
                     problem.within(format_args!("results of node {node} are not getting home"));
                 lines.push(problem.hint("mend the cause; sstage keeps trying, and keeps on the node what is left at the job's end").as_warning());
-                self.is_failing = true;
             }
-            None if self.is_failing && was_due => {
+            None if self.failure.is_some() && was_due => {
                 lines.push(format!("sstage: results of node {node} are getting home again"));
-                self.is_failing = false;
+                self.failure = None;
             }
             _ => {}
         }

@@ -107,6 +107,7 @@ impl Program for Supervisor {
                 let timeouts = Timeouts::stall(self.node.config.scratch.stall_timeout.0);
                 let report = self.copy(&record, Caller::Live, timeouts, |all| Look { all, is_due });
                 let lines = looks.hear(report, &record, is_due);
+                self.job.note_live_failure(looks.failure.as_ref());
                 if !lines.is_empty() && !self.job.is_ending() {
                     RunInfo::of(&record, None).log().tell(&lines.join("\n"));
                 }

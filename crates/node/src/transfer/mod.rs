@@ -28,7 +28,7 @@ use sstage_sys::Owner;
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_worker::lasting::LastingWorker;
 use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
-pub use status::{CopyDir, Exchanged, State, Status, Summary};
+pub use status::{CopyDir, Exchanged, Progress, State, Status, Summary};
 pub(crate) use status_writer::StatusWriter;
 use volume_share::VolumeShare;
 pub use volume_share::limits_of;

@@ -113,8 +113,40 @@ pub struct Status {
     /// No task waits for it. Another copy has shown the sources of its items in their places.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub in_background: bool,
+    /// While it copies, also when it waits meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
     #[serde(flatten)]
     pub state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub done: Amount,
+    pub total: Amount,
+    /// When the copying began, after the sizing.
+    pub since: SystemTime,
+}
+
+impl Progress {
+    /// On average so far.
+    pub fn bytes_a_second(&self) -> u64 {
+        (self.done.bytes as f64 / self.seconds()) as u64
+    }
+
+    /// `None` before anything is done, and past the total, as in a source that grows.
+    pub fn seconds_left(&self) -> Option<u64> {
+        let (done, total) = match self.total.bytes {
+            0 => (self.done.files, self.total.files),
+            total => (self.done.bytes, total),
+        };
+        let left = total.checked_sub(done).filter(|_| done > 0)?;
+        Some((self.seconds() * left as f64 / done as f64).ceil() as u64)
+    }
+
+    fn seconds(&self) -> f64 {
+        self.since.elapsed().unwrap_or_default().as_secs_f64().max(0.001)
+    }
 }
 
 impl Format for Status {
@@ -132,7 +164,8 @@ impl Status {
     }
 
     pub(crate) fn new(items: Vec<Item>) -> Self {
-        Self { items, attempts: 1, in_background: false, state: State::Sizing { found: 0 } }
+        let state = State::Sizing { found: 0 };
+        Self { items, attempts: 1, in_background: false, progress: None, state }
     }
 }
 
@@ -204,6 +237,18 @@ pub struct Summary {
     /// What was resumed, and which optional sources are missing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lines: Vec<String>,
+    /// What private copies take that lie outside the job's directory, and are mounted in it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub mounted_bytes: u64,
+    /// This node's own bytes, for its counters.
+    #[serde(skip)]
+    pub from_source: u64,
+    #[serde(skip)]
+    pub from_others: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// The bytes that all the nodes got which staged together.

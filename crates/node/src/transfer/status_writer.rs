@@ -1,6 +1,8 @@
 //! Keeps a copy's status up to date, for waiting tasks and `sstage status`.
 
-use super::status::{CopyDir, State, Status};
+use std::time::SystemTime;
+
+use super::status::{CopyDir, Progress, State, Status};
 use sstage_base::amount::Amount;
 use sstage_base::message::Result;
 
@@ -9,15 +11,19 @@ pub struct StatusWriter {
     /// As it was before the running worker began.
     status: Status,
     by_worker: Amount,
+    copying_since: Option<SystemTime>,
 }
 
 impl StatusWriter {
     pub fn new(copy: &CopyDir, status: Status) -> Self {
-        Self { copy: copy.clone(), status, by_worker: Amount::default() }
+        Self { copy: copy.clone(), status, by_worker: Amount::default(), copying_since: None }
     }
 
     /// It shows from the next [`StatusWriter::save`] on.
     pub fn set(&mut self, state: State) {
+        if matches!(state, State::Copying { .. }) {
+            self.copying_since.get_or_insert_with(SystemTime::now);
+        }
         (self.status.state, self.by_worker) = (state, Amount::default());
     }
 
@@ -35,8 +41,12 @@ impl StatusWriter {
 
     pub fn save(&self, waiting_for: Option<&str>) -> Result<()> {
         let waiting = waiting_for.map(|reason| State::Waiting { reason: reason.into() });
-        self.copy
-            .save(&Status { state: waiting.unwrap_or_else(|| self.state()), ..self.status.clone() })
+        let progress = match (self.state(), self.copying_since) {
+            (State::Copying { done, total }, Some(since)) => Some(Progress { done, total, since }),
+            _ => None,
+        };
+        let state = waiting.unwrap_or_else(|| self.state());
+        self.copy.save(&Status { state, progress, ..self.status.clone() })
     }
 
     pub fn state(&self) -> State {

@@ -41,6 +41,7 @@ pub struct Config {
     #[serde(skip)]
     pub url_volumes: Vec<Volume>,
     pub objects: ObjectsConfig,
+    pub metrics: MetricsConfig,
     pub checks: BTreeMap<Spanned<String>, Level>,
     pub containers: ContainerConfig,
     pub prune: prune::PruneConfig,
@@ -61,6 +62,7 @@ impl Default for Config {
             volumes: Vec::new(),
             url_volumes: Vec::new(),
             objects: ObjectsConfig::default(),
+            metrics: MetricsConfig::default(),
             checks: BTreeMap::new(),
             containers: ContainerConfig::default(),
             prune: prune::PruneConfig::default(),
@@ -72,6 +74,12 @@ impl Default for Config {
 impl Config {
     pub fn switched_off() -> Self {
         Self { enabled: false, text: "enabled = false".into(), ..Self::default() }
+    }
+
+    /// Equal for files that differ only in comments, spacing and the order of their keys.
+    pub fn digest(&self) -> String {
+        let table = toml::from_str::<toml::Table>(&self.text).unwrap_or_default();
+        format!("{:.8}", sstage_base::stored::digest(table.to_string()))
     }
 
     /// One of Slurm's commands, with an environment that holds only the way to slurm.conf.
@@ -93,6 +101,8 @@ pub struct ScratchConfig {
     pub keep_failed: Span,
     /// Of one user's results whose copy-out failed.
     pub max_kept: Share,
+    /// What one job may hold, where the disk has project quotas. Zero is no limit.
+    pub job_limit: Share,
     /// How often `live` looks for finished files.
     #[serde(deserialize_with = "units::longer_than_zero")]
     pub live_interval: Span,
@@ -108,6 +118,7 @@ impl Default for ScratchConfig {
             stage_out_timeout: Span::minutes(30),
             keep_failed: Span::days(3),
             max_kept: Share::Percent(25.0),
+            job_limit: Share::Bytes(0),
             live_interval: Span::minutes(1),
         }
     }
@@ -138,6 +149,14 @@ impl Default for CacheConfig {
 pub struct ObjectsConfig {
     /// Whether users' copies may use the node's own identity in its cloud.
     pub instance_credentials: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MetricsConfig {
+    /// A file for node_exporter's collector.
+    #[serde(deserialize_with = "units::path_unless_empty")]
+    pub textfile: Option<AbsolutePath>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -134,6 +134,13 @@ pub fn globs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<globset::Glob>, 
     patterns.iter().map(|pattern| globset::Glob::new(pattern).map_err(D::Error::custom)).collect()
 }
 
+pub fn path_unless_empty<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<AbsolutePath>, D::Error> {
+    let text = Some(String::deserialize(input)?).filter(|text| !text.is_empty());
+    text.map(AbsolutePath::try_from).transpose().map_err(serde::de::Error::custom)
+}
+
 /// A path with one spelling, so that comparing two says whether they are the same.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]

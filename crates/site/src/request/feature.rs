@@ -39,6 +39,8 @@ pub enum Feature {
     Follow,
     /// `**` or `{0..9}` in a SRC.
     GlobTreeOrRange,
+    /// `sstage cache warm`
+    CacheWarm,
 }
 
 impl Feature {

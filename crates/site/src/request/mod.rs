@@ -33,6 +33,8 @@ pub const MAX_ENTRIES: usize = 500;
 pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
 /// The name under which prologs and epilogs get it.
 pub const HOOK_VARIABLE: &str = "SPANK_SSTAGE_REQUEST";
+/// Marks a step of `sstage status`, which must not wait for its job's data.
+pub const STATUS_VARIABLE: &str = "SLURM_SSTAGE_STATUS";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -115,6 +117,9 @@ pub struct Stage<Source = Pattern, Dest = Pattern> {
     /// Absolute links bring their content.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub follow: bool,
+    /// It is only brought into the cache, for `sstage cache warm`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub warm: bool,
     /// The source is the DEST of a `--stage-out` with this flag. No entry of a request has it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resume: bool,
@@ -127,7 +132,7 @@ impl<Source, Dest> Stage<Source, Dest> {
     /// With no flag.
     pub fn new(source: Source, dest: Dest) -> Self {
         let (glob, extract, inside, background, mount, optional, resume) = Default::default();
-        let (subdirs, nested, cache, exclude, split, query, follow) = Default::default();
+        let (subdirs, nested, cache, exclude, split, query, follow, warm) = Default::default();
         Self {
             source,
             dest,
@@ -143,6 +148,7 @@ impl<Source, Dest> Stage<Source, Dest> {
             mount,
             optional,
             follow,
+            warm,
             resume,
             query,
         }
@@ -172,6 +178,9 @@ impl Stage {
             }
             Self { nested: true, extract: false, .. } => {
                 ("`nested` is for archives that are unpacked", "write extract+nested")
+            }
+            Self { warm: true, .. } if self.background || self.cache != Some(true) => {
+                ("`warm` is a flag that only `sstage cache warm` gives", "run that command")
             }
             Self { resume: true, .. } => {
                 ("`resume` is a flag of --stage-out", "write --stage-out=SRC:DEST:resume")
@@ -351,6 +360,7 @@ impl Request {
                 mount: entry.mount,
                 optional: entry.optional,
                 follow: entry.follow,
+                warm: entry.warm,
                 resume: entry.resume,
                 query: entry.query,
             })

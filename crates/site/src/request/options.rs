@@ -143,6 +143,7 @@ impl Request {
                 self.needs.extend((entry.glob && is_new_glob).then_some(Feature::GlobTreeOrRange));
                 self.needs.extend(entry.subdirs.then_some(Feature::Subdirs));
                 self.needs.extend(entry.nested.then_some(Feature::Nested));
+                self.needs.extend(entry.warm.then_some(Feature::CacheWarm));
                 self.add_stage(entry);
             }
             (JobOption::StageOut, [source, dest, flags @ ..])
@@ -219,7 +220,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
     }
     let (mut extract, mut background, mut mount, mut optional) = (false, false, false, false);
     let (mut cache, mut split, mut follow) = (None, None, false);
-    let (mut subdirs, mut nested) = (false, false);
+    let (mut subdirs, mut nested, mut warm) = (false, false, false);
     for flag in flags.to_string_lossy().to_ascii_lowercase().split_terminator('+') {
         match flag {
             "extract" => extract = true,
@@ -229,6 +230,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
             "mount" => mount = true,
             "optional" => optional = true,
             "follow" => follow = true,
+            "warm" => warm = true,
             "split" => split = Some(Split::Job),
             "cache" if cache != Some(false) => cache = Some(true),
             "nocache" if cache != Some(true) => cache = Some(false),
@@ -283,6 +285,7 @@ fn stage(source: &OsStr, dest: &OsStr, flags: &OsStr, place: &Place) -> Result<S
         mount,
         optional,
         follow,
+        warm,
         ..Stage::new(source, dest)
     })
 }

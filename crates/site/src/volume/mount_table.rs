@@ -23,6 +23,8 @@ pub struct Mount {
     /// What is mounted: a device, a server's export, or a name that a FUSE program chose.
     pub source: String,
     pub needs_kerberos: bool,
+    /// It enforces them, and does not only count.
+    pub has_project_quotas: bool,
 }
 
 impl Mount {
@@ -79,6 +81,7 @@ impl Mount {
             fs_type: text(separator + 1)?.into_owned(),
             source: text(separator + 2)?.into_owned(),
             needs_kerberos: options.split(',').any(|option| option.starts_with("sec=krb5")),
+            has_project_quotas: options.split(',').any(|option| option == "prjquota"),
         })
     }
 }

@@ -162,13 +162,12 @@ impl Assembly<'_> {
         Ok(())
     }
 
-    /// Links an earlier copy of it if there is one. A big file is made now, for its ranges to go in.
+    /// Takes it from a copy on the disk if there is one. A big file is made now, for its ranges to go in.
     fn prepare_file(&self, cursor: &mut Cursor, number: usize, entry: &Entry) -> Result<()> {
         let (meter, stat) = (self.writer.meter, entry.stat.full());
         if meter.hooks.reuses()
-            && let Some(earlier) = meter.hooks.earlier_copy(entry.path(), &stat)
             && let (folder, name) = self.place(cursor, entry.path())?
-            && self.writer.link_earlier(earlier, entry.path(), &folder, name)
+            && self.writer.reuse(entry.path(), &stat, &folder, name)?
         {
             self.is_done[number].store(true, Relaxed);
             meter.count_reused(entry.stat.size);

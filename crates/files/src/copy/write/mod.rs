@@ -1,11 +1,11 @@
 //! Makes directories, files and links at the destination, never through a link.
 
 mod folder;
+mod reuse;
 
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -16,9 +16,10 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlinkat};
 
 pub use self::folder::Folder;
+pub use self::reuse::LocalCopy;
 use super::control::Meter;
 use super::{At, BLOCK, Hooks, Identity, Options, Origin, problems};
-use crate::walk::{DirHandle, FileKind, Missing, open_beneath, retry};
+use crate::walk::{DirHandle, FileKind, retry};
 use sstage_base::message::{Context, Problem, Result};
 
 /// What a copy keeps of an entry besides its content.
@@ -160,26 +161,6 @@ impl<'a> Writer<'a> {
             }
         }
         self.settle(&mut made, origin).map(|_| true)
-    }
-
-    /// Hard-links what an earlier copy in `earlier` has at `path`, and says whether that worked.
-    pub fn link_earlier(
-        &self,
-        earlier: BorrowedFd,
-        path: &Path,
-        folder: &Folder,
-        name: &OsStr,
-    ) -> bool {
-        let old = Path::new(self.name).join(path);
-        let (Some(old_dir), Some(old_name)) = (old.parent(), old.file_name()) else { return false };
-        open_beneath(earlier, old_dir, Missing::Fail).is_ok_and(|dir| {
-            let Ok(stat) = fstatat(&dir, old_name, AtFlags::AT_SYMLINK_NOFOLLOW) else {
-                return false;
-            };
-            let is_linked =
-                self.hard_link(folder, name, (dir.as_fd(), old_name), None, None) == Ok(true);
-            is_linked.then(|| self.meter.count_linked(super::disk_bytes(&stat))).is_some()
-        })
     }
 
     /// Opens a file that this copy has made, to write more of it. It stays when it is dropped.

@@ -12,7 +12,8 @@ use super::input::{Copied, CopyIn, Input, Measurement};
 use super::mounter::Point;
 use super::publish::{Publish, StagedTree};
 use super::reader::Reader;
-use crate::transfer::{State, Summary};
+use crate::job_limit;
+use crate::transfer::{State, Summary, Transfer};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Problem, Result, counted, shown};
 use sstage_base::stored;
@@ -145,11 +146,13 @@ impl<'a> Staging<'a> {
         for (route, input) in routes {
             self.reader.transfer.status.set(State::Copying { done: self.summary.staged, total });
             let (as_measured, began) = (route.measured(), Instant::now());
-            trees.push(if input.item.mount {
-                self.copy_image(route, &input)?
-            } else {
-                self.copy_one(route, &input)?
-            });
+            match route {
+                Route::Cached(wanted) if input.item.warm => {
+                    self.summary.absorb(cached::warm(&mut self.reader, &input, wanted)?)
+                }
+                route if input.item.mount => trees.push(self.copy_image(route, &input)?),
+                route => trees.push(self.copy_one(route, &input)?),
+            }
             let version = self.reader.version.take().unwrap_or(as_measured.version);
             if input.item.split.is_none() {
                 self.add_version(&input, version);
@@ -189,6 +192,8 @@ impl<'a> Staging<'a> {
         }
         self.reader.transfer.reservation.limits().check(space)?;
         if private != Space::default() {
+            let Transfer { node, scratch, .. } = self.reader.transfer;
+            job_limit::require_room(&scratch.root, self.record, &node.config.scratch, private)?;
             self.reader.transfer.reserve(private)?;
         }
         Ok((routes, total))
@@ -229,6 +234,7 @@ impl<'a> Staging<'a> {
         if input.wants_cache {
             match cached::obstacle(&self.reader.transfer, &input.item, neighbours)? {
                 None => return Wanted::look_up(&self.reader, input),
+                Some(obstacle) if input.item.warm => return Err(obstacle),
                 Some(obstacle) => self.warn_of_private_copy(input, obstacle),
             }
         }
@@ -300,9 +306,17 @@ impl<'a> Staging<'a> {
     }
 
     fn copy_privately(&mut self, input: &Input, dir: Dir, name: &str) -> Result<()> {
-        let work = CopyIn { input: input.clone(), dir, name: name.into(), earlier: None };
-        let (Copied { amount, warnings, .. }, space) = self.reader.copy(work, None)?;
-        self.summary.absorb(Summary { staged: amount, space, warnings, ..Summary::default() });
+        let overlaps = self.reader.overlaps(input, self.reader.user.uid, None)?;
+        let work = CopyIn { input: input.clone(), dir, name: name.into(), earlier: None, overlaps };
+        let (Copied { amount, reused_bytes, warnings, .. }, space) =
+            self.reader.copy(work, None)?;
+        self.summary.absorb(Summary {
+            staged: amount,
+            reused_bytes,
+            space,
+            warnings,
+            ..Summary::default()
+        });
         Ok(())
     }
 
@@ -343,7 +357,12 @@ impl<'a> Staging<'a> {
             self.summary.showing_source.contains(&input.item.dest)
                 || (input.exchanged.is_some() && self.reader.has_peers())
         });
-        Ok(std::mem::take(&mut self.summary))
+        Ok(self.take_summary())
+    }
+
+    fn take_summary(&mut self) -> Summary {
+        let Reader { from_source, from_others, .. } = self.reader;
+        Summary { from_source, from_others, ..std::mem::take(&mut self.summary) }
     }
 
     fn job_dir(&self) -> Result<Dir> {

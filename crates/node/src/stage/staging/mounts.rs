@@ -37,8 +37,10 @@ impl Staging<'_> {
         let (file, about) = open::open(&mut self.reader, input)?;
         // What comes from other nodes is for FUSE alone. Without that, one more read beats unpacking.
         let has_fuse = about.format.is_some_and(|format| command::exists(format.fuse_program()));
-        let is_exchanged =
-            has_fuse && self.group.would_exchange(input, &self.reader.transfer, mounts);
+        // Warming gives the kernel its copy, which also serves the jobs that will use FUSE.
+        let is_exchanged = has_fuse
+            && !input.item.warm
+            && self.group.would_exchange(input, &self.reader.transfer, mounts);
         (input.format, input.trusted_image) =
             (about.format, Some(file.clone()).filter(|_| about.is_trusted && !is_exchanged));
         Ok(Some((file, about)))
@@ -132,8 +134,10 @@ impl Staging<'_> {
             }
         }
         let (name, job) = (self.next_name(), &self.record.job);
-        let dir = self.reader.transfer.scratch.fresh_work_dir(&name, job.uid, job.gid)?;
+        let dir = self.reader.transfer.scratch.fresh_work_dir(&name, job.uid, self.record)?;
+        let before = self.summary.space;
         self.copy_privately(input, dir.clone(), TREE)?;
+        self.summary.mounted_bytes += (self.summary.space - before).bytes;
         self.mounted_dirs.push(name);
         Ok((cache::handle(&dir, TREE.as_ref()).doing("open the copy")?.into(), false))
     }
@@ -173,12 +177,13 @@ impl Staging<'_> {
     }
 
     pub(super) fn copy_image(&mut self, route: Route, input: &Input) -> Result<StagedTree> {
-        let dirs = self.mounted_dirs.len();
+        let (dirs, mounted) = (self.mounted_dirs.len(), self.summary.mounted_bytes);
         let (image, why) = match self.mount_copy(route, input)? {
             (_, Ok(point)) => return self.mount_point(point, input),
             (image, Err(why)) => (image, why),
         };
         self.mounted_dirs.truncate(dirs);
+        self.summary.mounted_bytes = mounted;
         let (name, source) = (self.next_name(), shown(&*input.item.source));
         let Reader { transfer, user, work_dir, .. } = &mut self.reader;
         let used_before = transfer.reservation.used();
@@ -252,7 +257,7 @@ impl Staging<'_> {
             self.summary.warnings.extend(verdict.warning);
             self.summary.exchanged = Some(verdict.exchanged);
         }
-        Ok(std::mem::take(&mut self.summary))
+        Ok(self.take_summary())
     }
 
     pub fn is_first_node(&self) -> bool {

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use super::Step;
 use super::group::{Barrier, Group};
 use super::reader::Reader;
 use super::staging::Staging;
+use super::{Step, cached};
+use crate::counters::{self, Phase};
 use crate::transfer::{CopyDir, JobLimits, State, Status, StatusWriter, Summary, Transfer};
 use crate::{Scratch, cache};
 use sstage_base::amount::Space;
@@ -20,6 +21,7 @@ use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_site::request::{Item, ScratchPath};
 use sstage_site::volume::blame_kerberos;
 use sstage_state::{Job, Lock, LockedJob, Node, Record};
+use sstage_sys::Owner;
 use sstage_sys::channel::Channel;
 use sstage_sys::spawn::{self, Program};
 
@@ -54,7 +56,12 @@ enum Ended {
 impl Program for Supervisor {
     fn main(mut self, _: Channel) -> Result<()> {
         let mut group = Group::new(self.barrier.take())?;
-        match self.attempts(&mut group).transpose() {
+        if self.status.attempts > 1 {
+            let killed = Problem::new("the copy was killed").of_kind(ProblemKind::Interrupted);
+            counters::count_failure(&self.node, Phase::StageIn, &killed);
+        }
+        let began = Instant::now();
+        match self.attempts(&mut group, began).transpose() {
             // Slurm tells only tasks of the job's groups, and Kerberos tickets come with them too.
             Some(Err(problem))
                 if problem.is_denial() && self.step.is_none() && !self.status.in_background =>
@@ -63,14 +70,14 @@ impl Program for Supervisor {
                 let state = State::Waiting { reason: "the job's first task".into() };
                 self.copy.save(&Status { state, attempts: 0, ..self.status })
             }
-            Some(outcome) => store(&self.copy, &self.status, outcome),
+            Some(outcome) => self.store(&self.copy, &self.status, outcome, began),
             None => Ok(()),
         }
     }
 }
 
 /// A copy that was interrupted keeps its state, so that whoever waits for it starts it again.
-fn store(copy: &CopyDir, status: &Status, outcome: Result<Summary>) -> Result<()> {
+fn save(copy: &CopyDir, status: &Status, outcome: Result<Summary>) -> Result<()> {
     let state = match outcome {
         Err(problem) if problem.has_kind(ProblemKind::Interrupted) => {
             log::info!("staging stopped: {problem}");
@@ -105,8 +112,7 @@ impl Supervisor {
 
     /// Reads the sources until the group's nodes have the same version of them. `None` if the
     /// outcome is stored already.
-    fn attempts(&self, group: &mut Group) -> Result<Option<Summary>> {
-        let began = Instant::now();
+    fn attempts(&self, group: &mut Group, began: Instant) -> Result<Option<Summary>> {
         for attempt in 1..=MAX_READS {
             match self.attempt(group, attempt, began)? {
                 Ended::MustReadAgain => log::info!("the sources are read again"),
@@ -116,6 +122,34 @@ impl Supervisor {
         }
         Err(Problem::new("a source keeps changing, so the nodes got different versions of it")
             .hint("wait until nothing writes to it, or leave that file out with --stage-exclude"))
+    }
+
+    /// Tasks wait for the status, so it comes before the counters.
+    fn store(
+        &self,
+        copy: &CopyDir,
+        status: &Status,
+        outcome: Result<Summary>,
+        began: Instant,
+    ) -> Result<()> {
+        let saved = save(copy, status, outcome.clone());
+        counters::count_copy(
+            &self.node,
+            &outcome,
+            (!status.in_background).then(|| began.elapsed()),
+        );
+        saved
+    }
+
+    /// Root warms the cache as the account that owns what users share.
+    fn user(&self, record: &Record) -> Result<Owner> {
+        let items = &self.status.items;
+        let is_for_all =
+            record.job.uid == 0 && !items.is_empty() && items.iter().all(|item| item.warm);
+        match self.node.config.cache.account.as_deref().filter(|_| is_for_all) {
+            Some(name) => cached::shared_account(name),
+            None => record.job.owner(),
+        }
     }
 
     /// The names of this process's work begin so. They hold its id, as the job may be requeued meanwhile.
@@ -128,12 +162,15 @@ impl Supervisor {
         let scratch = Scratch::open(&record.scratch_root, &self.node.config)?;
         // That is what a killed supervisor of this copy left.
         scratch.discard_work(&format!("{}.{}.", self.job.id, self.copy.number))?;
+        if attempt > 1 || self.status.attempts > 1 {
+            scratch.free_quota(&record)?;
+        }
         let prefix = self.prefix(&self.copy);
-        let ended = scratch
-            .fresh_work_dir(&format!("{prefix}0"), record.job.uid, record.job.gid)
-            .and_then(|work_dir| {
+        let user = self.user(&record)?;
+        let ended =
+            scratch.fresh_work_dir(&format!("{prefix}0"), user.uid, &record).and_then(|work_dir| {
                 let (transfer, all_items) = self.transfer(&scratch)?;
-                let reader = Reader::new(transfer, record.job.owner()?, work_dir);
+                let reader = Reader::new(transfer, user, work_dir);
                 self.stage(
                     Staging::new(reader, group, &record, self.step.as_ref(), prefix.clone()),
                     &record,
@@ -203,7 +240,7 @@ impl Supervisor {
         );
         status.items.retain(|item| places.contains(&item.dest));
         let added = self.add_copy(&status, staging.is_first_node());
-        store(&self.copy, &self.status, Ok(summary))?;
+        self.store(&self.copy, &self.status, Ok(summary), began)?;
         let gone_on = added
             .and_then(|(copy, _alive)| self.go_on_in_background(staging, &copy, &status, &places));
         gone_on.unwrap_or_else(|problem| log::warn!("{problem}"));
@@ -241,7 +278,7 @@ impl Supervisor {
         let outcome = staging
             .copy_in_background(places)
             .map(|summary| Summary { seconds: began.elapsed().as_secs_f64(), ..summary });
-        let stored = store(copy, status, outcome.clone());
+        let stored = self.store(copy, status, outcome.clone(), began);
         if let Ok(summary) = outcome {
             staging.reader.transfer.status.set(State::Ready { summary });
             staging.reader.linger().unwrap_or_else(|problem| log::info!("{problem}"));

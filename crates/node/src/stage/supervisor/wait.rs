@@ -43,7 +43,7 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Option<&Step>) -> Result
     if copy.is_alive() {
         return Ok(());
     }
-    let Status { items, attempts, state, in_background } = copy.status()?;
+    let Status { items, attempts, state, in_background, .. } = copy.status()?;
     match state {
         State::Ready { .. } | State::Failed { .. } => Ok(()),
         // Part of it may be in the job's directory, where a new copy would collide with it.
@@ -52,7 +52,8 @@ fn revive(node: &Node, job: &Job, copy: &CopyDir, step: Option<&Step>) -> Result
                 Some(_) => "scratch is RAM here, so the job may have run out of memory: raise --mem, or stage less",
                 None => "submit the job again; if this repeats, an admin should look for the cause in syslog",
             });
-            copy.save(&Status { items, attempts, in_background, state: State::Failed { problem } })
+            let state = State::Failed { problem };
+            copy.save(&Status { attempts, in_background, state, ..Status::new(items) })
         }
         _ => {
             if attempts > 0 {
