@@ -26,7 +26,7 @@ place() {
 install -D -t "$to/bin" "$built/sstage"
 install -D -m 644 "$built/libspank_sstage.so" "$to/lib/sstage/spank_sstage.so"
 install -D -t "$to/libexec/sstage" "$built"/{prolog,epilog,epilog-slurmctld,exchange,objects}
-for file in plugstack.conf sstage.toml sudoers enroot-hook.sh; do place "$file" "$to/share/sstage"; done
+for file in plugstack.conf sstage.toml sudoers enroot-hook.sh alerts.yml; do place "$file" "$to/share/sstage"; done
 for file in sstage-prune.{service,timer}; do place "$file" "$to/lib/systemd/system"; done
 install -D -m 644 -t "$to/share/sstage/examples" examples/*.toml
 "$built/sstage" write-manual "$to/share"

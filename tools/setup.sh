@@ -58,6 +58,7 @@ if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
 fi
 if [[ " $* " == *" apptainer "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
 if [[ " $* " == *" objects "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/seaweedfs.sh; fi
+if [[ " $* " == *" test "* ]]; then tools/promtool.sh "${CARGO_TARGET_DIR:-target}/tools"; fi
 linters=${CARGO_TARGET_DIR:-target}/linters
 if [[ " $* " == *" lint "* && ! -x $linters/bin/mypy ]]; then
     python3 -m venv "$linters"

@@ -15,7 +15,7 @@ prepare() {
     mkdir -p /scratch /export /pfs /etc/nfs.conf.d
     mkfs.xfs -q /dev/vdb
     mkfs.ext4 -q -O quota /dev/vdc
-    printf '/dev/vdb /scratch xfs defaults\n/dev/vdc /export ext4 usrquota\n' >/etc/fstab
+    printf '/dev/vdb /scratch xfs prjquota\n/dev/vdc /export ext4 usrquota\n' >/etc/fstab
     mount -a
     chmod 1777 /export
     mount --bind /export /pfs
@@ -49,7 +49,7 @@ SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=200
 ReturnToService=2
 MessageTimeout=60
-NodeName=n1 CPUs=4 RealMemory=1200
+NodeName=n1 CPUs=4 RealMemory=1200 TmpDisk=1000
 END
     printf 'CgroupPlugin=cgroup/v2\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n' >/etc/slurm/cgroup.conf
     bash -ec "$SETUP"

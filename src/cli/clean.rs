@@ -43,6 +43,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         }
         if !args.dry_run {
             problems.extend(clean::collect(&node, scratch.as_ref(), &leftovers));
+            sstage_node::metrics::write_textfile(&node.config);
             let is_gone = |path: &Path| match path.read_dir() {
                 Ok(mut entries) => entries.next().is_none(),
                 Err(_) => true,

@@ -47,10 +47,10 @@ pub struct Args {
 pub(super) struct Layout {
     /// Unpack each archive into a directory named after it, without the ending
     #[arg(long)]
-    subdirs: bool,
+    pub subdirs: bool,
     /// Unpack members that are archives too, each into a directory named after it
     #[arg(long)]
-    nested: bool,
+    pub nested: bool,
 }
 
 impl Layout {

@@ -3,25 +3,20 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Mutex;
 use std::time::Duration;
 
+use super::Global;
 use super::copied::{Row, report};
-use super::{Global, on_nodes};
+use super::on_nodes::{self, Patience, Worker};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, quoted};
 use sstage_base::stored;
 use sstage_base::url::Url;
-use sstage_files::copy::side_by_side;
-use sstage_files::walk::lock;
 use sstage_node::Scratch;
 use sstage_node::clean::Kept;
 use sstage_site::config::Config;
-use sstage_slurm::short_host_name;
 use sstage_slurm::{controller, host_list};
 use sstage_state::Node;
-
-const JOBS_AT_ONCE: usize = 32;
 
 /// Finish a stage-out that failed, and free the results that were kept on the node
 #[derive(clap::Args)]
@@ -62,10 +57,10 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         None if rows.is_empty() => nodes_of(&config, args.job)?,
         None => Vec::new(),
     };
-    let this_node = std::env::var_os("SLURMD_NODENAME").unwrap_or_else(short_host_name);
+    let this_node = on_nodes::this_node();
     let is_elsewhere =
-        |node: &&String| this_node != ***node && !rows.iter().any(|row| row.node == **node);
-    let others: Vec<&String> = nodes.iter().filter(is_elsewhere).collect();
+        |node: &&String| this_node != **node && !rows.iter().any(|row| row.node == **node);
+    let others: Vec<String> = nodes.iter().filter(is_elsewhere).cloned().collect();
     rows.extend(fetch_on(&others, &config, args.job, dest.as_deref())?);
     if rows.is_empty() {
         let place = args.nodes.unwrap_or_else(|| nodes.join(","));
@@ -120,7 +115,7 @@ fn nodes_of(config: &Config, job: JobId) -> Result<Vec<String>> {
 }
 
 fn fetch_on(
-    nodes: &[&String],
+    nodes: &[String],
     config: &Config,
     job: JobId,
     dest: Option<&Path>,
@@ -129,19 +124,22 @@ fn fetch_on(
     arguments.extend(dest.map(Into::into));
     let by_hand: Vec<String> = arguments.iter().map(quoted).collect();
     arguments.push("--here".into());
-    let rows = Mutex::new(Vec::new());
-    side_by_side(nodes, JOBS_AT_ONCE, |_, node| {
-        let answer = on_nodes::ask(config, node, &arguments).unwrap_or_else(|mut problem| {
-            let command = format!("srun --nodelist={} sstage {}", quoted(node), by_hand.join(" "));
+    if nodes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let nodes = on_nodes::look_up(config, Some(&nodes.join(",")))?;
+    // Results outlast a node's repair, so the job waits for that too.
+    let answers =
+        on_nodes::ask_each(config, &nodes, Worker::require_known, &arguments, Patience::ENDLESS)?;
+    let mut rows = Vec::new();
+    for (Worker { name, .. }, answer) in nodes.iter().zip(answers) {
+        rows.extend(answer.unwrap_or_else(|mut problem| {
+            let command = format!("srun --nodelist={} sstage {}", quoted(name), by_hand.join(" "));
             problem
                 .hint
                 .get_or_insert(format!("add the options that your site needs to: {command}"));
-            vec![Row::new(node.as_ref(), Err(problem))]
-        });
-        lock(&rows).extend(answer);
-        Ok(())
-    })?;
-    let mut rows: Vec<Row> = std::mem::take(&mut lock(&rows));
-    rows.sort_by_key(|row| nodes.iter().position(|node| **node == row.node));
+            vec![Row::new(name.as_ref(), Err(problem))]
+        }));
+    }
     Ok(rows)
 }

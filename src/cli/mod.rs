@@ -8,12 +8,14 @@ mod copy;
 mod doctor;
 mod fetch;
 mod manual;
+mod metrics;
 mod on_nodes;
 mod pack;
 mod plan;
 mod progress;
 mod prune;
 mod restore;
+mod selection;
 mod status;
 mod sync;
 mod table;
@@ -61,6 +63,7 @@ enum Command {
     Fetch(fetch::Args),
     Clean(clean::Args),
     Cache(cache::Args),
+    Metrics(metrics::Args),
     Check(check::Args),
     #[command(hide = true)]
     CheckSubmission,
@@ -68,7 +71,7 @@ enum Command {
     Restore(restore::Args),
     /// Show where data can live on this cluster, and how each volume stands
     Volumes(volumes::Args),
-    /// Check how sstage is set up on this machine, and say how to mend each fault
+    /// Check how sstage is set up on this machine or on all, and say how to mend each fault
     Doctor(doctor::Args),
     /// Write the man pages and shell completions, for `make install`
     #[command(hide = true)]
@@ -93,6 +96,7 @@ pub fn main() -> ExitCode {
         Command::Fetch(args) => fetch::run(args, &global),
         Command::Clean(args) => clean::run(args, &global),
         Command::Cache(args) => cache::run(args, &global),
+        Command::Metrics(args) => metrics::run(args, &global),
         Command::Check(args) => check::run(args, &global),
         Command::CheckSubmission => check::run_for_plugin(&global),
         Command::Prune(args) => prune::run(args, &global),

@@ -102,6 +102,10 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
             )
         }
     };
+    if args.policy && geteuid().is_root() {
+        // A controller has no prolog or epilog of root's that would.
+        sstage_node::metrics::write_textfile(&config);
+    }
     report.plans.sort_by(|a, b| a.path.cmp(&b.path));
     if let Some(dir) = &args.dir {
         let advice = report.unknown_names(dir, |patterns| {

@@ -1,10 +1,10 @@
 //! One line of the doctor's report.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use sstage_base::message::Problem;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
     Ok,
@@ -25,9 +25,9 @@ impl Health {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Finding {
-    pub check: &'static str,
+    pub check: String,
     pub status: Health,
     pub message: String,
     pub hint: Option<String>,
@@ -35,7 +35,7 @@ pub struct Finding {
 
 impl Finding {
     pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
-        Self { check, status: Health::Ok, message: message.into(), hint: None }
+        Self { check: check.into(), status: Health::Ok, message: message.into(), hint: None }
     }
 
     pub fn unused(check: &'static str, message: impl Into<String>) -> Self {

@@ -4,6 +4,7 @@ mod cgroups;
 mod exchange;
 mod finding;
 mod images;
+mod installation;
 mod job_container;
 mod job_container_conf;
 mod optional;
@@ -18,8 +19,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use finding::Finding;
-pub use finding::Health;
+pub use finding::{Finding, Health};
+pub use installation::Installation;
 pub use slurm::Release;
 use slurm::{Role, Slurm};
 use sstage_base::message::{Context, Result, counted, quoted, shown};
@@ -34,6 +35,8 @@ pub struct Diagnosis {
     pub host: String,
     pub roles: Vec<Role>,
     pub findings: Vec<Finding>,
+    #[serde(flatten)]
+    pub installation: Installation,
 }
 
 /// What the checks look at.
@@ -58,12 +61,13 @@ pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosi
     let installed = Installed::around(&command.with_file_name("sstage/sstage"));
 
     let loaded = Config::load(config_file);
+    let installation = Installation::here(&command, loaded.as_ref().ok())?;
     let mut findings = vec![check_config(&loaded, config_file)];
     // The defaults would be judged in place of what the admin meant.
     let Ok(config) = loaded else {
         let roles =
             slurm::roles(&host, Slurm::ask(&Config::default(), &host, timeout).ok().as_ref());
-        return Ok(Diagnosis { host, roles, findings });
+        return Ok(Diagnosis { host, roles, findings, installation });
     };
 
     let slurm = Slurm::ask(&config, &host, timeout);
@@ -85,7 +89,7 @@ pub fn examine(config_file: Option<&Path>, timeout: Duration) -> Result<Diagnosi
     findings.extend(site.is(Role::Worker).then(|| exchange::check(&site)));
     findings.extend(site.is(Role::Worker).then(|| images::check(&site)));
     findings.extend(storage::check(&site)?);
-    Ok(Diagnosis { host, roles: site.roles, findings })
+    Ok(Diagnosis { host, roles: site.roles, findings, installation })
 }
 
 fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {

@@ -11,11 +11,11 @@ use super::slurm::Role;
 use super::{Finding, Health, Site};
 use crate::volume_survey::{self, Probe, Sight};
 use sstage_base::message::{Problem, Result, bytes, shown};
-use sstage_node::Scratch;
 use sstage_node::clean::what_fills;
+use sstage_node::{Scratch, job_limit};
 use sstage_site::config::Config;
 use sstage_site::volume::{Kind, Mount, MountTable, Volume, isolate_mounts};
-use sstage_state::Node;
+use sstage_state::{Dir, Node};
 
 const SEE_DMESG: &str = "see dmesg for disk errors, and mount it again";
 
@@ -30,7 +30,9 @@ pub fn check(site: &Site) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     if let Some(sight) = root.and_then(|_| sights.next()) {
         findings.push(scratch(site, &sight, &mounts));
+        findings.extend(matches!(sight, Sight::Seen(_)).then(|| job_limit(site)).flatten());
         findings.extend(cache_account(site));
+        findings.extend(textfile(site));
         findings.extend(mounts.visible().find(|mount| mount.needs_kerberos).map(kerberos));
     }
     for (volume, sight) in volumes.into_iter().zip(sights) {
@@ -81,6 +83,38 @@ fn scratch(site: &Site, sight: &Sight, mounts: &MountTable) -> Finding {
             format!("{root} is {medium}, with {} free of {}", bytes(free), bytes(seen.size)),
         )
     }
+}
+
+fn job_limit(site: &Site) -> Option<Finding> {
+    let root = Dir::open(&site.config.scratch.root).ok()?;
+    let most = job_limit::of(&root, &site.config.scratch).ok()??;
+    Some(match job_limit::disk_of(&root) {
+        Ok(_) => Finding::ok(
+            "job-limit",
+            format!("project quotas hold each job to {}", bytes(most.bytes)),
+        ),
+        Err(problem) => Finding::of_problem("job-limit", problem),
+    })
+}
+
+fn textfile(site: &Site) -> Option<Finding> {
+    let path = site.config.metrics.textfile.as_ref()?;
+    let name = shown(&**path);
+    Some(if !path.parent().is_some_and(Path::is_dir) {
+        Finding::fault(
+            "metrics",
+            format!("the directory of {name} is missing"),
+            "make it, or mend [metrics] textfile",
+        )
+    } else if path.extension().is_none_or(|ending| ending != "prom") {
+        Finding::warning(
+            "metrics",
+            format!("node_exporter will pass over {name}"),
+            "end its name with .prom",
+        )
+    } else {
+        Finding::ok("metrics", format!("they go to {name}"))
+    })
 }
 
 fn cache_account(site: &Site) -> Option<Finding> {

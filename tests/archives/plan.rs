@@ -45,3 +45,20 @@ fn a_plan_for_what_cannot_be_staged_is_an_error() {
     here.fails("sstage plan missing", &["missing", "hint:"]);
     here.fails("sstage plan --extract text", &["text", "not a tar"]);
 }
+
+#[test]
+fn a_plan_recommends_the_whole_option() {
+    let here = Workspace::after(DATA);
+    here.run("tar -cf 'a,b.tar' data; sstage pack data set.sqsh");
+    let options = |arguments| {
+        let options = plan(&here, arguments)["advice"]["options"].clone();
+        let options: Vec<String> = serde_json::from_value(options).unwrap();
+        options.join(" ").replace(here.run("pwd -P").trim(), "")
+    };
+    assert_eq!(
+        options("data/ --exclude '*.log'"),
+        "--stage-to-scratch=/data/ '--stage-exclude=*.log'"
+    );
+    assert!(options("--extract a,b.tar").contains(r"\,b.tar:data:extract"));
+    assert_eq!(options("set.sqsh"), "--stage-to-scratch=/set.sqsh::mount");
+}

@@ -157,3 +157,59 @@ fn jobs_run_with_the_base_path_that_doctor_suggests() {
     }
     cluster.assert_no_drain();
 }
+
+#[test]
+fn the_cluster_is_asked_and_nodes_that_differ_are_named() {
+    let cluster = Cluster::builder().nodes(7).config("scratch.reserve = '5%'").start();
+    let root = cluster.root();
+    root.run("sstage doctor --cluster")
+        .ok()
+        .says("n[1-7] (7 workers):")
+        .says("the same sstage and settings");
+
+    let replace = |node, path: &str, make: &str| {
+        cluster
+            .node(node)
+            .run(&format!(
+                "{make} >/run/other; chmod 755 /run/other; mount --bind /run/other {path}"
+            ))
+            .ok();
+    };
+    replace("n1", "/etc/slurm/sstage.toml", r#"printf '# The same.\n[scratch]\nreserve="5%%"\n'"#);
+    replace("n2", "/etc/slurm/sstage.toml", "echo scratch.max_files = 9");
+    replace("n3", "/etc/slurm/plugstack.conf", "echo");
+    replace("n4", "/usr/bin/sstage", r#"printf '#!/bin/sh\necho {\\"findings\\":[]}\n'"#);
+    cluster.node("n5").run("kill -STOP $(cat /run/slurmd.pid)").ok();
+    cluster
+        .alice()
+        .sbatch("-w n6 --exclusive", "until test -e go; do sleep 0.1; done")
+        .wait_until_running();
+    let report = root.run("sstage doctor --cluster --timeout 8s").exits(1).stdout;
+    for (nodes, words) in [
+        ("n[1,7]", "the same sstage"),
+        ("n2", "are not this machine's"),
+        ("n3", "do not list sstage"),
+        ("n4", "its sstage is older"),
+        ("n5", "fault    worker"),
+        ("n6", "--wait"),
+    ] {
+        let group = report.split("\n\n").find(|group| group.starts_with(&format!("{nodes} (")));
+        assert!(group.is_some_and(|group| group.contains(words)), "{nodes}: {words}\n{report}");
+    }
+    let waiting = root.spawn("sstage doctor --cluster --wait --nodes n6 --json");
+    waiting.wait_for("is queued for n6");
+    cluster.alice().run("touch go").ok();
+    waiting.wait().ok().says(r#""workers":[{"nodes":"n6","count":1"#);
+}
+
+#[test]
+fn a_job_limit_without_quotas_is_a_fault_and_fails_no_job() {
+    let cluster = Cluster::builder().config("scratch.job_limit = '1M'").start();
+    cluster
+        .node("n1")
+        .run("sstage doctor")
+        .exits(1)
+        .says("job_limit cannot hold, as /scratch has no project quotas")
+        .says("prjquota");
+    cluster.alice().run("head -c 2M /dev/urandom >file; srun --stage-to-scratch=file true").ok();
+}

@@ -177,3 +177,22 @@ fn in_the_background_the_sources_image_is_mounted_first_and_all_goes_with_the_jo
         assert_all_gone(&cluster);
     }
 }
+
+#[test]
+fn the_options_that_plan_recommends_for_slow_sources_work() {
+    let cluster = Cluster::start();
+    let fill =
+        "mkdir many few; head -c 40M /dev/urandom >few/big; cd many; seq 10000 | xargs touch";
+    let _slow = crate::slow::Slow::mount(&cluster, fill, "delay_us=2000,total_mbps=2");
+    let alice = cluster.alice();
+    alice
+        .run("sstage plan /slow/few")
+        .ok()
+        .says("use: --stage-to-scratch=/slow/few::cache+background\n");
+    let plan = alice.run("sstage plan /slow/many | tee plan").ok();
+    plan.says("first, once: sstage pack /slow/many many.sqsh")
+        .says("/pfs/alice/many.sqsh::mount+cache");
+    let follow = r#"sstage pack data/many many.sqsh
+        eval "srun $(sed -n 's/^use: //p' plan) sh -c 'ls \$SSTAGE_DIR/many | wc -l'""#;
+    alice.run(follow).ok().stdout_is("10000");
+}

@@ -2,9 +2,9 @@
 
 use crate::cluster::{Builder, Cluster};
 
-const RULE: &str = "install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage";
+pub const RULE: &str = "install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage";
 
-fn controller() -> Builder {
+pub fn controller() -> Builder {
     Cluster::builder().slurm_conf("EpilogSlurmctld=/usr/libexec/sstage/epilog-slurmctld").setup(
         "cp /lab/tests/prune/saves.sh /etc/saves.sh; echo 'CLOCK=$HOME/clock' >>/etc/saves.sh",
     )

@@ -7,6 +7,7 @@ mod faults;
 mod reads;
 mod split;
 mod trees;
+mod warm;
 
 use crate::cluster::{Builder, Cluster, Job, Ran};
 

@@ -1,6 +1,7 @@
 //! The `split` flag: each node gets only its share.
 
 use super::{SET, SET_BYTES, assert_count, fill, sbatch, served, site, srun};
+use crate::cluster::Cluster;
 
 const ON: &str = "exchange.enabled = true";
 /// Prints each file of the node's share after its node, and fails if one is not whole.
@@ -97,4 +98,26 @@ fn shares_that_were_cut_from_different_sources_start_nothing() {
     let ended =
         sbatch(&cluster, "", &script).wait().failed().says("their shares do not fit together");
     assert_count(&ended.output, "ran\n", 2);
+}
+
+#[test]
+fn plan_recommends_it_for_what_a_nodes_disk_cannot_hold() {
+    let cluster = Cluster::builder()
+        .setting("SCRATCH", "tmpfs:8M:999")
+        .setup("sed -i '/^NodeName/s/$/ TmpDisk=1000/' /etc/slurm/slurm.conf")
+        .start();
+    let alice = cluster.alice();
+    alice.run("mkdir shards; for n in $(seq 10); do head -c 1M /dev/urandom >shards/$n; done; cat shards/* >one").ok();
+    alice.on("n1").run("sstage plan one").ok().says("do not stage it").says("room for 7.6 MiB");
+    let plan = alice.on("n1").run("sstage plan shards | tee plan").ok();
+    plan.says("use: --nodes=2 --stage-to-scratch=/pfs/alice/shards::split\n").says("--tmp=6M");
+    alice
+        .run("srun $(sed -n 's/^use: //p' plan) sh -c 'ls $SSTAGE_DIR/shards' | wc -l")
+        .ok()
+        .stdout_is("10");
+
+    // A login node goes by the workers' TmpDisk.
+    cluster.configure("scratch.root = '/only-on-workers'");
+    alice.run("mkdir big; fallocate -l 600M big/1; fallocate -l 600M big/2").ok();
+    alice.run("sstage plan big").ok().says("use: --nodes=2 ").says("room for 950.0 MiB");
 }

@@ -6,6 +6,7 @@ mod cgroups;
 mod jobs;
 mod nfs;
 mod settings;
+mod xfs;
 
 use crate::cluster::{Builder, Cluster, Job};
 

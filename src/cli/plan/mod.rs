@@ -1,6 +1,7 @@
 //! `sstage plan`: answers "should I stage this?".
 
-use std::ffi::OsString;
+mod advice;
+
 use std::fmt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,32 +10,25 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::Global;
-use super::copy::{Layout, limited, source_of};
+use super::copy::limited;
+use super::selection::Selection;
+use advice::{Advice, Adviser};
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_base::stored;
-use sstage_files::copy::{self, Excludes, Forecast, Options, Source};
+use sstage_files::copy::{self, Forecast, Source};
 use sstage_site::config::ScratchConfig;
-use sstage_site::image::{MANY_FILES, how_to_pack};
+use sstage_site::image::MANY_FILES;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
 
-/// Show what staging would take: files, bytes, time and room
+/// Show what staging would take: files, bytes, time and room, and the option to use
 #[derive(clap::Args)]
 pub struct Args {
     /// Files, directories, URLs or quoted globs
     #[arg(value_name = "SRC", required = true)]
     sources: Vec<PathBuf>,
-    /// Plan for unpacking each SRC, an archive
-    #[arg(long)]
-    extract: bool,
     #[command(flatten)]
-    layout: Layout,
-    /// Take the content of absolute links too, as for a DVC store
-    #[arg(long, conflicts_with = "extract")]
-    follow: bool,
-    /// Leave out names that match, or with a / in GLOB, paths below SRC
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<OsString>,
+    selection: Selection,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -48,6 +42,7 @@ struct Plan {
     tmp: String,
     /// `None` on a machine without a scratch root of its own.
     scratch: Option<Room>,
+    advice: Advice,
 }
 
 #[derive(Serialize)]
@@ -87,17 +82,16 @@ struct Room {
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let config = global.config()?;
     let mut sources = Vec::new();
-    for path in args.sources {
-        let mut options = Options::default();
-        (options.exclude, options.follow) = (Excludes::new(&args.exclude)?, args.follow);
-        let source = source_of(path, args.extract, &config, &mut options)?;
-        args.layout.apply(&source, &mut options)?;
+    for path in &args.sources {
+        let (source, options) = args.selection.open(path, &config)?;
         let forecast = copy::forecast(&source, &options, &limited(&config, &source.path)?)?;
         sources.push(Part::new(source, &forecast));
     }
     let total = sources.iter().fold(Need::default(), |sum, part| sum.plus(part.need));
     let scratch = Room::for_need(total, &config.scratch)?;
-    let plan = Plan { sources, total, tmp: tmp_option(total.disk_bytes), scratch };
+    let advice =
+        Adviser::new(&config, &args.selection, scratch.as_ref(), total).advise(&sources)?;
+    let plan = Plan { sources, total, tmp: tmp_option(total.disk_bytes), scratch, advice };
     let text = if args.json { stored::json(&plan) } else { plan.to_string() };
     super::print(&text);
     Ok(ExitCode::SUCCESS)
@@ -190,7 +184,8 @@ impl fmt::Display for Plan {
                 )?;
             }
         }
-        write!(f, "ask for: --tmp={}, plus what the job writes", self.tmp)?;
+        let share = tmp_option(self.advice.disk_bytes_a_node);
+        write!(f, "ask for: --tmp={share}, plus what the job writes")?;
         if self.total.bytes / 5 * 4 > self.total.disk_bytes {
             let whole = tmp_option(self.total.bytes);
             write!(
@@ -198,15 +193,7 @@ impl fmt::Display for Plan {
                 "\nhint: it takes less room than its size; if that is because its storage compresses it, ask for --tmp={whole}"
             )?;
         }
-        self.sources.iter().filter(|part| part.pack).try_for_each(|part| {
-            write!(
-                f,
-                "\nadvice: {} takes longer for the number of its files than for their size\n\
-                 hint: {}",
-                shown(&part.path),
-                how_to_pack(&part.path, part.is_glob)
-            )
-        })
+        write!(f, "\n{}", self.advice)
     }
 }
 

@@ -1,5 +1,7 @@
 //! `sstage cache`
 
+mod warm;
+
 use std::process::ExitCode;
 
 use serde::Serialize;
@@ -9,9 +11,10 @@ use sstage_base::JobId;
 use sstage_base::message::{Result, bytes, counted, shown};
 use sstage_node::Scratch;
 use sstage_node::cache::Cache;
+use sstage_site::config::Config;
 use sstage_state::Node;
 
-/// Show or empty this node's cache
+/// Show, fill or empty the cache
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -20,14 +23,16 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List the cached copies: for root, all
+    /// List this node's cached copies: for root, all
     List {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Evict every cached copy that no job uses
+    /// Evict every cached copy on this node that no job uses and that is not pinned
     Clear,
+    Warm(warm::Warm),
+    Unpin(warm::Unpin),
 }
 
 #[derive(Serialize)]
@@ -36,6 +41,7 @@ struct Row {
     uid: Option<u32>,
     shared: bool,
     whole: bool,
+    pinned: bool,
     files: u64,
     bytes: u64,
     last_used: String,
@@ -43,39 +49,48 @@ struct Row {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
-    let node = Node::existing(global.config()?)?;
-    let scratch = node
-        .as_ref()
-        .map(|node| Scratch::existing(&node.config.scratch.root, &node.config))
-        .transpose()?
-        .flatten();
-    let here = node.as_ref().zip(scratch.as_ref());
+    let config = global.config()?;
     match args.action {
         Action::List { json } => {
-            let rows = here
-                .map(|(node, scratch)| rows(&Cache::open(node, scratch)?))
-                .transpose()?
-                .unwrap_or_default();
+            let rows = in_cache(&config, |_, cache| rows(cache))?;
             super::print(&if json { sstage_base::stored::json(&rows) } else { render(&rows) });
         }
         Action::Clear => {
             super::require_root("sstage cache clear")?;
-            let (evicted, stay) =
-                here.map(|(node, scratch)| clear(node, scratch)).transpose()?.unwrap_or_default();
-            super::print(&format!("Evicted {evicted} from the cache; {stay} in use."));
+            let (evicted, used, pinned) = in_cache(&config, clear)?;
+            let pinned = if pinned > 0 { format!(", {pinned} pinned") } else { String::new() };
+            super::print(&format!("Evicted {evicted} from the cache; {used} in use{pinned}."));
         }
+        Action::Warm(args) => return args.run(&config),
+        Action::Unpin(args) => return args.run(&config),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn clear(node: &Node, scratch: &Scratch) -> Result<(usize, usize)> {
+/// The default, where no job has run yet.
+fn in_cache<T: Default>(
+    config: &Config,
+    work: impl FnOnce((&Node, &Scratch), &Cache) -> Result<T>,
+) -> Result<T> {
+    let Some(node) = Node::existing(config.clone())? else { return Ok(T::default()) };
+    let Some(scratch) = Scratch::existing(&config.scratch.root, config)? else {
+        return Ok(T::default());
+    };
+    work((&node, &scratch), &Cache::open(&node, &scratch)?)
+}
+
+/// How many were evicted, how many are in use, and how many are pinned.
+fn clear((node, scratch): (&Node, &Scratch), cache: &Cache) -> Result<(usize, usize, usize)> {
     sstage_sys::logging::init();
-    let (cache, lock) = (Cache::open(node, scratch)?, node.lock()?);
+    let lock = node.lock()?;
     let idle = cache.idle(&lock)?;
     idle.iter().try_for_each(|version| cache.evict(version, "the cache was cleared", &lock))?;
-    let stay = cache.versions()?.len();
+    let stay = cache.versions()?;
+    let pinned = stay.iter().filter(|version| cache.is_pinned(version)).count();
     drop(lock);
-    scratch.empty_trash()?.into_iter().next().map_or(Ok((idle.len(), stay)), Err)
+    let problems = scratch.empty_trash()?;
+    sstage_node::metrics::write_textfile(&node.config);
+    problems.into_iter().next().map_or(Ok((idle.len(), stay.len() - pinned, pinned)), Err)
 }
 
 fn rows(cache: &Cache) -> Result<Vec<Row>> {
@@ -88,6 +103,7 @@ fn rows(cache: &Cache) -> Result<Vec<Row>> {
             uid: version.about.as_ref().map(|about| about.uid),
             shared: version.about.as_ref().is_some_and(|about| about.shared),
             whole: amount.is_some(),
+            pinned: cache.is_pinned(version),
             files: amount.unwrap_or_default().files,
             bytes: amount.unwrap_or_default().bytes,
             last_used: humantime::format_rfc3339_seconds(version.last_used()).to_string(),
@@ -114,7 +130,11 @@ fn render(rows: &[Row]) -> String {
             0 => format!("last used {}", row.last_used),
             jobs => format!("in use by {}", counted(jobs as u64, "job")),
         };
-        format!("{} ({owner}): {size}, {used}", row.source)
+        format!(
+            "{} ({owner}): {size}, {used}{}",
+            row.source,
+            if row.pinned { ", pinned" } else { "" }
+        )
     };
     if rows.is_empty() {
         "The cache is empty.".into()
