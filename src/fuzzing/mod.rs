@@ -37,7 +37,9 @@ pub fn request(input: &[u8]) {
 }
 
 /// It reaches a node unchanged, and stays inside scratch whatever the job is called.
-fn is_sound(request: Request) {
+fn is_sound(mut request: Request) {
+    // A URL's query may be a signature, so it travels apart.
+    request.queries.clear();
     assert_eq!(Request::receive(request.encode().as_bytes()).as_ref(), Ok(&request));
     for name in ["train", "..", "/", ""] {
         let own = JobNames { name: name.into(), array_job: Some(JobId(7)), array_task: Some(0) };
