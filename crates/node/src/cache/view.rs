@@ -196,10 +196,7 @@ fn with_read_only_mount(
     result
 }
 
-fn parent_of<'p>(
-    top: impl AsFd,
-    path: &'p Path,
-) -> std::io::Result<(std::os::fd::OwnedFd, &'p OsStr)> {
+fn parent_of(top: impl AsFd, path: &Path) -> std::io::Result<(std::os::fd::OwnedFd, &OsStr)> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(nix::errno::Errno::EINVAL)?;
     Ok((open_beneath(top.as_fd(), parent, Missing::Fail)?, name))
 }
