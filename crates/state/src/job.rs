@@ -86,7 +86,7 @@ impl Job {
 
     pub fn note_live_failure(&self, failure: Option<&Problem>) {
         let cause = failure.map(Problem::to_string);
-        if cause != self.live_failure() {
+        if cause != self.live_failure() && !self.is_ending() {
             let noted = self.dir.replace(LIVE_FAILURE, &cause.unwrap_or_default());
             noted.unwrap_or_else(|problem| log::warn!("{problem}"));
         }
@@ -117,7 +117,15 @@ impl Job {
     }
 
     pub fn is_ending(&self) -> bool {
-        self.dir.has(ENDING) || self.dir.about().is_ok_and(|about| about.nlink() == 0)
+        // Its directory loses its name before it loses that mark.
+        let has_lost_name =
+            || match self.dir.entry("..").join(self.id.to_string()).symlink_metadata() {
+                Ok(named) => {
+                    self.dir.about().is_ok_and(|own| own.nlink() == 0 || own.ino() != named.ino())
+                }
+                Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+            };
+        self.dir.has(ENDING) || has_lost_name()
     }
 
     /// Whether a live process holds its [`EndingJob`].

@@ -83,3 +83,14 @@ fn a_damaged_record_is_rebuilt_and_says_so() {
     let rebuilt = node.record_or_rebuild(&job, Some(&info(1, 0))).unwrap();
     assert!(rebuilt.rebuilt && rebuilt.scratch_root == record.scratch_root);
 }
+
+#[test]
+fn a_job_is_still_ending_while_its_state_is_being_removed() {
+    let (dir, node) = node();
+    let (job, _) = node.register(&info(1, 0)).unwrap();
+    assert!(!job.is_ending());
+    std::fs::rename(dir.path().join("jobs/1"), dir.path().join("jobs/gone")).unwrap();
+    assert!(job.is_ending());
+    let (next_run, _) = node.register(&info(1, 1)).unwrap();
+    assert!(job.is_ending() && !next_run.is_ending());
+}
