@@ -46,10 +46,10 @@ fn is_sound(mut request: Request) {
         let names = request.names.clone().or(Some(own));
         let fields = Fields { job: JobId(7), user: "alice".into(), node: "n1".into(), names };
         for item in request.items(&fields).unwrap_or_default() {
-            assert!(Path::new(&*item.source).is_absolute() && only_descends(&item.dest));
+            assert!(is_whole(Path::new(&*item.source)) && only_descends(&item.dest));
         }
         for output in request.outputs(&fields, true).unwrap_or_default() {
-            assert!(output.dest.is_absolute() && only_descends(&output.source));
+            assert!(is_whole(&output.dest) && only_descends(&output.source));
         }
     }
 }
@@ -157,6 +157,11 @@ pub fn pattern(input: &[u8]) {
         }
         ranges.require_all().unwrap_or_else(is_harmless);
     });
+}
+
+/// It means the same in every working directory.
+fn is_whole(path: &Path) -> bool {
+    path.is_absolute() || sstage_base::url::is_url(path)
 }
 
 fn only_descends(path: &Path) -> bool {

@@ -64,7 +64,7 @@ impl Worker {
 
     pub fn require_known(&self) -> Result<()> {
         match self.partitions.is_empty() {
-            true => Err(Problem::new("no partition has a node of that name")
+            true => Err(Problem::new(format!("no partition has a node named {}", self.name))
                 .hint("check it with `sinfo -N`")),
             false => Ok(()),
         }

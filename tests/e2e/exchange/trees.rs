@@ -23,6 +23,9 @@ fn every_way_of_staging_makes_the_same_tree() {
         let ran = srun(&cluster, &OPTIONS.replace('F', flag), SHOW).ok().never_says("warning");
         assert_count(&ran.stdout, SHOWN, 2);
     }
+    // The cache would serve a private copy too.
+    cluster.wait_idle();
+    cluster.nodes().iter().for_each(|node| drop(cluster.node(node).run("sstage cache clear").ok()));
     served(&cluster);
     srun(&cluster, "--stage-to-scratch=/slow/dvc::follow", "true").ok();
     assert_eq!(served(&cluster).bytes, 3_000_000);
