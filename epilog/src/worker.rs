@@ -70,7 +70,13 @@ fn named_request(node: &Node, record: &Record) -> Request {
 fn answer_other_nodes(node: &Node, info: &JobInfo) -> Result<()> {
     if node.config.enabled && info.several_nodes {
         let mut record = node.new_record(info.clone())?;
-        record.add(info, &named_request(node, &record), "")?;
+        let request = named_request(node, &record);
+        record.add(info, &request, "")?;
+        // Such a job came to every node, so this one has lost what it had. If it said that it has
+        // nothing, a save would pass for whole without its shard.
+        if request.has_task && request.out.iter().any(|entry| entry.live || entry.resume) {
+            return Ok(());
+        }
         clean::report_no_results(node, &RunInfo::of(&record, None), &record, Holding::NoProlog);
     }
     Ok(())

@@ -124,6 +124,31 @@ fn what_a_kill_cuts_short_goes_beside_dest_and_is_named() {
 }
 
 #[test]
+fn a_node_that_comes_back_empty_does_not_make_a_save_pass_for_whole() {
+    let cluster = quick().start();
+    let alice = cluster.alice();
+    // The marker names no other shard, so only the nodes can tell that one is missing.
+    let script = format!(
+        r#"{SAVING} echo "$SLURM_SSTAGE_REQUEST" >~/request; echo up
+        wait_for go; save 1; mark 1 ''; echo marked; sleep 999"#
+    );
+    let job = alice.sbatch("-N2 --no-kill --stage-out=ckpt:run:resume+live", &script);
+    job.wait_for("up");
+    cluster.kill_node("n2");
+    alice.run("touch go").ok();
+    job.wait_for("marked").cancel().wait();
+    alice.eventually("test -d run.unfinished/1.0/step_1");
+
+    // Slurm may run the job's epilog on the node once it is back.
+    cluster.boot_node("n2");
+    let job = "SLURM_JOB_ID=1 SLURM_JOB_UID=2001 SLURM_JOB_GID=$(id -g alice) SLURM_JOB_USER=alice
+        SLURM_JOB_NODELIST=n[1-2] SLURM_JOB_NUM_NODES=2";
+    let epilog = r#"SPANK_SSTAGE_REQUEST="$(cat /pfs/alice/request)" /usr/libexec/sstage/epilog"#;
+    cluster.node("n2").run(&format!("{} {epilog}", job.replace('\n', " "))).ok();
+    alice.run("test ! -e run/step_1; test -d run.unfinished/1.0/step_1").ok();
+}
+
+#[test]
 fn a_dead_node_leaves_whole_saves_at_dest_and_the_others_parts_beside_it() {
     let cluster = quick().start();
     let alice = cluster.alice();

@@ -247,6 +247,12 @@ pub(super) fn finish(
     let target = Target::new(all, context, entry.output, is_current)?;
     let finish = || {
         let dir = join(&target, all)?;
+        // A node that has spoken before and has no record has lost its files, and cannot vouch for a save.
+        if all.caller == Caller::EpilogWithoutProlog
+            && dir.epochs()?.get(&dir.node).is_some_and(Option::is_some)
+        {
+            return Ok(Amount::default());
+        }
         let unswept = Unswept::new(&all.config);
         for path in [&target.dest, &dir.path, &dir.unfinished(), &dir.conflicts(target.output)] {
             unswept.add(path)?;
