@@ -136,6 +136,15 @@ impl Finder<'_> {
             self.journal.open.insert(name, OpenFile { stamp, found_closed: None });
             return false;
         }
+        // A kill since this look began may have closed it, and only a later look can know of that.
+        let has_shrunk = |sent: &SentFile| whole::is_smaller(local.about.len(), sent.stamp.bytes);
+        if self.all.caller == Caller::Live
+            && self.journal.sent(local).is_some_and(has_shrunk)
+            && local.changed().elapsed().is_ok_and(|age| age >= self.pause())
+            && self.journal.open.get(&name).is_none_or(|known| known.stamp != stamp)
+        {
+            self.journal.open.insert(name.clone(), OpenFile { stamp, found_closed: None });
+        }
         let earlier = self.journal.open.get_mut(&name).filter(|earlier| earlier.stamp == stamp);
         let closed =
             earlier.map(|earlier| *earlier.found_closed.get_or_insert_with(SystemTime::now));
