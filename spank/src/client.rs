@@ -161,7 +161,7 @@ fn checked_request(is_step: bool) -> Result<Request> {
     for flag in ["background", "mount", "split"] {
         if request.stage.iter().any(|entry| entry.dest == Pattern::new(flag)) {
             let cause = format!("`{flag}` stands where DEST belongs, so it only names the copy");
-            let hint = format!("write SRC::{flag} for the flag");
+            let hint = format!("if you meant the flag, use two colons: write SRC::{flag}");
             slurm::say(&Problem::new(cause).hint(hint).as_warning());
         }
     }

@@ -20,13 +20,15 @@ use sstage_site::request::names_a_directory;
 use sstage_site::url_access::own_groups;
 use sstage_site::volume::MountTable;
 
-/// Copy a file or a tree with the staging engine; DEST becomes the copy of SRC
+/// Copy a file, a directory or a URL in parallel; DEST becomes the copy of SRC
+///
+/// Example: sstage copy /datasets/set $SSTAGE_DIR/set
 #[derive(clap::Args)]
 pub struct Args {
     /// The file, directory or URL to copy, or a quoted glob whose matches land inside DEST
     #[arg(value_name = "SRC")]
     source: PathBuf,
-    /// The copy's path or URL; a directory that is there is merged into, and a file lands inside DEST/
+    /// The copy's path or URL. An existing directory is added to; end DEST in / to put a file inside
     #[arg(value_name = "DEST")]
     destination: PathBuf,
     /// Unpack SRC, an archive, into DEST
@@ -34,10 +36,10 @@ pub struct Args {
     extract: bool,
     #[command(flatten)]
     layout: Layout,
-    /// Take the content of absolute links too, as for a DVC store
+    /// Copy what absolute symbolic links point to, not the links, as a DVC store needs
     #[arg(long, conflicts_with = "extract")]
     follow: bool,
-    /// Leave out names that match, or with a / in GLOB, paths below SRC
+    /// Leave out names that match, such as '*.tmp'; a GLOB with a / matches paths below SRC
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<OsString>,
 }
@@ -45,10 +47,10 @@ pub struct Args {
 // Where the members of archives go. A doc comment would become the help of each command.
 #[derive(clap::Args)]
 pub(super) struct Layout {
-    /// Unpack each archive into a directory named after it, without the ending
+    /// Unpack each archive into a directory of its own: a.tar into a/
     #[arg(long)]
     pub subdirs: bool,
-    /// Unpack members that are archives too, each into a directory named after it
+    /// Also unpack the archives inside an archive, each into a directory named after it
     #[arg(long)]
     pub nested: bool,
 }

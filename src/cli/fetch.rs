@@ -18,14 +18,19 @@ use sstage_site::config::Config;
 use sstage_slurm::{controller, host_list};
 use sstage_state::Node;
 
-/// Finish a stage-out that failed, and free the results that were kept on the node
+/// Copy out the results that stayed on a job's nodes because its --stage-out failed
+///
+/// The job's log gives the command to run. It works from any host, and frees the nodes' copies once
+/// the results have arrived.
+///
+/// Example: sstage fetch 42 --nodes n1
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's number, as in the command that its log gives
     job: JobId,
     /// Copy the results here, not to where the job said
     dest: Option<PathBuf>,
-    /// The nodes that keep them; a job is submitted to each but this one
+    /// The nodes that keep the results; each of them but this machine gets a short job
     #[arg(long, value_name = "LIST")]
     nodes: Option<String>,
     /// Print JSON

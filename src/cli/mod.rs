@@ -31,6 +31,10 @@ use sstage_base::message::{Context, Problem, Result};
 use sstage_site::config::Config;
 
 /// Stage Slurm jobs' data to node-local disks, check storage at submission, and clean up
+///
+/// A job needs none of these commands. It asks for its data with an option of sbatch, salloc or
+/// srun, such as --stage-to-scratch=/datasets/set, and finds the copy in $SSTAGE_DIR. `man
+/// sstage-options` describes those options.
 #[derive(Parser)]
 #[command(name = "sstage", version)]
 struct Cli {

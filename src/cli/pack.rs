@@ -23,6 +23,9 @@ use sstage_slurm::short_host_name;
 use sstage_sys::command;
 
 /// Pack a directory into one image, which a job stages and mounts with the flag `mount`
+///
+/// Example: run `sstage pack /datasets/set set.sqsh` once, and then give jobs
+/// --stage-to-scratch=set.sqsh::mount
 #[derive(clap::Args)]
 pub struct Args {
     /// A directory, an archive, a URL of either, or a quoted glob whose matches land in the top of the image
@@ -36,10 +39,10 @@ pub struct Args {
     extract: bool,
     #[command(flatten)]
     layout: Layout,
-    /// Take the content of absolute links too, as for a DVC store
+    /// Copy what absolute symbolic links point to, not the links, as a DVC store needs
     #[arg(long, conflicts_with = "extract")]
     follow: bool,
-    /// Leave out names that match, or with a / in GLOB, paths below SRC
+    /// Leave out names that match, such as '*.tmp'; a GLOB with a / matches paths below SRC
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<OsString>,
 }

@@ -18,6 +18,11 @@ use sstage_site::config::prune::DEFAULT_KEEP;
 use sstage_sys::logging;
 
 /// Move old checkpoints to the trash, and keep those that matter
+///
+/// A save is one checkpoint, and a series is the saves in one directory whose names differ only in
+/// their numbers. `sstage restore` brings a pruned save back.
+///
+/// Example: sstage prune runs/gpt --keep 2 --dry-run
 #[derive(clap::Args)]
 pub struct Args {
     /// Prune every series of saves in and beneath this directory
@@ -37,7 +42,7 @@ pub struct Args {
     /// Leave alone any run that was written to within this time, such as 2h
     #[arg(long, value_name = "TIME", value_parser = age)]
     min_age: Option<Duration>,
-    /// Do not ask Slurm whether a live job names a run
+    /// Do not ask Slurm whether a queued or running job still uses the saves
     #[arg(long)]
     ignore_jobs: bool,
     /// Apply the site's policies and empty expired trash; as root, for every user

@@ -17,6 +17,9 @@ use sstage_prune::{PIN, owners};
 use sstage_sys::{Unprivileged, logging};
 
 /// List pruned checkpoints that are still in the trash, or bring one back
+///
+/// Example: `sstage restore runs/gpt` lists them, and `sstage restore runs/gpt checkpoint-20`
+/// brings that one back
 #[derive(clap::Args)]
 pub struct Args {
     /// The directory that was pruned

@@ -18,10 +18,10 @@ pub struct Selection {
     pub extract: bool,
     #[command(flatten)]
     layout: Layout,
-    /// Take the content of absolute links too, as for a DVC store
+    /// Copy what absolute symbolic links point to, not the links, as a DVC store needs
     #[arg(long, conflicts_with = "extract")]
     pub follow: bool,
-    /// Leave out names that match, or with a / in GLOB, paths below SRC
+    /// Leave out names that match, such as '*.tmp'; a GLOB with a / matches paths below SRC
     #[arg(long, value_name = "GLOB")]
     pub exclude: Vec<OsString>,
 }

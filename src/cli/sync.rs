@@ -8,10 +8,10 @@ use sstage_base::message::{Problem, Result, shown};
 use sstage_node::sync::socket;
 use sstage_slurm::short_host_name;
 
-/// In a job: bring this node's results home now, and exit with 1 if that fails
+/// In a job: copy this node's --stage-out results out now, and exit with 1 if that fails
 ///
-/// It copies what the job's --stage-out names. On several nodes, run it on each:
-/// srun --ntasks-per-node=1 sstage sync
+/// End a job script with it, so that the job fails if its results do not arrive. On several nodes,
+/// run it on each: srun --ntasks-per-node=1 sstage sync
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

@@ -97,7 +97,9 @@ fn check_config(loaded: &Result<Config>, file: Option<&Path>) -> Finding {
     let name = shown(file);
     match loaded {
         Err(problem) => Finding::of_problem("config", problem.clone()),
-        Ok(_) if !file.exists() => Finding::ok("config", format!("no {name}: the defaults serve")),
+        Ok(_) if !file.exists() => {
+            Finding::ok("config", format!("there is no {name}, so the defaults apply"))
+        }
         Ok(_) if !storage::is_readable_by_all(file) => Finding::fault(
             "config",
             format!("users cannot read {name}, and their sbatch and srun must"),

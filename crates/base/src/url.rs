@@ -169,7 +169,7 @@ impl Url {
             {
                 return Err(refuse(
                     "has a doubled slash, `.` or `..` in it",
-                    "write the key without; is a variable unset?",
+                    "take that out of the URL; is a variable unset?",
                 ));
             }
         }

@@ -14,7 +14,7 @@ use sstage_node::cache::Cache;
 use sstage_site::config::Config;
 use sstage_state::Node;
 
-/// Show, fill or empty the cache
+/// Show, fill or empty the nodes' caches of staged data
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -23,13 +23,13 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List this node's cached copies: for root, all
+    /// List the copies in this node's cache; root sees everyone's
     List {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Evict every cached copy on this node that no job uses and that is not pinned
+    /// As root: delete every cached copy on this node that no job uses and that is not pinned
     Clear,
     Warm(warm::Warm),
     Unpin(warm::Unpin),

@@ -24,18 +24,20 @@ use sstage_slurm::host_list::compress;
 /// Once its job runs, a node needs no longer to take a pin away.
 const TIME_TO_UNPIN: Duration = Duration::from_secs(60);
 
-/// Fill the cache of nodes before jobs need it, with one read for all
+/// Fill the nodes' caches before jobs need the data, reading the source only once
 ///
 /// It runs one job on those nodes, and waits for it. Root fills the cache for all users if cache.account is set.
+///
+/// Example: sstage cache warm /datasets/course --nodes 'lab[01-20]'
 #[derive(clap::Args)]
 pub struct Warm {
     /// Files, directories, URLs or quoted globs, as jobs will name them
     #[arg(value_name = "SRC", required_unless_present = "here")]
     sources: Vec<PathBuf>,
-    /// By default, all of the default partition that are in service
+    /// The nodes to warm; by default, all in the default partition that are in service
     #[arg(long, value_name = "LIST")]
     nodes: Option<String>,
-    /// For root: keep it from eviction until `sstage cache unpin`
+    /// As root: keep the copies in the cache until `sstage cache unpin`
     #[arg(long)]
     pin: bool,
     /// Each SRC is an image, which jobs will stage with the flag `mount`
@@ -54,10 +56,10 @@ pub struct Warm {
 /// Let pinned copies be evicted again
 #[derive(clap::Args)]
 pub struct Unpin {
-    /// As `sstage cache warm` got them
+    /// The sources, written as they were for `sstage cache warm --pin`
     #[arg(value_name = "SRC", required = true)]
     sources: Vec<PathBuf>,
-    /// Each gets a job; by default, all that are in service
+    /// The nodes to unpin them on, by a short job on each; by default, all that are in service
     #[arg(long, value_name = "LIST")]
     nodes: Option<String>,
     /// Print JSON

@@ -41,7 +41,8 @@ pub fn ask(
     let nodes = on_nodes::look_up(config, list)?;
     let admit = |node: &Worker| {
         node.require_in_service()?;
-        let full = Problem::new("not asked, as jobs fill it").hint("add --wait to queue for it");
+        let full = Problem::new("not asked, as jobs leave no CPU free there")
+            .hint("add --wait to queue for it");
         if node.is_full() && !patience.waits_in_queue { Err(full) } else { Ok(()) }
     };
     // These are options that every release has.

@@ -14,13 +14,13 @@ use sstage_base::stored;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also ask every worker, by a short job on each
+    /// Also check every compute node, by a short job on each
     #[arg(long)]
     cluster: bool,
-    /// Ask only these workers
+    /// With --cluster: check only these nodes
     #[arg(long, value_name = "LIST", requires = "cluster")]
     nodes: Option<String>,
-    /// Wait in the queue for workers that jobs fill
+    /// With --cluster: wait in the queue for busy nodes, which are otherwise skipped
     #[arg(long, requires = "cluster")]
     wait: bool,
     /// Print JSON

@@ -21,7 +21,9 @@ use sstage_site::image::MANY_FILES;
 use sstage_site::volume::MountTable;
 use sstage_state::Dir;
 
-/// Show what staging would take: files, bytes, time and room, and the option to use
+/// Estimate the size of a source and the time to stage it, and suggest the job option to use
+///
+/// Example: sstage plan /datasets/set
 #[derive(clap::Args)]
 pub struct Args {
     /// Files, directories, URLs or quoted globs

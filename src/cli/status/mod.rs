@@ -14,10 +14,11 @@ use sstage_state::Node;
 
 /// Show how a job's staging and results stand, or what each job holds on this node
 ///
-/// With JOB it asks that job's nodes, from any host. With none it shows this node, or on a login node your jobs.
+/// With JOB, it asks that job's nodes, from any host. Without JOB, it shows all your jobs on a
+/// login node, and what each job holds on a compute node.
 #[derive(clap::Args)]
 pub struct Args {
-    /// As squeue shows it: 42, 42_7 for a task of an array, or 42+1 for a component
+    /// The job's id as squeue shows it: 42, 42_7 in an array, or 42+1 in a heterogeneous job
     #[arg(value_parser = job_name)]
     job: Option<String>,
     /// For a job that Slurm has forgotten: the nodes to ask for its kept results

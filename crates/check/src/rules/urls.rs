@@ -103,7 +103,7 @@ pub fn unreachable(scope: &Scope) -> Vec<Violation> {
     }
     problems.extend(asked.iter().map(|name| {
         Problem::new(format!("{} did not answer this machine in time", shown(name)))
-            .hint("that is no fault if the nodes can reach it")
+            .hint("the job will still work if the compute nodes can reach it")
     }));
     problems.into_iter().map(|problem| Violation::from(problem).refusing_if(false)).collect()
 }

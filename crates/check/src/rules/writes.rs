@@ -82,7 +82,7 @@ pub fn missing_log_directory(scope: &Scope) -> Vec<Violation> {
         let hint = if is_literal(dir) {
             format!("run: mkdir -p {}", pasted(dir))
         } else {
-            "keep the patterns to the file's own name".into()
+            "use % patterns only in the file's name, and not in its directory".into()
         };
         let cause = format!(
             "{used}: Slurm {year}.{month:02} does not make the directory {}, so the job would fail",

@@ -125,7 +125,10 @@ fn cut_short(run: &RunInfo, outputs: &[Output], mut reason: Problem) -> Unfinish
     let places = merged.map(|output| conflicts::of_job(output, &output.dest, run.job.id));
     let places: Vec<String> = places.map(|place| shown(&place).to_string()).collect();
     if !places.is_empty() {
-        reason.cause += &format!(" (any file that lost its name is in {})", places.join(" or "));
+        reason.cause += &format!(
+            " (where two files had the same name, one of them is in {})",
+            places.join(" or ")
+        );
     }
     Unfinished::all(outputs, reason)
 }

@@ -141,6 +141,6 @@ fn locate_url(item: &Item, access: &Access) -> Result<Location> {
 pub fn format_of(head: &[u8], name: &std::ffi::OsStr) -> Result<ImageFormat> {
     ImageFormat::of_head(head).ok_or_else(|| {
         Problem::new(format!("{} is no squashfs or erofs image, so it cannot be mounted", shown(name)))
-            .hint("make one with `sstage pack`; for an archive use the flag `extract`, and for anything else none")
+            .hint("make one with `sstage pack`; for an archive use the flag `extract`, and for anything else leave `mount` out")
     })
 }

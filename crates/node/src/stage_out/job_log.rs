@@ -235,8 +235,10 @@ impl JobLog {
             |output: &Output| conflicts::of_job(output, &real_path(&output.dest), self.job.id);
         let places: BTreeSet<PathBuf> = outputs.iter().map(of_job).collect();
         let tell = |place: &PathBuf| {
-            let cause =
-                format!("files of an earlier run that lost their names are in {}", shown(place));
+            let cause = format!(
+                "files of an earlier run whose names were taken by other files are in {}",
+                shown(place)
+            );
             Problem::new(cause).as_warning()
         };
         let unfinished = outputs.iter().filter(|output| output.has_saves()).filter_map(|output| {

@@ -322,6 +322,9 @@ impl Monitor for Transfer<'_> {
 
     fn poll(&mut self, is_stopped: bool) -> Result<()> {
         self.is_stopped = is_stopped;
-        self.tick_if_due(self.is_waiting_for_share().then_some("other jobs to share the volume"))
+        self.tick_if_due(
+            self.is_waiting_for_share()
+                .then_some("its share of a volume that other jobs are using"),
+        )
     }
 }

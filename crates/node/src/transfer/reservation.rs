@@ -223,13 +223,13 @@ impl<'a> Reservation<'a> {
         }
         growth.has_emptied_trash = false;
         Ok(Some(if !is_attainable {
-            "later jobs to report their room"
+            "later jobs to report how much scratch they use"
         } else if let Some(oldest) = idle.first() {
             cache.evict(oldest, "a job needs the room", ledger.lock())?;
             "old data to be deleted"
         } else {
             self.entry = LedgerEntry { starved: true, ..wish };
-            "later jobs to give way"
+            "later jobs to give up their room in scratch"
         }))
     }
 

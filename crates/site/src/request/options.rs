@@ -40,9 +40,9 @@ impl JobOption {
             Self::StageToScratch => [
                 c"stage-to-scratch",
                 c"SRC[:DEST[:FLAGS]],...",
-                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. FLAGS, joined by +: extract, subdirs (each archive in a directory of its name), nested (archives inside are unpacked too), cache, nocache, split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing), follow (absolute links bring their content).",
+                c"Copy SRC, a path or a URL (s3, gs, az, hf, https), to $SSTAGE_DIR/DEST on every node before the job starts. DEST defaults to the last name of SRC, so flags alone are written SRC::FLAGS. FLAGS, joined by +: extract (unpack SRC), subdirs (each archive in a directory of its name), nested (archives inside are unpacked too), cache (a read-only copy that later jobs reuse), nocache (a private, writable copy), split (each node gets only its share), background (start at once, and read SRC until the copy is whole), mount (SRC is an image from sstage pack), optional (SRC may be missing), follow (copy what absolute links point to).",
             ],
-            Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave matching names out of what is staged."],
+            Self::StageExclude => [c"stage-exclude", c"GLOB,...", c"Leave names that match GLOB, such as '*.tmp', out of what --stage-to-scratch copies."],
             Self::StageOut => [
                 c"stage-out",
                 c"SRC:DEST[:FLAGS],...",
@@ -51,9 +51,9 @@ impl JobOption {
             Self::PruneCheckpoints => [
                 c"prune-checkpoints",
                 c"DIR[:KEEP[:PATTERN]],...",
-                c"When the job ends, keep the newest KEEP (default 3) saves of each series under DIR. PATTERN, such as model_{n}.pt, names saves that sstage does not know.",
+                c"When the job ends, keep the newest KEEP (default 3) checkpoints of each series under DIR, and move older ones to a trash. PATTERN, such as model_{n}.pt, names checkpoints that sstage does not know.",
             ],
-            Self::StorageChecks => [c"storage-checks", c"deny|warn|off", c"Soften the storage checks made at submission."],
+            Self::StorageChecks => [c"storage-checks", c"deny|warn|off", c"With warn, the storage checks at submission refuse nothing. With off, they are skipped."],
         }
     }
 

@@ -288,11 +288,20 @@ fn obstacle(input: &Input, transfer: &Transfer) -> Option<Problem> {
             "make an image of it with `sstage pack`, and use mount+background",
         )
     } else if item.glob {
-        ("a glob cannot stand in for its matches", "name their directory")
+        (
+            "a glob cannot stand in for its matches",
+            "stage the directory that holds them, or leave `background` out",
+        )
     } else if input.location.is_dir && !item.exclude.is_empty() {
-        ("the source would show what --stage-exclude leaves out", "leave that option out")
+        (
+            "the source would show what --stage-exclude leaves out",
+            "leave out either --stage-exclude or `background`",
+        )
     } else if input.location.is_dir && item.follow {
-        ("the source would show links where `follow` brings their content", "leave one flag out")
+        (
+            "the source would show links where `follow` brings their content",
+            "leave out either `follow` or `background`",
+        )
     } else if item.dest.is_top() {
         ("it lands in the top of scratch", "give it a DEST, as in SRC:DEST:background")
     } else if transfer.scratch.is_ram {

@@ -142,7 +142,7 @@ impl Facts {
         {
             LACKS_NODE
         } else if self.is_beyond_tracker && !self.is_done {
-            "is beyond what its tracker names"
+            "is newer than the one that its framework last recorded as finished"
         } else if (has_fewer_files || is_much_smaller)
             && (self.has_several_nodes || !is_marked)
             && !is_over
