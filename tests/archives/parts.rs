@@ -14,7 +14,7 @@ fn parts_are_joined_in_order() {
         "tar -c d | split -b 600 - ../in/x",
         "zip -qr - d | split -b 30000 - ../in/t.zip_",
         "7z a -bso0 -v64k ../in/t.zip d",
-        "tar -cz d | split -b 20000 --numeric-suffixes=1 --filter='cat > ${FILE/part0/part}' - ../in/t.part",
+        "tar -cz d | split -b 20000 --numeric-suffixes=1 --filter='cat > ../in/t.part${FILE#0}' - ''",
     ] {
         here.run(&format!("rm -rf in out; mkdir in; cd src; {pack}"));
         here.run("ulimit -n 32; sstage copy --extract 'in/*' out");
