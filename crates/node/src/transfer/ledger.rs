@@ -33,6 +33,9 @@ pub struct LedgerEntry {
     pub sizing: bool,
     /// It waits for later copies to give way.
     pub starved: bool,
+    /// The job and copy that it waits for. Each is asked in turn, as one may free enough.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked: Option<(JobId, u32)>,
     pub promised: Space,
     pub written: Space,
     /// The volume that it reads now, and its shares of that volume's limits.
@@ -46,7 +49,15 @@ pub struct LedgerEntry {
 
 impl LedgerEntry {
     pub fn precedes(&self, other: &Self) -> bool {
-        (self.began_ms, self.job, self.copy) < (other.began_ms, other.job, other.copy)
+        self.rank() < other.rank()
+    }
+
+    fn rank(&self) -> (u64, JobId, u32) {
+        (self.began_ms, self.job, self.copy)
+    }
+
+    fn holds_room(&self) -> bool {
+        self.promised != Space::default()
     }
 
     /// Its worker or its supervisor is stopped, as with a suspended job. Nobody waits for it then.
@@ -119,15 +130,23 @@ impl<'a> Ledger<'a> {
     }
 }
 
+/// Of the copies after `mine` that hold room, the one that must give way first.
+pub fn latest_after(mine: &LedgerEntry, others: &[LedgerEntry]) -> Option<(JobId, u32)> {
+    let later = others.iter().filter(|other| mine.precedes(other) && other.holds_room());
+    later.max_by_key(|other| other.rank()).map(|latest| (latest.job, latest.copy))
+}
+
 /// Whether `mine` must stop so that an earlier copy can have its room. The latest goes first.
 pub fn must_give_way_to<'c>(
     mine: &LedgerEntry,
     others: &'c [LedgerEntry],
 ) -> Option<&'c LedgerEntry> {
-    let holds_room = |entry: &LedgerEntry| entry.promised != Space::default();
-    let is_latest =
-        holds_room(mine) && !others.iter().any(|other| mine.precedes(other) && holds_room(other));
-    others.iter().find(|other| is_latest && other.starved && other.precedes(mine))
+    let is_latest = mine.holds_room() && latest_after(mine, others).is_none();
+    // A copy that an older release began asks nobody by name.
+    let asks_me = |other: &LedgerEntry| {
+        other.starved && other.asked.is_none_or(|asked| asked == (mine.job, mine.copy))
+    };
+    others.iter().find(|other| is_latest && asks_me(other) && other.precedes(mine))
 }
 
 #[cfg(test)]
@@ -146,5 +165,11 @@ mod tests {
         let gives_way =
             |job| must_give_way_to(&claim(JobId(job), false), &others).map(|to| to.job.0);
         assert_eq!([1, 3, 5].map(gives_way), [None, None, Some(2)]);
+
+        // Job 4 has given way, and job 2 has yet to see whether that is enough.
+        let asked = latest_after(&others[0], &others);
+        let starved = [LedgerEntry { asked, ..claim(JobId(2), true) }];
+        assert!(must_give_way_to(&claim(JobId(4), false), &starved).is_some());
+        assert!(must_give_way_to(&claim(JobId(3), false), &starved).is_none());
     }
 }

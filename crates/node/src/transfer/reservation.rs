@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Ledger, LedgerEntry};
+use super::ledger::{Ledger, LedgerEntry, latest_after};
 use crate::Scratch;
 use crate::cache::Cache;
 use sstage_base::amount::Space;
@@ -194,6 +194,7 @@ impl<'a> Reservation<'a> {
             promised: growth.promised,
             sizing: false,
             starved: false,
+            asked: None,
             ..self.entry.clone()
         };
         let (mine, later) = match judge(&wish, free, &ledger.others) {
@@ -228,7 +229,8 @@ impl<'a> Reservation<'a> {
             cache.evict(oldest, "a job needs the room", ledger.lock())?;
             "old data to be deleted"
         } else {
-            self.entry = LedgerEntry { starved: true, ..wish };
+            let asked = latest_after(&wish, &ledger.others);
+            self.entry = LedgerEntry { starved: true, asked, ..wish };
             "later jobs to give up their room in scratch"
         }))
     }
