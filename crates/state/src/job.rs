@@ -10,6 +10,7 @@ use crate::dir::{Dir, Lock, absent_is_none};
 use crate::record::Record;
 use sstage_base::JobId;
 use sstage_base::message::{Problem, Result};
+use sstage_base::stored;
 use sstage_site::request::Request;
 use sstage_slurm::JobInfo;
 
@@ -18,6 +19,8 @@ const RECORD: &str = "job.json";
 pub(crate) const ROOT_LINK: &str = "scratch-root";
 const LIVE_FAILURE: &str = "live-failure";
 const LOCK: &str = "lock";
+/// Other jobs' prologs read this job's record, under the node's lock.
+const MAX_OUTPUT_BYTES: usize = 16 << 20;
 const ENDING: &str = "ending";
 const ENDING_LOCK: &str = "end.lock";
 
@@ -149,7 +152,17 @@ impl LockedJob<'_> {
     ) -> Result<()> {
         let before = record.clone();
         record.add(info, request, step_nodes)?;
-        if *record == before { Ok(()) } else { self.save(record) }
+        if *record == before {
+            return Ok(());
+        }
+        if stored::json(&record.outputs).len() > MAX_OUTPUT_BYTES {
+            *record = before;
+            return Err(Problem::new(
+                "the --stage-out entries of the job's steps take over 16 MiB",
+            )
+            .hint("give one --stage-out for a directory to the job, and none to its steps"));
+        }
+        self.save(record)
     }
 }
 

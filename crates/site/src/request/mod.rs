@@ -29,6 +29,8 @@ use sstage_base::url::{Url, is_url};
 /// Slurm carries at most 128 KiB in one variable.
 pub const MAX_BYTES: usize = 96 << 10;
 pub const MAX_ENTRIES: usize = 500;
+/// For all paths together, once their fields are filled in.
+const MAX_EXPANDED_BYTES: usize = 4 << 20;
 /// The request's name for `job_control_setenv`.
 pub const CONTROL_VARIABLE: &str = "SSTAGE_REQUEST";
 /// The name under which prologs and epilogs get it.
@@ -332,12 +334,32 @@ impl Request {
             .hint("name a directory or a glob instead of each file"));
         }
         check_size(self.encode().len())?;
+        self.check_expanded_size()?;
         self.stage.iter().try_for_each(Stage::refuse_contradictions)?;
         self.out.iter().try_for_each(StageOut::refuse_contradictions)?;
         let placeholders = Fields::placeholders();
         self.outputs(&placeholders, false)?;
         self.prune.iter().try_for_each(|prune| prune.dir.absolute(&placeholders).map(drop))?;
         refuse_collisions(&self.items(&placeholders)?)
+    }
+
+    /// Root's helpers fill in the fields, and a few bytes of `%x` can stand for a thousand.
+    fn check_expanded_size(&self) -> Result<()> {
+        let longest = |pattern: &Pattern| pattern.longest(self.names.as_ref());
+        let staged = self.stage.iter().flat_map(|entry| [&entry.source, &entry.dest]);
+        let out = self.out.iter().flat_map(|entry| [&entry.source, &entry.dest]);
+        let paths: usize =
+            staged.chain(out).chain(&self.log).chain(&self.named_by_step).map(longest).sum();
+        // Each such entry holds its own list of the directories to prune.
+        let lists = 1 + self.out.iter().filter(|entry| entry.live || entry.resume).count();
+        let pruned: usize = self.prune.iter().map(|prune| longest(&prune.dir)).sum();
+        if paths + lists * pruned > MAX_EXPANDED_BYTES {
+            return Err(Problem::new(
+                "with their fields filled in, the job's paths may take over 4 MiB",
+            )
+            .hint("use fewer entries, or fewer fields such as %x"));
+        }
+        Ok(())
     }
 
     /// The entries to stage, but for those that need a field which is not known yet.

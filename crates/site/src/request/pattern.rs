@@ -13,6 +13,10 @@ use sstage_base::stored::Bytes;
 /// What Slurm puts for `%a` outside an array.
 const NO_ARRAY_TASK: u32 = 4_294_967_294;
 const MAX_WIDTH: usize = 10;
+/// Slurm's limit for a job's name.
+const MAX_JOB_NAME: usize = 1024;
+/// No user's or node's name is longer, and no number.
+const MAX_OTHER_FIELD: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pattern(Bytes);
@@ -99,6 +103,16 @@ impl Pattern {
         let is_other = |piece: &Piece| piece.written[0] == b'%' && !piece.is_one_of(letters);
         let before = self.pieces().take_while(|piece| !is_other(piece));
         Some(before.map(|piece| piece.written.len()).sum()).filter(|at| *at < self.0.len())
+    }
+
+    /// The most bytes that it can expand to.
+    pub(super) fn longest(&self, names: Option<&JobNames>) -> usize {
+        let longest = |piece: Piece| match piece.field {
+            Some((b'x', _)) => names.map_or(0, |names| names.name.len()).max(MAX_JOB_NAME),
+            Some(_) => MAX_OTHER_FIELD,
+            None => piece.written.len(),
+        };
+        self.pieces().map(longest).sum()
     }
 
     pub(super) fn needs_names(&self) -> bool {

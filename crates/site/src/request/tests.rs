@@ -209,3 +209,15 @@ fn keys_in_a_buckets_url_are_refused_and_not_shown() {
         assert!(said.contains("holds a signature") && !said.contains("secret"), "{said}");
     }
 }
+
+#[test]
+fn fields_cannot_make_a_small_request_huge() {
+    let entries: Vec<String> = (0..500).map(|n| format!("%x-{n}:/pfs/%u/%x/%x-%j/{n}")).collect();
+    assert!(parse(&[(Out, &entries.join(","))]).is_ok());
+    let refused = parse(&[(StageToScratch, &format!("/{}:a", "%x".repeat(5000)))]).unwrap_err();
+    assert!(refused.to_string().contains("over 4 MiB"), "{refused}");
+
+    let mut forged = parse(&[(StageToScratch, &format!("/{}:a", "%x".repeat(500)))]).unwrap();
+    forged.names = fields(Some(&"n".repeat(40_000))).names;
+    assert!(forged.validate().is_err());
+}
