@@ -114,13 +114,13 @@ fn the_kernel_mounts_only_what_no_user_could_have_written() {
         .says("Permission denied");
 
     // The FUSE server runs outside the job's limits, so it is closed to the user, and ends with the job.
-    let script =
-        "server=$(pgrep -x squashfuse_ll); ! ls /proc/$server/fd; kill -STOP $server; echo stopped";
+    // It cannot be stopped either, which would hold its readers beyond any signal.
+    let script = "server=$(pgrep -x squashfuse_ll); ! ls /proc/$server/fd; kill -STOP $server; diff -r set $SSTAGE_DIR/set && echo served on";
     alice
         .sbatch("-w n1 --stage-to-scratch=set.sqsh::mount+cache", script)
         .wait()
         .says("Permission denied")
-        .says("stopped");
+        .says("served on");
     assert_all_gone(&cluster);
 }
 
@@ -195,4 +195,17 @@ fn the_options_that_plan_recommends_for_slow_sources_work() {
     let follow = r#"sstage pack data/many many.sqsh
         eval "srun $(sed -n 's/^use: //p' plan) sh -c 'ls \$SSTAGE_DIR/many | wc -l'""#;
     alice.run(follow).ok().stdout_is("10000");
+}
+
+#[test]
+fn an_unpacker_ends_with_its_job() {
+    let cluster = with_images();
+    let endless =
+        "rm $(which squashfuse_ll); printf '#!/bin/sh\\nexec sleep 777' >$(which unsquashfs)";
+    cluster.root().run(endless).ok();
+    let job = cluster.alice().sbatch("-w n1 --stage-to-scratch=set.sqsh::mount", "true");
+    cluster.node("n1").eventually("pgrep -fx 'sleep 777'");
+    job.cancel().wait();
+    cluster.node("n1").eventually("! pgrep -fx 'sleep 777'");
+    assert_all_gone(&cluster);
 }

@@ -10,8 +10,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::socket::{MsgFlags, recv};
-use nix::unistd::{self, ForkResult};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{self, ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -70,7 +72,7 @@ pub fn receive<T: DeserializeOwned>(parent: &mut Channel) -> Option<T> {
     Some(message)
 }
 
-/// A child that is killed when it is dropped.
+/// A child that is killed when it is dropped, with its process group if it has made one.
 pub struct Child {
     process: std::process::Child,
     pub channel: Channel,
@@ -88,11 +90,28 @@ impl Child {
         let child = Self { process, channel };
         send(&child.channel, program).map(|()| child)
     }
+
+    /// Returns when it has ended. Until then, it is continued whenever it is stopped.
+    pub fn keep_running(self) {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT;
+        loop {
+            match waitid(Id::Pid(self.pid()), flags) {
+                Ok(WaitStatus::Stopped(..)) => _ = kill(self.pid(), Signal::SIGCONT),
+                Ok(_) | Err(_) => return,
+            }
+        }
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.id() as i32)
+    }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
         let _ = self.process.kill();
+        // The child has not been reaped, so no other group can have its id.
+        let _ = killpg(self.pid(), Signal::SIGKILL);
         let _ = command::wait_or_kill(&mut self.process, KILL_TIMEOUT);
     }
 }

@@ -73,12 +73,12 @@ impl Image {
         let what =
             What::Fuse { device: device.clone(), uid: reader.user.uid, gid: reader.user.gid };
         let point = Point::mount(&mut reader.transfer, name.into(), true, what)?;
-        spawn::detach(&ServeByFuse {
+        spawn::detach(&KeepServing(ServeByFuse {
             job: reader.transfer.job.clone(),
             owner: reader.user.for_programs(),
             image: self.clone(),
             device,
-        })?;
+        }))?;
         try_out(reader, point)
             .map_err(|problem| problem.within(program).hint("check that the image is whole"))
     }
@@ -86,6 +86,21 @@ impl Image {
 
 fn try_out(reader: &mut Reader, point: Point) -> Result<Point> {
     reader.transfer.run(&reader.user, Look(point.handle()?)).map(|()| point)
+}
+
+/// The user may stop the server. No signal would then end a task whose request it had taken, and
+/// Slurm would drain the node.
+#[derive(Serialize, Deserialize)]
+pub struct KeepServing(ServeByFuse);
+
+impl Program for KeepServing {
+    fn main(self, _: Channel) -> Result<()> {
+        let server = spawn::Child::start(&self.0)?;
+        // Readers hear of the server's death only if no other process holds the device.
+        drop(self);
+        server.keep_running();
+        Ok(())
+    }
 }
 
 /// It ends when the last mount of the image is gone, or with its job.
@@ -147,6 +162,8 @@ impl Work for Unpack {
 
     fn run(self, context: &WorkerContext) -> Result<Amount> {
         let (Self { image, dir, name }, began) = (self, Instant::now());
+        // Gids that differ make exec clear the death signal, so it is killed with this group.
+        nix::unistd::setsid().doing("make a process group")?;
         // Its files take at least about as much as it does. The rest shows only afterwards.
         let least = image.file.metadata().doing("read the image")?.len();
         context.admit(least, 0)?;
@@ -165,10 +182,8 @@ impl Work for Unpack {
             .stdin(std::process::Stdio::null())
             .stderr(said.try_clone().doing("make a file in memory")?);
         let hint = format!("ask an admin to install {}", image.format.fuse_package());
-        let mut child = command::dependent(&mut unpack)
-            .spawn()
-            .on("run", &words[0])
-            .map_err(|problem| problem.hint(hint))?;
+        let mut child =
+            unpack.spawn().on("run", &words[0]).map_err(|problem| problem.hint(hint))?;
         while child.try_wait().on("wait for", &words[0])?.is_none() {
             context.note_wait();
             std::thread::sleep(command::poll_interval(began));

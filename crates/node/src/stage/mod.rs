@@ -43,6 +43,7 @@ pub const PROGRAMS: &[Registered] = &[
     spawn::register::<Supervisor>(),
     spawn::register::<supervisor::Watch>(),
     spawn::register::<mounter::Mount>(),
+    spawn::register::<image::KeepServing>(),
     spawn::register::<image::ServeByFuse>(),
     sstage_worker::register::<image::Look>(),
     sstage_worker::register::<image::Unpack>(),
