@@ -167,7 +167,7 @@ impl Warm {
     ) -> Result<Vec<Row>> {
         let mut job =
             on_nodes::job(config, &nodes.iter().map(String::as_str).collect::<Vec<_>>(), partition);
-        job.args(options);
+        on_nodes::lend_credentials(job.args(options));
         let arguments = ["cache", "warm", "--here"].into_iter().chain(self.pin.then_some("--pin"));
         let arguments: Vec<OsString> = arguments.map(Into::into).collect();
         let echo = |line: &str| eprintln!("{}", shown(line));

@@ -11,6 +11,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use nix::unistd::Uid;
 use serde::de::DeserializeOwned;
 
 pub use nodes::{Worker, look_up};
@@ -40,12 +41,15 @@ pub fn this_node() -> String {
 pub fn job(config: &Config, nodes: &[&str], partition: &str) -> Command {
     let mut srun = config.slurm_command("srun");
     srun.envs(PASSED_ON.iter().filter_map(|name| Some((name, env::var_os(name)?))))
-        // Sources and results may be URLs.
-        .envs(url_access::variables(url_access::names(), |name| env::var_os(name)))
         .envs([("SLURM_PARTITION", partition), ("SSTAGE_DIR", NO_PLUGIN)])
         .args([format!("--nodes={}", nodes.len()), format!("--ntasks={}", nodes.len())])
         .arg(format!("--nodelist={}", host_list::compress(nodes)));
     srun
+}
+
+/// For a job whose sources or results may be URLs. No other gets the caller's keys.
+pub fn lend_credentials(job: &mut Command) {
+    job.envs(url_access::variables(url_access::names(), |name| env::var_os(name)));
 }
 
 /// Asks each node that `admit` passes by a job of its own, so that none holds up another. Returns
@@ -83,6 +87,12 @@ fn ask<T: DeserializeOwned>(
     for partition in node.partitions_to_try() {
         let mut job = job(config, &[&node.name], &partition);
         job.args(patience.time_option());
+        // Root fetches with the keys of the results' owner.
+        if arguments.first().is_some_and(|command| command == "fetch")
+            && !Uid::effective().is_root()
+        {
+            lend_credentials(&mut job);
+        }
         let mut ran = srun::run(job, arguments, &node.name, patience, |_| ())?;
         match ran.answers.pop() {
             Some(answer) => return Ok(answer),

@@ -18,6 +18,8 @@ use sstage_sys::command;
 const TIME_TO_CANCEL: Duration = Duration::from_secs(3);
 /// A node's answer is its user's word, and root may be the one who reads it.
 const MOST_OUTPUT: u64 = 64 << 20;
+/// The same for standard error, each line of which is kept by itself.
+const MOST_SAID: u64 = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Patience {
@@ -71,14 +73,15 @@ pub fn run<T: DeserializeOwned>(
                 ran.hear(&line, nodes, patience, &echo);
             }
             if has_ended {
-                return read_from(&stdout, 0);
+                return read_from(&stdout, 0, MOST_OUTPUT);
             }
             if ran.is_queued && patience.waits_in_queue {
                 began = Instant::now();
             }
-            if began.elapsed() > patience.limit || stdout.metadata()?.len() > MOST_OUTPUT {
+            let size = stdout.metadata()?.len().max(stderr.metadata()?.len());
+            if began.elapsed() > patience.limit || size > MOST_OUTPUT {
                 ran.is_late = true;
-                return cancel(&mut child).and_then(|()| read_from(&stdout, 0));
+                return cancel(&mut child).and_then(|()| read_from(&stdout, 0, MOST_OUTPUT));
             }
             std::thread::sleep(command::poll_interval(began).max(Duration::from_millis(20)));
         }
@@ -116,13 +119,13 @@ impl<T> Ran<T> {
     }
 }
 
-fn read_from(file: &File, start: u64) -> std::io::Result<Vec<u8>> {
-    let mut bytes = vec![0; file.metadata()?.len().min(MOST_OUTPUT).saturating_sub(start) as usize];
+fn read_from(file: &File, start: u64, end: u64) -> std::io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.metadata()?.len().min(end).saturating_sub(start) as usize];
     file.read_exact_at(&mut bytes, start).map(|()| bytes)
 }
 
 fn new_lines(file: &File, heard: &mut u64) -> std::io::Result<Vec<String>> {
-    let bytes = read_from(file, *heard)?;
+    let bytes = read_from(file, *heard, MOST_SAID)?;
     let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
     *heard += whole as u64;
     Ok(String::from_utf8_lossy(&bytes[..whole]).lines().map(Into::into).collect())

@@ -101,7 +101,9 @@ impl Kept {
                 lacks_source: false,
                 run: None,
             });
-            Some(Self { uid: about.uid(), path: parent.path.join(&name), name, note })
+            // In a scratch root that all may write to, the user may have swapped the directory.
+            let uid = note.run.as_ref().map_or(about.uid(), |run| run.job.uid);
+            Some(Self { uid, path: parent.path.join(&name), name, note })
         };
         Ok(parent.names()?.into_iter().filter_map(describe).collect())
     }
