@@ -30,6 +30,7 @@ gzip -9n "$tree"/usr/share/man/*/*
 doc=$tree/usr/share/doc/sstage
 install -D -m 644 -t "$doc" ../README.md
 install -D -m 644 -t "$doc/docs" ../docs/*.*
+./notices.py | gzip -9n >"$doc/libraries.txt.gz"
 
 case $format in
 deb)

@@ -41,6 +41,7 @@ echo '== the rpm'
 "$checkout/packaging/build.sh" rpm "$target/debug" .
 rpm -qp --requires ./*.rpm | grep '^slurm < [0-9]'
 rpm -qlp ./*.rpm | grep -x /usr/lib/sstage/spank_sstage.so
+rpm -qlp ./*.rpm | grep -x /usr/share/doc/sstage/libraries.txt.gz
 [ -z "$(rpm -qp --scripts ./*.rpm)" ]
 
 echo '== git clone and make install'
