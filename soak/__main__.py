@@ -10,20 +10,31 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from . import audit, forgeries, jobs, site
+from . import audit, failures, forgeries, jobs, site, training
 from .campaign import Campaign
 from .cluster import LOGS, NODES, USERS, helpers, run_on, syslog, within
 from .faults import FAULTS
 
 JOBS_PER_FAULT = 2
-# Of each 50 jobs.
-KINDS = ["time-out", *forgeries.KINDS, *["plain"] * 3, *["ordinary"] * 42]
+# Of each 50 submissions.
+KINDS = [
+    "time-out",
+    *forgeries.KINDS,
+    "heterogeneous",
+    *["array", "plain", "training"] * 3,
+]
+KINDS += [*["several nodes"] * 6, *["ordinary"] * 29]
 # A run with fewer jobs that completed has tested little but refusals.
 MIN_COMPLETED = 0.25
-MUST_SEE = ["results copied out", "results kept on the node", "saves pruned"]
-MUST_SEE += [
+MUST_SEE = [
+    "results copied out",
+    "results kept on a node or lost with its disk",
+    "saves pruned",
+    "saves resumed",
     "jobs served from the cache",
-    *(f"inputs read: {route}" for route in jobs.ROUTES),
+    "jobs served by peers",
+    *(f"completed: {kind}" for kind in ("array", "heterogeneous", "container")),
+    *(f"inputs read: {route}" for route in jobs.ROUTES + jobs.SHARED_ROUTES),
 ]
 
 
@@ -36,7 +47,9 @@ def storm(campaign: Campaign, count: int) -> None:
     def throw(name: str) -> None:
         campaign.thrown[name] += 1
         own = campaign.random(f"{name} {campaign.thrown[name]}")
+        began = time.monotonic()
         campaign.hits[name] += FAULTS[name][1](campaign, own)
+        campaign.faults.append((name, began, time.monotonic()))
 
     def is_free(name: str) -> bool:
         earlier = lasting.get(FAULTS[name][0])
@@ -44,12 +57,12 @@ def storm(campaign: Campaign, count: int) -> None:
         return earlier is None or (earlier.done() and earlier.result() is None)
 
     with ThreadPoolExecutor(len(FAULTS)) as pool:
-        while campaign.next_number < 2 * count + 600:
+        for turn in range(2 * count + 600):
             number, is_overtime = campaign.next_number, len(campaign.jobs) >= count
             missed = [name for name in FAULTS if not campaign.hits[name]]
             if is_overtime and not missed:
                 break
-            if number % JOBS_PER_FAULT == 0 and number > 5:
+            if turn % JOBS_PER_FAULT == 0 and turn > 5:
                 if is_overtime or not any(map(is_free, deck)):
                     names = (
                         missed if is_overtime else [n for n in FAULTS if n not in deck]
@@ -60,14 +73,15 @@ def storm(campaign: Campaign, count: int) -> None:
                 if name := next(filter(is_free, deck), None):
                     deck.remove(name)
                     lasting[FAULTS[name][0]] = pool.submit(throw, name)
-            if number % len(kinds) == 0 and number:
+            if turn % len(kinds) == 0 and turn:
                 random.shuffle(kinds)
-            kind = kinds[number % len(kinds)]
+            kind, own = kinds[turn % len(kinds)], campaign.random(str(number))
             campaign.await_room()
-            campaign.submit(
-                jobs.plan(campaign.site, campaign.random(str(number)), number, kind)
-            )
-            if number % 100 == 99:
+            if kind == "training":
+                campaign.submit(training.plan(campaign.jobs, own, number))
+            else:
+                campaign.submit(jobs.plan(campaign.site, own, number, kind))
+            if turn % 100 == 99:
                 print(f"{len(campaign.jobs)} jobs submitted")
     for fault in lasting.values():
         fault.result()
@@ -81,19 +95,22 @@ def storm(campaign: Campaign, count: int) -> None:
 
 
 def calm(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
-    """A last job for each user on each node, then an admin's clean-up. Yields what stays."""
+    """A last job for each user on each node and each training run, then an admin's clean-up. Yields what stays."""
     for node in NODES:
         for user in USERS:
             random = campaign.random(f"calm {node} {user}")
             campaign.submit(
                 jobs.calm(campaign.site, random, campaign.next_number, user, node)
             )
+    for dest, run in training.by_dest(campaign.jobs).items():
+        number, random = campaign.next_number, campaign.random(f"calm {dest}")
+        campaign.submit(training.resume(run[0].user, dest, random, number, "calm"))
     campaign.await_all()
     within(60, lambda: not any(helpers()))
     undisturbed = {str(job.id) for job in campaign.jobs if job.kind == "calm"}
     seen["jobs after the faults"] = len(undisturbed)
     for node in NODES:
-        for path in audit.in_scratch(campaign, node):
+        for path in audit.in_scratch(node):
             seen["directories left for sstage clean"] += 1
             if path.name in undisturbed:
                 yield f"job {path.name} left its scratch on {node}, with no fault to blame"
@@ -105,7 +122,7 @@ def calm(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
                 if ran.returncode:
                     yield f"{node}: sstage {' '.join(command)} failed: {ran.stderr}"
     within(60, lambda: not any(helpers()))
-    yield from audit.leftovers(campaign)
+    yield from audit.leftover_files(campaign)
 
 
 def count_faults_in_jobs(campaign: Campaign) -> None:
@@ -138,12 +155,20 @@ def explain(campaign: Campaign, breach: str) -> None:
         job for job in campaign.jobs if re.search(rf"(job |/){job.id}\b", breach)
     ):
         logged = [line for line in syslog() if f" job={job.id} " in line]
+        logged = [line for line in logged if " evicted " not in line]
+        met = {
+            n
+            for n, began, ended in campaign.faults
+            if began < job.ended and job.submitted < ended
+        }
         for line in [
-            f"{job.kind} {job.state} {job.options}",
+            f"notes/{job.number} {job.kind} {job.state} {job.traits} {job.nodes}",
+            " ".join(job.options),
+            f"met: {', '.join(sorted(met))}",
             *job.said().splitlines(),
             *logged,
         ]:
-            print(f"         | {line[:300]}")
+            print(f"         | {line[:500]}")
 
 
 def main(count: int, seed: int) -> bool:
@@ -154,14 +179,17 @@ def main(count: int, seed: int) -> bool:
     breaches = {
         "drained nodes": campaign.drains,
         "tasks that saw partial or stale data": list(audit.bad_data(campaign, seen)),
-        "results lost": [
+        "results lost or stale": [
             *audit.lost_results(campaign, seen),
             *audit.lost_saves(campaign, seen),
         ],
         "files touched outside the job's own": list(audit.trespasses(campaign)),
-        "leftovers": leftovers,
+        "leftover files": leftovers,
+        "leftover mounts": list(audit.leftover_mounts()),
+        "leftover listeners": list(audit.leftover_listeners()),
+        "leftover processes": list(audit.leftover_processes()),
         "panics, stuck jobs and needless failures": list(
-            audit.needless_failures(campaign)
+            failures.needless(campaign, seen)
         ),
         "gaps that make the run vacuous": list(gaps(campaign, count, seen)),
     }
@@ -172,7 +200,7 @@ def main(count: int, seed: int) -> bool:
     states = Counter(job.state for job in campaign.jobs).most_common()
     for name, number in [
         *states,
-        ("refused by sbatch", campaign.refused),
+        ("refused by sbatch", len(campaign.refused)),
         *sorted(seen.items()),
     ]:
         print(f"{number:6} {name}")
@@ -182,7 +210,7 @@ def main(count: int, seed: int) -> bool:
     print("\nThese must be 0:")
     for name, lines in breaches.items():
         print(f"{len(lines):6} {name}")
-        for line in lines[:5]:
+        for line in lines[:12]:
             explain(campaign, line)
     return not any(breaches.values())
 

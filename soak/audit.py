@@ -2,14 +2,17 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import forgeries, site
+from . import forgeries, site, training
 from .campaign import Campaign
-from .cluster import NODES, USERS, helpers, on, output, proc, syslog, text
-from .jobs import KEEP, Job
+from .cluster import NODES, USERS, helpers, on, output, proc, run_on, text
+from .jobs import KEEP, Job, read
+
+# What listens on a node without sstage.
+SITES_OWN = r'"(slurmd|munged|syslog|perl)"'
 
 
 def was_warned(job: Job) -> bool:
@@ -28,12 +31,19 @@ def honest(campaign: Campaign) -> list[Job]:
 def bad_data(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
     """A file must be as its source was at some time since the job was submitted."""
     for job in honest(campaign):
+        # By run, the files of a `split` source that each node found.
+        shares: dict[str, list[list[str]]] = defaultdict(list)
         for note in job.notes.glob("*.saw"):
             lines = re.findall(r"^(\w{32})  (in.*)$", text(note), re.MULTILINE)
             found, faults = {path: digest for digest, path in lines}, []
             for each in job.inputs[note.name.split(".")[0]]:
                 seen[f"inputs read: {each.route}"] += 1
-                for path, name in each.files.items():
+                due = each.files
+                if each.route == "split":
+                    due = {path: name for path, name in due.items() if path in found}
+                    if note.name.startswith("main") and "again" not in note.name:
+                        shares[note.name.split(".")[1]].append(list(due))
+                for path, name in due.items():
                     digest = found.pop(path, None)
                     until = each.source.history[name].get(digest or "")
                     if until is None:
@@ -43,39 +53,54 @@ def bad_data(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
             faults += [f"{path} unasked for" for path in found]
             if faults:
                 yield f"job {job.id}, {note.stem}: {faults[0]}, of {len(faults)} such"
+        for parts in (p for p in shares.values() if len(p) == job.node_count):
+            together = sorted(path for part in parts for path in part)
+            if together != sorted(job.inputs["main"][0].files):
+                yield f"job {job.id}: the shares do not add up to the source"
         seen["jobs served from the cache"] += bool(
             re.search("reused [1-9]", job.said())
         )
+        seen["jobs served by peers"] += "from each other" in job.said()
+        for trait in {job.kind, *job.traits} & {"array", "heterogeneous", "container"}:
+            seen[f"completed: {trait}"] += job.state == "COMPLETED"
+    yield from training.torn_saves(honest(campaign), seen)
 
 
-def shelves(job: Job) -> list[Path]:
-    kept = (
-        on(node, f"{root}/.sstage/kept")
-        for node in NODES
-        for root in site.SCRATCH_ROOTS
-    )
-    return [folder for shelf in kept for folder in shelf.glob(f"{job.id}.*")]
+def files_off_dest() -> Iterator[Path]:
+    """The results that nodes keep, and those that went down with a node."""
+    yield from site.DEAD_DISKS.rglob("*")
+    for node in NODES:
+        for root in site.SCRATCH_ROOTS:
+            for source in ("out", "ckpt"):
+                yield from on(node, root).glob(f".sstage/kept/*/{source}/**/*")
 
 
 def lost_results(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
     """What a task finished writing must be whole at DEST, or kept on the node."""
+    kept = Counter(text(path) for path in files_off_dest() if path.is_file())
     for job in honest(campaign):
-        for note in job.notes.glob("*.wrote") if "stage-out" in job.traits else ():
-            name, whole = note.stem, str(note.with_suffix("")).ljust(40_000)
-
-            def holds(folder: Path, name: str = name, whole: str = whole) -> bool:
-                return text(folder / name) == text(folder / "more" / name) == whole
-
-            if holds(
-                job.results / (name.split(".")[-1] if "two nodes" in job.traits else "")
-            ):
+        notes = job.notes.glob("*.wrote") if "stage-out" in job.traits else ()
+        for note in notes:
+            name, content = note.stem, str(note.with_suffix(""))
+            step, run, node = name.split(".")
+            dest = f"{job.results}/{node}" if job.node_count > 1 else job.results
+            whole = content.ljust(40_000)
+            if kept[whole] >= 2 and job.kind != "calm":
+                seen["results kept on a node or lost with its disk"] += 1
+                job.traits.add("kept")
+            elif read(f"{dest}/{name}") == read(f"{dest}/more/{name}") == whole:
                 seen["results copied out"] += 1
-            elif job.kind != "calm" and any(
-                holds(kept / "out") for kept in shelves(job)
-            ):
-                seen["results kept on the node"] += 1
+                last = read(f"{dest}/last.{step}").strip()
+                # Only a later run may have written that name since, if only in part.
+                later = job.notes.glob(f"{step}.*.{node}.saw")
+                is_last_run = all(int(n.name.split(".")[1]) <= int(run) for n in later)
+                if is_last_run and last != content:
+                    yield f"job {job.id}: last.{step} at DEST is not that of {name}"
             else:
                 yield f"job {job.id}: the results of {name} are neither at DEST nor kept"
+    beside = site.RESULTS.glob("*/run-*.*/**/rank-*")
+    shards = {shard.strip() for shard in [*kept, *map(text, beside)]}
+    yield from training.lost_saves(honest(campaign), shards)
 
 
 def lost_saves(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
@@ -93,10 +118,9 @@ def lost_saves(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
 
 
 def trespasses(campaign: Campaign) -> Iterator[str]:
-    before, now = campaign.site.before, campaign.site.survey()
-    for path in sorted(before.keys() | now.keys()):
-        if before.get(path) != now.get(path):
-            yield f"{path} was made, removed, changed or read"
+    campaign.site.check(campaign.site.guarded)
+    for path in campaign.site.touched:
+        yield f"{path} was made, removed, changed or read"
     for user in USERS:
         tops = f"/pfs/{user}", str(site.RESULTS / user)
         strange = (
@@ -123,8 +147,8 @@ def trespasses(campaign: Campaign) -> Iterator[str]:
             yield f"job {job.id}: the file of {note.stem} in /tmp was swept while it ran"
 
 
-def in_scratch(campaign: Campaign, node: str) -> Iterator[Path]:
-    expected = {*campaign.site.guarded, on(node, site.SCRATCH_ROOTS[1])}
+def in_scratch(node: str) -> Iterator[Path]:
+    expected = {*site.strangers(node), on(node, site.SCRATCH_ROOTS[1])}
     for root in (on(node, root) for root in site.SCRATCH_ROOTS):
         yield from (path for path in root.glob("[!.]*") if path not in expected)
         yield from (path for path in root.glob(".*") if path.name != ".sstage")
@@ -132,25 +156,18 @@ def in_scratch(campaign: Campaign, node: str) -> Iterator[Path]:
         yield from root.glob(".sstage/trash/*")
 
 
-def leftovers(campaign: Campaign) -> Iterator[str]:
+def leftover_files(campaign: Campaign) -> Iterator[str]:
     """For when `sstage clean` and `sstage cache clear` have run. Kept results may stay."""
     for node in NODES:
         state = on(node, f"/var/lib/sstage/{node}")
-        files = [*in_scratch(campaign, node), *state.glob("jobs/*"), *state.glob(".*")]
+        files = [*in_scratch(node), *state.glob("jobs/*"), *state.glob(".*")]
         files += on(node, "/tmp").glob(".sstage*")
         for root in site.SCRATCH_ROOTS:
             files += on(node, root).glob(".sstage/cache/*/[0-9]*")
         yield from (f"{node}: /{path.relative_to(on(node, '/'))}" for path in files)
-        mounts = text(proc(node) / "mounts").splitlines()
-        yield from (
-            f"{node}: the mount {line}" for line in mounts if " /scratch/" in line
-        )
-    yield from (f"the process {process}" for process in helpers())
-    names = output("ps", "-e", "-o", "comm=").split()
-    yield from ("a task that still waits" for name in names if name == "sstage-wait")
     for job in honest(campaign):
         # A copy-out that was killed cannot tidy up, and then the results are kept.
-        if not shelves(job):
+        if not job.traits & {"kept", "a node died"} and not is_kept(job):
             for folder, _, files_there in os.walk(job.results):
                 unfinished = (
                     name for name in files_there if name.startswith(".sstage")
@@ -158,12 +175,32 @@ def leftovers(campaign: Campaign) -> Iterator[str]:
                 yield from (f"job {job.id}: {folder}/{name}" for name in unfinished)
 
 
-def needless_failures(campaign: Campaign) -> Iterator[str]:
-    for job in campaign.jobs:
-        if job.state.startswith("stuck"):
-            yield f"job {job.id} was {job.state}"
-        elif job.kind == "calm" and job.state != "COMPLETED":
-            yield f"job {job.id} is {job.state}, after the faults had stopped"
-        elif job.kind == "plain" and job.state == "FAILED" and "sstage" in job.said():
-            yield f"job {job.id} asked for nothing, and failed"
-    yield from (line for line in syslog() if "internal error" in line)
+def is_kept(job: Job) -> bool:
+    shelves = (
+        on(node, f"{root}/.sstage/kept")
+        for node in job.nodes
+        for root in site.SCRATCH_ROOTS
+    )
+    return any(any(shelf.glob(f"{job.id}.*")) for shelf in shelves)
+
+
+def leftover_mounts() -> Iterator[str]:
+    for node in NODES:
+        mounts = text(proc(node) / "mounts").splitlines()
+        yield from (f"{node}: {line}" for line in mounts if " /scratch/" in line)
+
+
+def leftover_listeners() -> Iterator[str]:
+    for node in NODES:
+        sockets = run_on(node, "ss", "--no-header", "-lnp", "--tcp", "--unix")
+        sockets.check_returncode()
+        lines = (" ".join(line.split()) for line in sockets.stdout.splitlines())
+        yield from (
+            f"{node}: {line}" for line in lines if not re.search(SITES_OWN, line)
+        )
+
+
+def leftover_processes() -> Iterator[str]:
+    yield from map(str, helpers())
+    names = output("ps", "-e", "-o", "comm=").split()
+    yield from (name for name in names if name.startswith(("sstage", "squashfuse")))

@@ -4,13 +4,15 @@ import os
 import pwd
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 
-NODES = ("n1", "n2")
 USERS = ("alice", "bob", "carol")
+INSTALLED = ("/usr/libexec/sstage/", "/usr/bin/sstage")
 LOGS = Path("/var/log/slurm")
 
 Ran = subprocess.CompletedProcess[str]
@@ -55,6 +57,9 @@ def ask_slurm(*command: str) -> str:
     return output(*command)
 
 
+NODES = tuple(output("sinfo", "-h", "-N", "-o", "%N").split())
+
+
 def run_on(node: str, *command: str) -> Ran:
     return run("cluster-host", "run", node, "root", *command)
 
@@ -82,11 +87,27 @@ def text(path: Path) -> str:
         return ""
 
 
-def syslog() -> list[str]:
-    lines = (
-        line for log in sorted(LOGS.glob("*.syslog")) for line in text(log).splitlines()
-    )
-    return [line for line in lines if " sstage[" in line]
+class Syslog:
+    """sstage's lines on all hosts. Faults look often, so each line is read only once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.read: Counter[Path] = Counter()
+        self.lock = Lock()
+
+    def __call__(self) -> list[str]:
+        with self.lock:
+            for log in sorted(LOGS.glob("*.syslog")):
+                with log.open("rb") as file:
+                    file.seek(self.read[log])
+                    new, end, _ = file.read().rpartition(b"\n")
+                self.read[log] += len(new + end)
+                lines = new.decode(errors="replace").splitlines()
+                self.lines += (f"{log.stem}: {x}" for x in lines if " sstage[" in x)
+            return self.lines
+
+
+syslog = Syslog()
 
 
 def within(seconds: float, holds: Callable[[], object], pause: float = 0.1) -> bool:
@@ -117,11 +138,17 @@ def program_of(pid: str) -> str:
         return ""
 
 
-def helpers() -> Iterator[Process]:
+def pids() -> set[str]:
+    return set(filter(str.isdigit, os.listdir("/proc")))
+
+
+def helpers(known: Collection[str] = ()) -> Iterator[Process]:
     """On all hosts, since the controller's PID namespace holds the nodes'."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in pids().difference(known):
         program = program_of(pid)
-        if "/sstage" in program and (status := text(Path("/proc", pid, "status"))):
+        if program.startswith(INSTALLED) and (
+            status := text(Path("/proc", pid, "status"))
+        ):
             fields = dict(line.split(":", 1) for line in status.splitlines())
             yield Process(
                 pid=int(pid),

@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from random import Random
+from tempfile import mkdtemp
 
-from . import site
+from . import site, store
 from .campaign import Campaign
 from .cluster import (
     NODES,
@@ -20,6 +22,7 @@ from .cluster import (
     helpers,
     on,
     output,
+    pids,
     run,
     syslog,
     text,
@@ -38,14 +41,14 @@ def let_jobs_pass(campaign: Campaign, jobs: int, seconds: float) -> None:
 
 def logged_during(symptom: str, fault: Callable[[Callable[[], object]], object]) -> int:
     """How many jobs ran into `fault`, going by what sstage logged. It is given a wait for the first."""
+    earlier = len(syslog())
 
     def jobs() -> set[str]:
-        lines = (line for line in syslog() if re.search(symptom, line))
+        lines = (line for line in syslog()[earlier:] if re.search(symptom, line))
         return {job for line in lines for job in re.findall(r"job=\d+", line)}
 
-    before = jobs()
-    fault(lambda: within(5, lambda: bool(jobs() - before), pause=0.2))
-    return len(jobs() - before)
+    fault(lambda: within(5, jobs, pause=0.2))
+    return len(jobs())
 
 
 def running(campaign: Campaign) -> list[Job]:
@@ -61,17 +64,19 @@ def interrupt(command: list[str], campaign: Campaign, random: Random) -> int:
     for _ in range(5):
         time.sleep(random.random() / 2)
         for job in running(campaign)[-random.randint(1, 6) :][:1]:
-            state = run("squeue", "-h", "-j", str(job.id), "-o", "%T").stdout.strip()
-            if state == "RUNNING":
-                return not run(*command, str(job.id)).returncode
+            state = run("squeue", "-h", "-j", job.name, "-o", "%T").stdout.strip()
+            if state.startswith("RUNNING"):
+                job.traits.add(command[-1])
+                return not run(*command, job.name.removesuffix("+0")).returncode
     return 0
 
 
 def kill(is_target: Callable[[Process], bool], _: Campaign, random: Random) -> int:
     """Lies in wait, as most helpers live for a few milliseconds."""
+    others = pids() - {str(process.pid) for process in helpers()}
 
     def strike() -> bool:
-        for process in filter(is_target, helpers()):
+        for process in filter(is_target, helpers(others)):
             time.sleep(random.random() ** 3 / 30)
             with suppress(ProcessLookupError):
                 if os.path.exists(f"/proc/{process.pid}/exe"):
@@ -79,14 +84,110 @@ def kill(is_target: Callable[[Process], bool], _: Campaign, random: Random) -> i
                     return True
         return False
 
-    return within(3, strike, pause=0.01)
+    return within(3, strike, pause=0.04)
+
+
+def stop_peer(_: Campaign, random: Random) -> int:
+    earlier = pids()
+
+    def strike() -> bool:
+        for process in (
+            each for each in helpers(earlier) if each.program == "exchange"
+        ):
+            with (
+                suppress(ProcessLookupError),
+                open(os.pidfd_open(process.pid)) as handle,
+            ):
+                signal.pidfd_send_signal(handle.fileno(), signal.SIGSTOP)
+                time.sleep(random.choice((2, site.STALL_SECONDS + 2)))
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(handle.fileno(), signal.SIGCONT)
+                return True
+        return False
+
+    return within(5, strike, pause=0.05)
+
+
+def cut_off(campaign: Campaign, random: Random) -> int:
+    """Only the exchange's packets vanish, since Slurm itself would give up such a node."""
+    nodes, first = set(random.sample(NODES, 2)), len(campaign.jobs)
+    rule = ("sport", site.EXCHANGE_PORTS, "blackhole")
+    for node in nodes:
+        output("ip", "-netns", node, "rule", "add", *rule)
+    let_jobs_pass(campaign, 12, 15)
+    time.sleep(random.choice((0, 7)))
+    for node in nodes:
+        output("ip", "-netns", node, "rule", "del", *rule)
+    return sum(
+        "did not answer" in job.said() for job in campaign.jobs[max(0, first - 24) :]
+    )
+
+
+def lose_packets(campaign: Campaign, random: Random) -> int:
+    """A short queue before a slow link drops much of each burst."""
+    port = ("dev", random.choice(NODES), "root")
+    output(
+        "tc",
+        "qdisc",
+        "add",
+        *port,
+        "tbf",
+        "rate",
+        "20mbit",
+        "burst",
+        "8k",
+        "limit",
+        "12k",
+    )
+    let_jobs_pass(campaign, 12, 15)
+    counts = output("tc", "-s", "qdisc", "show", *port)
+    output("tc", "qdisc", "del", *port)
+    return "dropped 0," not in counts
+
+
+def kill_node(campaign: Campaign, random: Random) -> int:
+    shared = {
+        node for job in running(campaign) if job.node_count > 1 for node in job.nodes
+    }
+    with campaign.a_node(random, *sorted(shared)) as node:
+        campaign.site.check(list(site.strangers(node)))
+        was_busy = bool(ask_slurm("squeue", "-h", "-w", node))
+        disk = os.open(on(node, "/scratch"), os.O_RDONLY)
+        output("cluster-host", "kill-node", node)
+        for job in list(campaign.live.values()):
+            job.traits.add("a node died")
+        for pattern in site.RESULTS_IN_SCRATCH:
+            for folder in Path(f"/proc/self/fd/{disk}").glob(pattern):
+                shutil.copytree(
+                    folder,
+                    f"{mkdtemp(dir=site.DEAD_DISKS)}/{folder.name}",
+                    symlinks=True,
+                )
+        os.close(disk)
+        time.sleep(random.choice((0, 3)))
+        output("cluster-host", "boot-node", node)
+        campaign.site.set_up(node, has_jobs=True)
+    return was_busy
+
+
+def fail_store(campaign: Campaign, random: Random) -> int:
+    relay = campaign.site.relay
+    before = relay.hits
+    relay.chance, relay.fault = (
+        random.choice((0.1, 0.3, 1)),
+        random.choice(store.FAULTS),
+    )
+    within(5, lambda: relay.hits > before)
+    time.sleep(random.choice((1, 2, site.STALL_SECONDS + 2)))
+    relay.fault = ""
+    return relay.hits > before
 
 
 def restart_slurmd(campaign: Campaign, random: Random) -> int:
-    node = random.choice(NODES)
-    was_busy = bool(ask_slurm("squeue", "-h", "-w", node))
-    output("cluster-host", "stop-slurmd", node)
-    output("cluster-host", "start-slurmd", node)
+    with campaign.a_node(random) as node:
+        was_busy = bool(ask_slurm("squeue", "-h", "-w", node))
+        output("cluster-host", "stop-slurmd", node)
+        output("cluster-host", "start-slurmd", node)
     return was_busy
 
 
@@ -96,9 +197,7 @@ def reconfigure(campaign: Campaign, _: Random) -> int:
 
 
 def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
-    filler = on(random.choice(NODES), "/scratch/filler")
-
-    def fill(await_victim: Callable[[], object]) -> None:
+    def fill(filler: Path, await_victim: Callable[[], object]) -> None:
         try:
             filler.mkdir()
             if with_files:
@@ -119,9 +218,9 @@ def fill_scratch(with_files: bool, campaign: Campaign, random: Random) -> int:
         await_victim()
         shutil.rmtree(filler, ignore_errors=True)
 
-    return logged_during(
-        "too little space|too few inodes|/scratch.*No space left", fill
-    )
+    with campaign.a_node(random) as node:
+        symptom = "too little space|too few inodes|/scratch.*No space left"
+        return logged_during(symptom, partial(fill, on(node, "/scratch/filler")))
 
 
 def fill_dest(campaign: Campaign, random: Random) -> int:
@@ -145,7 +244,7 @@ def hang_source(campaign: Campaign, random: Random) -> int:
         f"hang={operations}{random.choice(('', ',unkillable'))}"
     )
     # Some hangs end before stall_timeout, and some after.
-    time.sleep(random.choice((2, 7)))
+    time.sleep(random.choice((2, site.STALL_SECONDS + 2)))
     # Others are in flight for a moment; a request that hangs is there at each look.
     is_held = not within(
         0.3, lambda: "\nin_flight 0\n" in text(site.SLOW_STATS), pause=0.03
@@ -171,9 +270,8 @@ def fail_source(campaign: Campaign, random: Random) -> int:
 
 def change_source(campaign: Campaign, random: Random) -> int:
     inputs = [each for job in running(campaign) for each in job.inputs["main"]]
-    sources = [
-        each.source for each in inputs if each.source is not campaign.site.packed
-    ]
+    fixed = (campaign.site.packed, campaign.site.wide)
+    sources = [each.source for each in inputs if each.source not in fixed]
     for source in sources[-3:]:
         for _ in range(random.randint(1, 6)):
             campaign.site.change(source, random)
@@ -182,9 +280,15 @@ def change_source(campaign: Campaign, random: Random) -> int:
 
 
 def damage_state(
-    spoil: Callable[[str, Random], str], _: Campaign, random: Random
+    spoil: Callable[[str, Random], str], campaign: Campaign, random: Random
 ) -> int:
-    node = random.choice(NODES)
+    with campaign.a_node(random) as node:
+        return damage_a_file(spoil, node, random)
+
+
+def damage_a_file(
+    spoil: Callable[[str, Random], str], node: str, random: Random
+) -> int:
     state = on(node, f"/var/lib/sstage/{node}")
     kinds = [(state, "jobs/*/job.json")] * 3 + [(state, "jobs/*/*/status.json")] * 2
     kinds += [
@@ -269,6 +373,13 @@ FAULTS: dict[str, tuple[str, Fault]] = {
     "kill an epilog": ("epilog", killing("epilog", is_hook=True)),
     "kill an epilog's worker": ("epilog", killing("epilog", is_root=False)),
     "kill a pruner": ("pruner", killing("epilog-slurmctld", is_root=False)),
+    "kill a download or upload": ("objects", killing("objects")),
+    "kill a peer": ("peer", killing("exchange")),
+    "stop a peer": ("peer", stop_peer),
+    "cut nodes off": ("cut", cut_off),
+    "lose packets": ("loss", lose_packets),
+    "kill a node": ("node", kill_node),
+    "object store fails": ("store", fail_store),
     "restart slurmd": ("slurm", restart_slurmd),
     "reconfigure": ("slurm", reconfigure),
     "scratch full of bytes": ("scratch", partial(fill_scratch, False)),

@@ -9,12 +9,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from .cluster import NODES, USERS, give, on, output
+from . import store
+from .cluster import NODES, USERS, give, on, output, run
 
 CONFIG = Path("/etc/slurm/sstage.toml")
 SCRATCH_ROOTS = ("/scratch", "/scratch/second")
 NOTES, RESULTS, VAULT = Path("/common/notes"), Path("/results"), Path("/common/vault")
-# /slow and /trickle show /pfs. The first has faults; the second takes half a minute to copy from.
+# What the disks of dead nodes held. Nothing can bring that home.
+DEAD_DISKS = Path("/run/dead-disks")
+RESULTS_IN_SCRATCH = [
+    f"{root}{job}/{source}"
+    for root in ("", "second/")
+    for job in ("[0-9]*", ".sstage/kept/*")
+    for source in ("out", "ckpt")
+]
+EXCHANGE_PORTS = "61100-61163"
+STALL_SECONDS = 8
+CONTAINER = (
+    "/var/cache/sstage/apptainer/bin/apptainer exec --userns --no-home --no-mount cwd"
+)
+CONTAINER += " --pwd / --bind /usr,/common /pfs/container"
+# /slow, /steady and /trickle show /pfs. The first has faults; the last takes half a minute to copy from.
 SLOW_FAULTS, SLOW_STATS = Path("/run/slow-faults"), Path("/slow/.slowfs-stats")
 FORGERS_SLURM_CONF = Path("/etc/slurm/forger.conf")
 SECRET = b"for its owner alone"
@@ -25,14 +40,16 @@ def config(
 ) -> str:
     return f"""
         enabled = {str(enabled).lower()}
-        scratch = {{ root = "{root}", stall_timeout = "5s" }}
+        scratch = {{ root = "{root}", stall_timeout = "{STALL_SECONDS}s", live_interval = "1s" }}
+        exchange = {{ ports = "{EXCHANGE_PORTS}" }}
         cache = {{ max_size = "{cache}", account = "keeper" }}
         volume = [
             {{ path = "/pfs", kind = "pfs" }},
             {{ path = "/results", kind = "sfs" }},
             {{ path = "/slow", kind = "pfs", max_requests = {requests} }},
+            {{ path = "/steady", kind = "pfs" }},
             {{ path = "/trickle", kind = "sfs", max_requests = 1 }},
-            {{ path = "/datasets", kind = "dataset", cache = true }},
+            {{ path = "/datasets", kind = "dataset", cache = true, trusted_images = true }},
         ]
     """
 
@@ -55,11 +72,11 @@ class Source:
     path: Path
     history: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def fill(self, random: Random, owner: str) -> "Source":
-        for number in range(14):
+    def fill(self, random: Random, owner: str, files: int = 14) -> "Source":
+        for number in range(files):
             name = f"{('a', 'a/deep', 'b')[number % 3]}/{number}.bin"
             data = random.randbytes(
-                random.choice((16, 900, 5000, 30_000)) if number else 300_000
+                random.choice((16, 900, 5000, 30_000)) if number else 20_000 * files
             )
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_bytes(data)
@@ -89,6 +106,11 @@ def facts(path: Path) -> tuple[int, ...]:
     return (*identity, about.st_ctime_ns, about.st_atime_ns * (path.name == "secret"))
 
 
+def survey(tops: list[Path]) -> dict[Path, tuple[int, ...]]:
+    there = filter(os.path.lexists, tops)
+    return {path: facts(path) for top in there for path in [top, *top.rglob("*")]}
+
+
 class Site:
     def __init__(self, random: Random) -> None:
         self.sources = {
@@ -98,21 +120,62 @@ class Site:
             ]
             for user in USERS
         }
+        # Big enough that each of eight nodes reads a piece.
+        self.wide = Source(Path("/pfs/packed/wide")).fill(random, "carol", 200)
         self.dataset = Source(Path("/pfs/datasets/images")).fill(random, "carol")
         # Its archives are made once, so it never changes.
         self.packed = Source(Path("/pfs/packed/tree")).fill(random, "carol")
         for kind in ("gztar", "zip"):
             shutil.make_archive(str(self.packed.path), kind, self.packed.path)
+        self.relay = store.Relay()
+        for name in self.packed.history:
+            store.put(
+                f"s3://private/tree/{name}", (self.packed.path / name).read_bytes()
+            )
+        store.put(
+            "s3://public/tree.tar.gz", Path("/pfs/packed/tree.tar.gz").read_bytes()
+        )
         mount_volumes()
         configure(config())
+        # The kernel mounts carol's image for the others, and FUSE mounts the rest.
+        for folder in ("/pfs/packed", "/pfs/datasets"):
+            give(Path(folder), "carol")
+        image = "/pfs/packed/tree.sqsh"
+        run(
+            "sstage", "pack", str(self.packed.path), image, user="carol"
+        ).check_returncode()
+        run("cp", image, "/pfs/datasets", user="carol").check_returncode()
+        make_container()
         make_forgers_conf()
         self.guarded = [Path(f"/pfs/{user}/data") for user in USERS]
-        self.guarded += [Path("/pfs/datasets"), Path("/pfs/packed"), *lay_bait()]
-        self.before = self.survey()
+        self.guarded += [Path("/pfs/datasets"), Path("/pfs/packed")]
+        private = {Path(f"/pfs/{user}/private"): user for user in USERS}
+        self.guarded += lay_bait({VAULT: "root", **private})
+        self.before = survey(self.guarded)
+        self.touched: list[Path] = []
+        for node in NODES:
+            self.set_up(node)
 
-    def survey(self) -> dict[Path, tuple[int, ...]]:
-        tops = filter(os.path.lexists, self.guarded)
-        return {path: facts(path) for top in tops for path in [top, *top.rglob("*")]}
+    def set_up(self, node: str, has_jobs: bool = False) -> None:
+        """A user's files in /tmp are spared only if they are older than the user's jobs."""
+        on(node, SCRATCH_ROOTS[1]).mkdir(exist_ok=True)
+        owners = strangers(node).items()
+        bait = lay_bait(
+            {p: user for p, user in owners if not (has_jobs and p.parent.name == "tmp")}
+        )
+        self.guarded += bait
+        self.before |= survey(bait)
+
+    def check(self, tops: list[Path]) -> None:
+        """Notes what has been touched under `tops`, and guards them no longer."""
+        now = survey(tops)
+        known = (
+            path for path in list(self.before) if any(map(path.is_relative_to, tops))
+        )
+        for path in sorted({*known, *now}):
+            if self.before.pop(path, None) != now.get(path):
+                self.touched.append(path)
+        self.guarded = [top for top in self.guarded if top not in tops]
 
     def change(self, source: Source, random: Random) -> None:
         path = source.change(random)
@@ -120,7 +183,12 @@ class Site:
 
 
 def mount_volumes() -> None:
-    for folder in (NOTES, RESULTS, Path("/slow"), Path("/trickle")):
+    for folder in (
+        NOTES,
+        RESULTS,
+        DEAD_DISKS,
+        *map(Path, ("/slow", "/steady", "/trickle")),
+    ):
         folder.mkdir()
     output("mount", "-t", "tmpfs", "-o", "mode=755,size=2G", "tmpfs", str(RESULTS))
     output(
@@ -129,13 +197,23 @@ def mount_volumes() -> None:
         f"source=/pfs,ttl=0,delay_us=1500,control={SLOW_FAULTS}",
         "/slow",
     )
+    output("slowfs", "-o", "source=/pfs,ttl=0,delay_us=1500", "/steady")
     output("slowfs", "-o", "source=/pfs,ttl=3600,delay_us=600000", "/trickle")
     for user in USERS:
         for folder in (RESULTS / user, Path(f"/pfs/{user}/runs")):
             folder.mkdir()
             give(folder, user)
-    for node in NODES:
-        on(node, SCRATCH_ROOTS[1]).mkdir()
+
+
+def make_container() -> None:
+    """Its programs are the node's own, which `CONTAINER` binds."""
+    image = Path("/pfs/container")
+    for folder in ("etc", "tmp", "var/tmp", "usr", "common"):
+        (image / folder).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    for name in ("passwd", "group"):
+        shutil.copy(f"/etc/{name}", image / "etc")
 
 
 def make_forgers_conf() -> None:
@@ -158,13 +236,14 @@ def write_saves(run: Path, owner: str) -> None:
     give(run, owner)
 
 
-def lay_bait() -> list[Path]:
-    """Private trees that forged requests name, and strangers beside what sstage deletes."""
-    bait = {VAULT: "root"} | {Path(f"/pfs/{user}/private"): user for user in USERS}
-    for node in NODES:
-        bait[on(node, "/scratch/99999999")] = "alice"
-        bait[on(node, "/scratch/admins")] = "root"
-        bait |= {on(node, f"/tmp/older-{user}"): user for user in USERS}
+def strangers(node: str) -> dict[Path, str]:
+    """Trees that lie beside what sstage deletes, and their owners."""
+    owners = {"/scratch/99999999": "alice", "/scratch/admins": "root"}
+    owners |= {f"/tmp/older-{user}": user for user in USERS}
+    return {on(node, path): owner for path, owner in owners.items()}
+
+
+def lay_bait(bait: dict[Path, str]) -> list[Path]:
     for folder, owner in bait.items():
         folder.mkdir(0o700)
         (folder / "secret").write_bytes(SECRET)

@@ -12,6 +12,7 @@
 #   SLURM_ROOT   root file system that holds Slurm and munge (default /)
 #   PROFILE      the build that `make install PREFIX=/usr` puts in (default debug), or "none"
 #   LAB          folder shown read-only at /lab (default: the checkout)
+#   SHOWN        more folders, parted by spaces, each shown read-only under its own path
 #   TOOLS        folder of programs to copy to /usr/local/bin
 #   CONF         extra slurm.conf lines; they replace defaults of the same key
 #   PLUGSTACK    extra plugstack.conf lines, after those of /etc/slurm/plugstack.conf.d
@@ -133,6 +134,7 @@ mkdir -p lab old pfs common datasets scratch var/lib/sstage etc/slurm etc/cluste
 install -D "$checkout/tools/cluster-host.sh" usr/local/bin/cluster-host
 if [ -n "${TOOLS:-}" ]; then cp -r "$TOOLS/." usr/local/bin; fi
 mount --bind -o ro "$lab" lab
+for folder in ${SHOWN:-}; do mkdir -p ".$folder" && mount --bind -o ro "$folder" ".$folder"; done
 mount -t proc proc proc
 mount -t sysfs -o ro sysfs sys
 make_dev
@@ -169,6 +171,6 @@ cluster-host power-on "${nodes[@]}"
 wait_until nodes_are_idle "$count"
 umount /disks/*
 
-unset CLUSTER_INSIDE NODES NETWORKS SLURM_ROOT PROFILE LAB TOOLS CONF PLUGSTACK SETUP NODE_SETUP DISKS "${!SCRATCH@}"
+unset CLUSTER_INSIDE NODES NETWORKS SLURM_ROOT PROFILE LAB SHOWN TOOLS CONF PLUGSTACK SETUP NODE_SETUP DISKS "${!SCRATCH@}"
 # Not exec: this shell is PID 1, and reaps the orphans.
 "$@" && exit 0 || exit $?
