@@ -102,6 +102,12 @@ pub(crate) fn watch<T: DeserializeOwned>(
     while began.elapsed() < timeouts.total {
         let round = Instant::now();
         let has_moved = match worker.receive(POLL) {
+            // A program that the worker ran was killed. Its user could as well have killed the worker.
+            Received::Message(FromWorker::Done(Err(problem)))
+                if problem.errno == Some(Errno::ECHILD as i32) =>
+            {
+                return Err(problem.of_kind(ProblemKind::Interrupted));
+            }
             Received::Message(FromWorker::Done(result)) => return result,
             Received::Message(FromWorker::Heartbeat(heartbeat)) => {
                 silent = Duration::ZERO;

@@ -193,3 +193,21 @@ fn ranges_and_two_stars_match_keys_and_a_relative_setting_counts() {
         .stdout_is(&format!("{all}\n{all}"));
     stage("s3://odd/s/{08..10}.tar").fails().says("10.tar is missing");
 }
+
+#[test]
+fn a_download_that_is_killed_starts_again() {
+    let cluster = with_odd_store(Cluster::builder());
+    let alice = cluster.alice();
+    put_odd(&cluster, &[("set/a", "whole")]);
+    alice.run("pkill -STOP -f '^python3 odd_store'").ok();
+    let job = alice.sbatch(
+        "-w n1 --storage-checks=off --stage-to-scratch=s3://odd/set",
+        "cat $SSTAGE_DIR/set/a",
+    );
+    cluster
+        .node("n1")
+        .eventually("ss -Htp dport = 8400 | grep -q objects && pkill -KILL -x objects");
+    alice.run("pkill -CONT -f '^python3 odd_store'").ok();
+    job.wait().completed().says("whole");
+    cluster.assert_clean();
+}

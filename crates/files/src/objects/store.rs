@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::messages::{Chunk, MAX_CHUNK, Object, Opened, Opening, Request, Upload};
 use crate::walk::{lock, note_step};
-use sstage_base::message::{Context, Problem, ProblemKind, Result};
+use sstage_base::message::{Context, Problem, Result};
 use sstage_base::url::Url;
 use sstage_sys::channel::Channel;
 use sstage_sys::{command, spawn};
@@ -43,11 +43,11 @@ pub enum Put {
     Changed,
 }
 
-/// A job's copy then starts again, as it does when its own worker is killed.
+/// By this error number, a supervisor takes it as the death of its own worker.
 fn gone() -> Problem {
     Problem::new("the process that talks to the object store has ended")
         .hint("try again")
-        .of_kind(ProblemKind::Interrupted)
+        .errno(nix::errno::Errno::ECHILD)
 }
 
 /// It lies beside the helpers, and in a build directory beside the command too.
