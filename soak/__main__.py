@@ -152,7 +152,9 @@ def gaps(campaign: Campaign, count: int, seen: Counter[str]) -> Iterator[str]:
 def explain(campaign: Campaign, breach: str) -> None:
     print(f"       {breach.splitlines()[0]}")
     for job in (
-        job for job in campaign.jobs if re.search(rf"(job |/){job.id}\b", breach)
+        job
+        for job in campaign.jobs
+        if re.search(rf"(job |scratch/|jobs/){job.id}\b", breach)
     ):
         logged = [line for line in syslog() if f" job={job.id} " in line]
         logged = [line for line in logged if " evicted " not in line]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import forgeries, site, training
 from .campaign import Campaign
-from .cluster import NODES, USERS, helpers, on, output, proc, run_on, text
+from .cluster import NODES, USERS, helpers, on, output, proc, run_on, syslog, text
 from .jobs import KEEP, Job, read
 
 # What listens on a node without sstage.
@@ -87,7 +87,6 @@ def lost_results(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
             whole = content.ljust(40_000)
             if kept[whole] >= 2 and job.kind != "calm":
                 seen["results kept on a node or lost with its disk"] += 1
-                job.traits.add("kept")
             elif read(f"{dest}/{name}") == read(f"{dest}/more/{name}") == whole:
                 seen["results copied out"] += 1
                 last = read(f"{dest}/last.{step}").strip()
@@ -165,23 +164,15 @@ def leftover_files(campaign: Campaign) -> Iterator[str]:
         for root in site.SCRATCH_ROOTS:
             files += on(node, root).glob(".sstage/cache/*/[0-9]*")
         yield from (f"{node}: /{path.relative_to(on(node, '/'))}" for path in files)
+    kept = {job for line in syslog() for job in re.findall(r"/kept/(\d+)\.", line)}
     for job in honest(campaign):
         # A copy-out that was killed cannot tidy up, and then the results are kept.
-        if not job.traits & {"kept", "a node died"} and not is_kept(job):
+        if "a node died" not in job.traits and str(job.id) not in kept:
             for folder, _, files_there in os.walk(job.results):
                 unfinished = (
                     name for name in files_there if name.startswith(".sstage")
                 )
                 yield from (f"job {job.id}: {folder}/{name}" for name in unfinished)
-
-
-def is_kept(job: Job) -> bool:
-    shelves = (
-        on(node, f"{root}/.sstage/kept")
-        for node in job.nodes
-        for root in site.SCRATCH_ROOTS
-    )
-    return any(any(shelf.glob(f"{job.id}.*")) for shelf in shelves)
 
 
 def leftover_mounts() -> Iterator[str]:
