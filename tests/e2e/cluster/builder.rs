@@ -28,6 +28,37 @@ pub fn make(goal: &str) -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
 }
 
+/// The deb or rpm that `SSTAGE_TEST_PACKAGE` names, which clusters then get in place of the build.
+struct Package {
+    /// It travels with the test's tools, to /usr/local/bin.
+    tools: TempDir,
+    install: String,
+}
+
+impl Package {
+    fn from_env() -> Option<Self> {
+        let file = PathBuf::from(std::env::var_os("SSTAGE_TEST_PACKAGE")?);
+        let (bring, install) = if file.extension().is_some_and(|ending| ending == "rpm") {
+            // A cluster's root has no rpm, nor the packages that an rpm asks for.
+            let bring = r#"rpm --root "$PWD/root" --nodeps -i "$2"; tar -C root -cf package usr; rm -r root"#;
+            (bring, "tar -C / --no-overwrite-dir -xf")
+        } else {
+            (r#"cp "$2" package"#, "dpkg -i")
+        };
+        let tools = tempfile::tempdir().unwrap();
+        let brought = Command::new("sh")
+            .args(["-ec", &format!(r#"cp -r "$1/." .; {bring}"#), "sh"])
+            .args([&BUILD, &Path::new(CHECKOUT).join(file)])
+            .current_dir(&tools)
+            .output()
+            .unwrap();
+        assert!(brought.status.success(), "{}", String::from_utf8_lossy(&brought.stderr));
+        let enable =
+            "ln -s /usr/share/sstage/plugstack.conf /etc/slurm/plugstack.conf.d/00-sstage.conf";
+        Some(Self { tools, install: format!("{install} /usr/local/bin/package\n{enable}\n") })
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Builder {
     conf: String,
@@ -116,9 +147,15 @@ impl Builder {
             Some(state) => command.args([&VM_IMAGE, state]),
             None => command.env("PROFILE", "debug").env("TOOLS", &*BUILD),
         };
+        let mut setup = self.setup.clone();
+        let package = Package::from_env().filter(|_| vm.is_none());
+        if let Some(package) = &package {
+            command.env("PROFILE", "none").env("TOOLS", package.tools.path());
+            setup.insert_str(0, &package.install);
+        }
         let mut process = command
             .args(["sh", "-c", "echo ready; exec cat"])
-            .envs([("CONF", &self.conf), ("PLUGSTACK", &self.plugstack), ("SETUP", &self.setup)])
+            .envs([("CONF", &self.conf), ("PLUGSTACK", &self.plugstack), ("SETUP", &setup)])
             .envs(self.settings.clone())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
