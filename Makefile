@@ -9,6 +9,8 @@
 # make test-containers   run the tests with Apptainer and pyxis's stand-in (needs micromamba, mamba or conda)
 # make test-objects   run the tests of object stores, with SeaweedFS (needs the same)
 # make test-loaders   run real data loaders, from PyPI, on staged data
+# make test-workflows   run the recipes for Snakemake, submitit and slurmrestd, with the real tools
+# make test-recipes   run all the recipes of the docs (PACKAGE=FILE takes sstage from that deb or rpm)
 # make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-vm    run the tests that need systemd, cgroups and NFS, in an emulated machine (x86-64)
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
@@ -39,7 +41,7 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-workflows workflows-build test-recipes test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
@@ -86,17 +88,17 @@ demo-setup:
 programs:
 	MAKEFLAGS= $(CARGO) build --workspace --bins $(OPTIMISED)
 
-# Containers and object stores need conda, the loaders PyPI, the upgrade git's history and the machine QEMU, so they have their own targets.
+# Containers and object stores need conda, the loaders and workflows PyPI, the upgrade git's history and the machine QEMU, so they have their own targets.
 # Those look in every test program, so that they run exactly what is left out here.
 test:
 	tools/setup.sh build cluster test
 	$(MAKE) test-build
-	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip objects:: --skip loaders:: --skip upgrade:: --skip vm::
+	$(TEST) $(TESTS) $(HARNESS) --skip containers:: --skip objects:: --skip loaders:: --skip workflows:: --skip upgrade:: --skip vm::
 
 test-e2e:
 	tools/setup.sh build cluster test apptainer objects
 	$(MAKE) test-build
-	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip loaders:: --skip upgrade:: --skip vm::
+	$(TEST) --test e2e $(TESTS) $(HARNESS) --skip loaders:: --skip workflows:: --skip upgrade:: --skip vm::
 
 test-containers:
 	tools/setup.sh build cluster test apptainer
@@ -116,6 +118,21 @@ test-loaders:
 loaders-build: test-build
 	tools/setup.sh loaders
 	tools/loaders.sh "$(TARGET)/loaders"
+
+test-workflows:
+	tools/setup.sh build cluster test
+	$(MAKE) workflows-build
+	$(TEST) workflows::$(TESTS)
+
+workflows-build: test-build
+	tools/setup.sh workflows
+	$(AS_ROOT) tools/workflows.sh "$(TARGET)/workflows"
+
+# Each of these tests also belongs to one of the targets above.
+test-recipes:
+	tools/setup.sh build cluster test apptainer objects $(if $(filter %.rpm,$(PACKAGE)),rpm)
+	$(MAKE) workflows-build
+	$(if $(PACKAGE),SSTAGE_TEST_PACKAGE="$(abspath $(PACKAGE))") $(TEST) --test e2e recipes::$(TESTS)
 
 test-upgrade:
 	tools/setup.sh build cluster test

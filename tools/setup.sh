@@ -2,7 +2,7 @@
 # Installs what each named job needs on Debian or Ubuntu, if it is missing. No package here brings
 # a service, and a Slurm that the machine has is left as it is.
 #
-#   setup.sh build|cluster|demo|test|apptainer|objects|loaders|vm|bench|lint|deb|rpm ...
+#   setup.sh build|cluster|demo|test|apptainer|objects|loaders|workflows|vm|bench|lint|deb|rpm ...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -18,7 +18,7 @@ for job in "$@"; do
     test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev lz4 man-db p7zip-full squashfs-tools squashfuse strace xz-utils zip zstd) ;;
     apptainer) ;;
     objects) packages+=(iproute2 openssl) ;;
-    loaders) packages+=(python3-pip) ;;
+    loaders | workflows) packages+=(python3-pip) ;;
     vm) packages+=(openssh-client qemu-system-x86 qemu-utils) ;;
     bench) packages+=(fuse3 libfuse3-dev openssl python3 rclone rsync squashfs-tools squashfuse time unzip zip zstd) ;;
     lint) packages+=(git python3-venv shellcheck) ;;

@@ -7,7 +7,7 @@ use crate::cluster::{Builder, Cluster};
 const APPTAINER: &str = "/var/cache/sstage/apptainer";
 
 /// With `apptainer`, and an image at /pfs/image that has `sh`, `cat`, `mktemp` and no home.
-fn with_apptainer() -> Builder {
+pub fn with_apptainer() -> Builder {
     assert!(std::path::Path::new(APPTAINER).exists(), "run tools/apptainer.sh first");
     Cluster::builder().setting("LAB", APPTAINER).setup(&format!(
         r#"mkdir -p {APPTAINER}; mount --bind /lab {APPTAINER}

@@ -26,6 +26,7 @@ mod metrics;
 mod no_loss;
 mod objects;
 mod prune;
+mod recipes;
 mod resume;
 mod sharing;
 mod sites;
