@@ -22,6 +22,7 @@ mod images;
 mod limits;
 mod live;
 mod loaders;
+mod many_entries;
 mod metrics;
 mod no_loss;
 mod objects;

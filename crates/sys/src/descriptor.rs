@@ -46,8 +46,13 @@ impl Serialize for Descriptor {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         OF_MESSAGE.with_borrow_mut(|all| {
             let all = all.as_mut().ok_or_else(|| ser::Error::custom("it cannot be stored"))?;
-            all.push(self.clone());
-            (all.len() - 1).serialize(out)
+            // Clones travel once, as a message has room for few descriptors.
+            let index = all.iter().position(|sent| Arc::ptr_eq(&sent.0, &self.0));
+            let index = index.unwrap_or_else(|| {
+                all.push(self.clone());
+                all.len() - 1
+            });
+            index.serialize(out)
         })
     }
 }

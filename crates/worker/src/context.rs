@@ -48,6 +48,7 @@ pub fn serve<T: Serialize>(
         ..WorkerContext::unsupervised(as_user)
     };
     context.obey(quota);
+    walk::prepare_descriptors();
     let is_done = AtomicBool::new(false);
     std::thread::scope(|threads| {
         threads.spawn(|| {

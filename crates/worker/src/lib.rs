@@ -3,6 +3,7 @@
 //! A worker does one piece of [`Work`] and sends heartbeats. Its supervisor holds the deadlines and
 //! every lock, since a user can stop or kill the worker and a hung volume can hold it for ever.
 
+pub mod batch;
 mod context;
 pub mod lasting;
 mod messages;

@@ -1,9 +1,10 @@
 //! Counting and throttling a copy.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use super::buffers::Buffers;
 use super::{Hooks, Report};
 use crate::walk::{RequestLimiter, lock};
 use sstage_base::amount::Space;
@@ -33,6 +34,7 @@ pub struct Control {
     bandwidth: AtomicU64,
     /// Bytes read ahead of the limit, and when that was so.
     debt: Mutex<Option<(f64, Instant)>>,
+    buffers: Mutex<Weak<Buffers>>,
 }
 
 impl Control {
@@ -64,8 +66,17 @@ impl Control {
         self.limiter.in_flight()
     }
 
+    /// Copies that run side by side share these, so that memory does not grow with their number.
+    pub(super) fn buffers(&self) -> Arc<Buffers> {
+        let mut shared = lock(&self.buffers);
+        let buffers = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&buffers);
+        buffers
+    }
+
     /// Makes one request to the source from outside a walk, once the limit allows it.
-    pub(super) fn request<T>(&self, call: impl FnOnce() -> T) -> T {
+    #[doc(hidden)]
+    pub fn request<T>(&self, call: impl FnOnce() -> T) -> T {
         while !self.limiter.try_begin() {
             std::thread::sleep(Duration::from_millis(1));
         }

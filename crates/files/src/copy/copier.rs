@@ -17,7 +17,7 @@ use sstage_base::message::Problem;
 
 pub struct Copier<'a> {
     pub writer: &'a Writer<'a>,
-    pub buffers: Buffers,
+    pub buffers: Arc<Buffers>,
     pub hard_links: HardLinks<Arc<Original>, (Hold<SourceDir<Folder>>, EntryName)>,
     pub began: AtomicBool,
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat};
 
-use super::buffers::Buffers;
 use super::copier::{Attempt, Copier, CopyJob, Original};
 use super::hard_links::{FileId, HardLinks, LinkState, MAX_REMEMBERED};
 use super::read::is_remote;
@@ -20,7 +19,7 @@ use sstage_base::message::{Problem, Result, shown};
 pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
     let copier = Copier {
         writer,
-        buffers: Buffers::default(),
+        buffers: writer.meter.control.buffers(),
         hard_links: HardLinks::default(),
         began: AtomicBool::new(false),
     };

@@ -98,6 +98,12 @@ pub fn most_threads() -> usize {
     dir_handle::BUDGET.threads
 }
 
+/// Grows the process's table of descriptors for walks. That is quick only before a second thread
+/// runs: afterwards the kernel waits out an RCU grace period, which takes 10 ms or more.
+pub fn prepare_descriptors() {
+    std::sync::LazyLock::force(&dir_handle::BUDGET);
+}
+
 /// Locks a mutex whose data stays sound even if a thread panicked, which ends the walk anyway.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Instant;
 
@@ -14,6 +14,10 @@ use super::pace::{INTERVAL, Pace, Sample, THREADS_FOR_LATENCY};
 use super::queue::{Operation, WalkQueue, WalkTask};
 use super::{Hold, Visitor, WalkDir, list, lock};
 use sstage_base::message::{Context, Problem, Result};
+
+/// It is asked once, as the answer is read from several files of the cgroup.
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// A walk in progress.
 pub struct Walk<'a, V: Visitor> {
@@ -44,7 +48,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
         start: &Arc<WalkDir<V::Note>>,
         first: V::Job,
     ) -> Result<()> {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let cores = *CORES;
         let mut queue = WalkQueue::new();
         queue.add_job(start.hold(), first);
         let most = BUDGET.threads;

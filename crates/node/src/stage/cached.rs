@@ -32,9 +32,9 @@ struct CacheOwner {
 }
 
 /// Why `item` cannot be served from the cache, if so.
-pub fn obstacle(transfer: &Transfer, item: &Item, neighbours: &[Item]) -> Result<Option<Problem>> {
+pub fn obstacle(transfer: &Transfer, item: &Item, neighbours: &[&Item]) -> Result<Option<Problem>> {
     // A mount would hide the other's files, or refuse them.
-    let shares_dest = |other: &Item| match item.dest.is_top() {
+    let shares_dest = |other: &&Item| match item.dest.is_top() {
         true => other.dest.is_top() || other.dest.components().count() > 1,
         false => other.dest.starts_with(&*item.dest),
     };
@@ -320,8 +320,8 @@ fn fill(
         overlaps,
     };
     let account = owner.is_shared.then_some(&owner.user);
-    let (Copied { amount, reused_bytes, linked, warnings, .. }, used) =
-        reader.copy(work, account)?;
+    let (mut copied, used) = reader.copy(vec![work], account)?;
+    let Copied { amount, reused_bytes, linked, warnings, .. } = copied.remove(0);
     let space =
         if input.item.extract || wanted.is_listed { used + linked } else { wanted.measured.space };
     cache.finish(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::locate::{Locate, Location};
 use crate::access::{Access, revision_file};
 use crate::cache::{Fingerprint, Inspection, Overlap, Overlaps, Reuse};
-use crate::transfer::{JobLimits, Transfer, limits_of};
+use crate::transfer::{JobLimits, Transfer, limits_of, one_for_each};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
@@ -75,22 +75,36 @@ pub struct Copied {
 }
 
 impl Input {
+    /// Looks for all `sources`, which lie on one volume, and gives the outcome for each.
     pub fn locate(
         transfer: &mut Transfer,
         owner: &Owner,
+        sources: Vec<(Item, Option<Access>)>,
+        mounts: &MountTable,
+    ) -> Result<Vec<Result<Self>>> {
+        let config = &transfer.node.config;
+        let named = sources.first().and_then(|(item, _)| {
+            config.volume_of(&mounts.resolve_local_links(item.source.as_ref()), mounts)
+        });
+        let limits = named.and_then(limits_of);
+        let work = Locate { sources: sources.clone(), limits, config: config.clone() };
+        let locations = one_for_each(transfer.run(owner, work)?, sources.len())?;
+        let inputs = sources.into_iter().zip(locations).map(|((item, access), location)| {
+            let location = location?;
+            // A link may lead off the volume, to what is not immutable.
+            let volume =
+                config.volume_of(&location.real, mounts).or(named.filter(|named| !named.immutable));
+            Self::new(item, access, location, volume)
+        });
+        Ok(inputs.collect())
+    }
+
+    fn new(
         mut item: Item,
         mut access: Option<Access>,
-        mounts: &MountTable,
+        location: Location,
+        volume: Option<&Volume>,
     ) -> Result<Self> {
-        let (config, source) = (&transfer.node.config, Path::new(&*item.source));
-        let named = config.volume_of(&mounts.resolve_local_links(source), mounts);
-        let work = Locate {
-            item: item.clone(),
-            access: access.clone(),
-            limits: named.and_then(limits_of),
-            config: config.clone(),
-        };
-        let location = transfer.run(owner, work)?;
         if let Some(Access { opening, .. }) = &mut access {
             opening.url.is_prefix |= location.is_dir;
         }
@@ -104,9 +118,6 @@ impl Input {
             ))
             .hint("name a directory or a glob, or leave `split` out"));
         }
-        // A link may lead off the volume, to what is not immutable.
-        let volume =
-            config.volume_of(&location.real, mounts).or(named.filter(|named| !named.immutable));
         let is = |test: fn(&Volume) -> bool| volume.is_some_and(test);
         Ok(Self {
             wants_cache: item.cache.unwrap_or(is(|volume| volume.cache)),
@@ -131,8 +142,30 @@ impl Input {
         owner: &Owner,
         for_cache: bool,
     ) -> Result<Measurement> {
+        Ok(Self::measure_all([self], transfer, owner, for_cache)?.remove(0))
+    }
+
+    /// As [`Input::measure`], for one source or for several that [`Input::goes_with`] each other.
+    pub fn measure_all<'a>(
+        inputs: impl IntoIterator<Item = &'a Self>,
+        transfer: &mut Transfer,
+        owner: &Owner,
+        for_cache: bool,
+    ) -> Result<Vec<Measurement>> {
         let limits = transfer.reservation.limits();
-        transfer.run(owner, Measure { input: self.clone(), for_cache, limits })
+        let work = |input: &Self| Measure { input: input.clone(), for_cache, limits };
+        transfer.run_batch(owner, inputs.into_iter().map(work).collect())
+    }
+
+    /// Whether one worker may read both side by side. Each must be a small file that needs only
+    /// a private copy, as any other source has use for all of a worker's threads.
+    pub fn goes_with(&self, other: &Self) -> bool {
+        let is_plain = |input: &Self| {
+            let Item { extract, mount, glob, .. } = input.item;
+            input.location.is_small_file
+                && !(extract || mount || glob || input.wants_cache || input.is_common())
+        };
+        is_plain(self) && is_plain(other) && self.limits == other.limits
     }
 
     /// It stands for the whole of an immutable source.
@@ -202,7 +235,7 @@ impl Input {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Measure {
     pub input: Input,
     pub for_cache: bool,
@@ -328,11 +361,13 @@ impl Work for CopyIn {
                 control,
                 &hooks,
             ))?;
+            // The report counts an archive's members, and the control a whole batch of files.
+            let whole = if input.item.extract { control.progress().bytes } else { bytes };
             Ok(Copied {
                 amount: Amount { files, bytes },
                 reused_bytes,
                 linked,
-                from_source: control.progress().bytes.saturating_sub(reused_bytes + repeated_bytes),
+                from_source: whole.saturating_sub(reused_bytes + repeated_bytes),
                 from_others: 0,
                 packed,
                 version: hooks.version.into_inner(),

@@ -1,4 +1,4 @@
-//! Looks at the top of one source, as the user.
+//! Looks at the top of each source, as the user.
 
 use std::path::{Path, PathBuf};
 
@@ -11,13 +11,16 @@ use crate::cache::{Fingerprint, Stable};
 use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 use sstage_base::stored;
 use sstage_files::copy::remote::{self, Located};
-use sstage_files::copy::{self, Source};
+use sstage_files::copy::{self, FileStat, Source};
 use sstage_site::config::{self, Config};
 use sstage_site::image::{HEAD_BYTES, ImageFormat};
 use sstage_site::request::Item;
 use sstage_site::volume::MountTable;
 use sstage_sys::Unprivileged;
+use sstage_worker::batch::{and_more, each};
 use sstage_worker::{VolumeLimits, Work, WorkerContext};
+
+const SMALL_FILE_BYTES: i64 = 4 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Location {
@@ -25,6 +28,9 @@ pub struct Location {
     #[serde(with = "stored::path")]
     pub real: PathBuf,
     pub is_dir: bool,
+    /// It is a regular file whose copy takes a few requests at most.
+    #[serde(default)]
+    pub is_small_file: bool,
     pub is_pattern: bool,
     /// Of the top alone, if the user may read it.
     pub stamp: Option<Fingerprint>,
@@ -37,39 +43,67 @@ pub struct Location {
     pub warning: Option<Problem>,
 }
 
+/// The sources lie on one volume.
 #[derive(Serialize, Deserialize)]
 pub struct Locate {
-    pub item: Item,
-    pub access: Option<Access>,
+    pub sources: Vec<(Item, Option<Access>)>,
     pub limits: Option<VolumeLimits>,
     #[serde(with = "config::as_text")]
     pub config: Config,
 }
 
 impl Work for Locate {
-    type Output = Location;
+    /// Each has its own outcome, as an optional source may be missing.
+    type Output = Vec<Result<Location>>;
 
     fn doing(&self) -> String {
-        format!("looking for {}", shown(&*self.item.source))
+        let first = self.sources.first().map(|(item, _)| shown(&*item.source).to_string());
+        and_more(format!("looking for {}", first.unwrap_or_default()), self.sources.len())
     }
 
-    fn run(self, context: &WorkerContext) -> Result<Location> {
+    fn run(self, context: &WorkerContext) -> Result<Self::Output> {
         context.use_volume(self.limits.as_ref());
-        if let Some(access) = &self.access {
-            return locate_url(&self.item, access);
-        }
-        let location = locate(&self.item, &self.config, context.as_user)?;
-        if self.item.optional
-            && location.is_pattern
-            && copy::glob_matches(&location.real, &context.control)?.is_empty()
-        {
-            return Err(Problem::new("nothing matches it").errno(Errno::ENOENT));
-        }
-        Ok(location)
+        let found = each(&self.sources, |(item, access)| {
+            Ok(match access {
+                Some(access) => locate_url(item, access).map(|location| (location, None)),
+                None => locate_path(item, context).map(|(location, top)| (location, Some(top))),
+            })
+        })?;
+        // This is read last, as a look may have had a volume mounted.
+        let mounts = MountTable::read()?;
+        let stamped = |(mut location, top): (Location, Option<Top>)| {
+            if let Some(Top { path, stat, is_readable }) = top {
+                if self.config.is_in_bucket(&path, &mounts) {
+                    location.stable = Stable::AsInBucket;
+                }
+                location.stamp =
+                    is_readable.then(|| Fingerprint::of_entry("".as_ref(), &stat, location.stable));
+            }
+            location
+        };
+        Ok(found.into_iter().map(|found| found.map(stamped)).collect())
     }
 }
 
-fn locate(item: &Item, config: &Config, _: Unprivileged) -> Result<Location> {
+/// A source itself, or the part of a glob before its first wildcard.
+struct Top {
+    path: PathBuf,
+    stat: FileStat,
+    is_readable: bool,
+}
+
+fn locate_path(item: &Item, context: &WorkerContext) -> Result<(Location, Top)> {
+    let (location, top) = context.control.request(|| look_at_top(item, context.as_user))?;
+    if item.optional
+        && location.is_pattern
+        && copy::glob_matches(&location.real, &context.control)?.is_empty()
+    {
+        return Err(Problem::new("nothing matches it").errno(Errno::ENOENT));
+    }
+    Ok((location, top))
+}
+
+fn look_at_top(item: &Item, _: Unprivileged) -> Result<(Location, Top)> {
     let source = Path::new(&*item.source);
     let missing = "check the path, and that you may read it on the compute nodes";
     let is_pattern = item.glob && Source::named(source.into(), false).glob;
@@ -84,22 +118,22 @@ fn locate(item: &Item, config: &Config, _: Unprivileged) -> Result<Location> {
         nix::sys::stat::stat(&top).on("read", source).map_err(|problem| problem.hint(missing))?;
     let is_dir = stat.st_mode & libc::S_IFMT == libc::S_IFDIR;
     let needed = if is_dir { AccessFlags::R_OK | AccessFlags::X_OK } else { AccessFlags::R_OK };
-    let is_bucket = config.is_in_bucket(&top, &MountTable::read()?);
-    let stable = if is_bucket { Stable::AsInBucket } else { Stable::All };
-    let stamp =
-        access(&top, needed).ok().map(|()| Fingerprint::of_entry("".as_ref(), &stat, stable));
+    let is_readable = access(&top, needed).is_ok();
+    let is_file = stat.st_mode & libc::S_IFMT == libc::S_IFREG;
     let rest = source.strip_prefix(known).unwrap_or(source);
-    Ok(Location {
+    let location = Location {
         real: top.components().chain(rest.components()).collect(),
         is_dir,
+        is_small_file: is_file && !is_pattern && stat.st_size <= SMALL_FILE_BYTES,
         is_pattern,
-        stamp,
-        stable,
+        stamp: None,
+        stable: Stable::All,
         is_stream: false,
         commit: None,
         format: None,
         warning: None,
-    })
+    };
+    Ok((location, Top { path: top, stat, is_readable }))
 }
 
 fn locate_url(item: &Item, access: &Access) -> Result<Location> {
@@ -127,6 +161,7 @@ fn locate_url(item: &Item, access: &Access) -> Result<Location> {
     Ok(Location {
         real: store.url().to_string().into(),
         is_dir: object.is_none(),
+        is_small_file: false,
         is_pattern: item.glob,
         stamp: None,
         stable: Stable::AsOfUrl,

@@ -36,6 +36,7 @@ use sstage_site::url_access::Variables;
 use sstage_state::{LockedJob, Node};
 use sstage_sys::cgroup::TaskCgroup;
 use sstage_sys::spawn::{self, Registered};
+use sstage_worker::batch::Batch;
 use supervisor::Supervisor;
 pub use supervisor::wait;
 
@@ -51,8 +52,8 @@ pub const PROGRAMS: &[Registered] = &[
     spawn::register::<prolog::AwaitStep>(),
     sstage_worker::register::<crate::stage_out::live::resume::Resume>(),
     sstage_worker::register::<locate::Locate>(),
-    sstage_worker::register::<input::Measure>(),
-    sstage_worker::register::<input::CopyIn>(),
+    sstage_worker::register::<Batch<input::Measure>>(),
+    sstage_worker::register::<Batch<input::CopyIn>>(),
     sstage_worker::register::<share::Divide>(),
     sstage_worker::register::<crate::cache::MakeMountPoints>(),
     sstage_worker::register::<publish::Publish>(),

@@ -217,29 +217,35 @@ impl<'a> Reader<'a> {
         Ok(self.cached.iter().flatten().filter_map(overlap).take(MAX_REUSED_VERSIONS).collect())
     }
 
-    /// The space that it gives is what the copy keeps. A copy for an `account` that users share
-    /// takes nothing from the other nodes of a user's job, as the user could have posed as one.
-    pub fn copy(&mut self, work: CopyIn, account: Option<&Owner>) -> Result<(Copied, Space)> {
+    /// Makes one copy, or several whose sources [`Input::goes_with`] each other. The space that it
+    /// gives is what they keep. A copy for an `account` that users share takes nothing from the
+    /// other nodes of a user's job, as the user could have posed as one.
+    pub fn copy(
+        &mut self,
+        work: Vec<CopyIn>,
+        account: Option<&Owner>,
+    ) -> Result<(Vec<Copied>, Space)> {
         let used_before = self.transfer.reservation.used();
-        let listing = if account.is_none_or(|account| account.uid == self.user.uid) {
-            self.take_listing(&work.input)
-        } else {
-            None
+        let with_others = match &work[..] {
+            [one] if account.is_none_or(|account| account.uid == self.user.uid) => {
+                let listing = self.take_listing(&one.input);
+                listing.map(|(_, holders)| self.copy_with_others(one, holders)).transpose()?
+            }
+            _ => None,
         };
-        let copied = match listing
-            .map(|(_, holders)| self.copy_with_others(&work, holders))
-            .transpose()?
-            .flatten()
-        {
-            Some(copied) => copied,
-            None => self.transfer.run(account.unwrap_or(&self.user), work)?,
+        let all = match with_others.flatten() {
+            Some(copied) => vec![copied],
+            None => self.transfer.run_batch(account.unwrap_or(&self.user), work)?,
         };
-        self.from_source = self.from_source.saturating_add(copied.from_source);
-        self.from_others = self.from_others.saturating_add(copied.from_others);
-        self.version = Some(copied.version);
-        self.holds_archives |= self.has_peers() && copied.packed != Space::default();
-        let space = self.transfer.reservation.used() - used_before - copied.packed;
-        Ok((copied, space))
+        let mut space = self.transfer.reservation.used() - used_before;
+        for copied in &all {
+            self.from_source = self.from_source.saturating_add(copied.from_source);
+            self.from_others = self.from_others.saturating_add(copied.from_others);
+            self.version = Some(copied.version);
+            self.holds_archives |= self.has_peers() && copied.packed != Space::default();
+            space = space - copied.packed;
+        }
+        Ok((all, space))
     }
 
     /// If it gives `None`, it has left nothing behind.

@@ -26,6 +26,7 @@ use sstage_base::message::{Problem, ProblemKind, Result};
 use sstage_state::{Job, Mark, Node};
 use sstage_sys::Owner;
 use sstage_sys::cgroup::TaskCgroup;
+use sstage_worker::batch::Batch;
 use sstage_worker::lasting::LastingWorker;
 use sstage_worker::{Heartbeat, Monitor, Quota, Timeouts, Work};
 pub use status::{CopyDir, Exchanged, Progress, State, Status, Summary};
@@ -157,6 +158,15 @@ impl<'a> Transfer<'a> {
         self.supervise(|transfer| sstage_worker::run(owner, work, transfer.timeouts, transfer))
     }
 
+    /// Gives one output for each piece of work, which all share one worker.
+    pub fn run_batch<W: Work>(&mut self, owner: &Owner, work: Vec<W>) -> Result<Vec<W::Output>>
+    where
+        Batch<W>: Work<Output = Vec<W::Output>>,
+    {
+        let count = work.len();
+        one_for_each(self.run(owner, Batch(work))?, count)
+    }
+
     pub fn order<O: Serialize, T: DeserializeOwned>(
         &mut self,
         worker: &mut LastingWorker<O>,
@@ -273,6 +283,17 @@ impl<'a> Transfer<'a> {
         }
         self.share.iter_mut().for_each(|share| share.update(&self.others, may_wait));
         self.post(ledger)
+    }
+}
+
+/// A worker is the user's, so root does not rely on the length of its answer.
+pub fn one_for_each<T>(outputs: Vec<T>, count: usize) -> Result<Vec<T>> {
+    match outputs.len() == count {
+        true => Ok(outputs),
+        false => {
+            Err(Problem::new("a worker did not answer for every source")
+                .hint("submit the job again"))
+        }
     }
 }
 

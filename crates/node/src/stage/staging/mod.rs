@@ -108,14 +108,17 @@ impl<'a> Staging<'a> {
         let mounts = MountTable::read()?;
         let (mut inputs, mut known, mut stand_ins) = (Vec::new(), Vec::new(), Vec::new());
         let mut missing = Vec::new();
-        for (index, item) in items.iter().enumerate() {
-            let neighbours: Vec<Item> =
-                all_items.iter().filter(|other| *other != item).cloned().collect();
-            let Some(mut input) = self.locate(item, &mounts)? else {
+        let mut located = Vec::new();
+        for batch in sources::in_batches(items, &self.reader.transfer.node.config, &mounts) {
+            located.extend(self.locate(batch, &mounts)?);
+        }
+        for (index, (item, input)) in items.iter().zip(located).enumerate() {
+            let Some(mut input) = input else {
                 missing.push(index);
                 continue;
             };
             let opened = self.open(&mut input, &mounts)?;
+            let neighbours: Vec<&Item> = all_items.iter().filter(|other| *other != item).collect();
             let (cached, wanted) = self.look_in_cache(&mut input, &neighbours)?;
             stand_ins.push(self.stand_in(&mut input, opened, cached)?);
             inputs.push((input, cached));
@@ -143,8 +146,17 @@ impl<'a> Staging<'a> {
             }
         }
         let (routes, total) = self.plan(now)?;
-        for (route, input) in routes {
+        let mut routes = routes.into_iter().peekable();
+        while let Some((route, input)) = routes.next() {
             self.reader.transfer.status.set(State::Copying { done: self.summary.staged, total });
+            let next = || routes.next_if(|(_, next)| input.goes_with(next)).map(|(_, next)| next);
+            let others: Vec<Input> = std::iter::from_fn(next).collect();
+            if !others.is_empty() {
+                trees.extend(self.copy_files([input].into_iter().chain(others))?);
+                // No other node has a say in these, so their versions are not compared.
+                self.reader.version = None;
+                continue;
+            }
             let (as_measured, began) = (route.measured(), Instant::now());
             match route {
                 Route::Cached(wanted) if input.item.warm => {
@@ -181,14 +193,25 @@ impl<'a> Staging<'a> {
         let mut routes = Vec::new();
         let (mut total, mut space, mut private) =
             (Amount::default(), Space::default(), Space::default());
-        for (mut input, known) in inputs {
-            let route = self.route(&mut input, known)?;
+        let mut inputs = inputs.into_iter().peekable();
+        while let Some((mut input, known)) = inputs.next() {
+            let next = || inputs.next_if(|(next, _)| input.goes_with(next)).map(|(next, _)| next);
+            let mut files: Vec<Input> = std::iter::from_fn(next).collect();
+            if files.is_empty() {
+                routes.push((self.route(&mut input, known)?, input));
+            } else {
+                files.insert(0, input);
+                let Reader { transfer, user, .. } = &mut self.reader;
+                let measured = Input::measure_all(&files, transfer, user, false)?;
+                routes.extend(measured.into_iter().map(Route::Private).zip(files));
+            }
+        }
+        for (route, _) in &routes {
             let measured = route.measured();
             if matches!(route, Route::Private(_)) {
                 private = private + measured.space;
             }
             (total, space) = (total + measured.amount, space + measured.space);
-            routes.push((route, input));
         }
         self.reader.transfer.reservation.limits().check(space)?;
         if private != Space::default() {
@@ -229,7 +252,7 @@ impl<'a> Staging<'a> {
     fn look_in_cache(
         &mut self,
         input: &mut Input,
-        neighbours: &[Item],
+        neighbours: &[&Item],
     ) -> Result<(Cached, Option<Wanted>)> {
         if input.wants_cache {
             match cached::obstacle(&self.reader.transfer, &input.item, neighbours)? {
@@ -301,22 +324,45 @@ impl<'a> Staging<'a> {
                 Served::NeedsPrivateCopy(why) => self.warn_of_private_copy(input, why),
             }
         }
-        self.copy_privately(input, self.reader.work_dir.clone(), &name)?;
+        let work = self.private_copy(input, self.reader.work_dir.clone(), &name)?;
+        self.copy_privately(vec![work])?;
         Ok(StagedTree { name, dest, merges })
     }
 
-    fn copy_privately(&mut self, input: &Input, dir: Dir, name: &str) -> Result<()> {
+    /// As [`Staging::copy_one`], for sources of which each [`Input::goes_with`] the others.
+    fn copy_files(&mut self, inputs: impl Iterator<Item = Input>) -> Result<Vec<StagedTree>> {
+        let (mut trees, mut batch) = (Vec::new(), Vec::new());
+        for input in inputs {
+            let name = self.next_name();
+            let work = self.private_copy(&input, self.reader.work_dir.clone(), &name)?;
+            // A search in the cache holds descriptors and whole journals, so it runs alone.
+            match work.overlaps.is_empty() {
+                true => batch.push(work),
+                false => self.copy_privately(vec![work])?,
+            }
+            trees.push(StagedTree {
+                name,
+                merges: input.item.lands_inside(),
+                dest: input.item.dest,
+            });
+        }
+        if !batch.is_empty() {
+            self.copy_privately(batch)?;
+        }
+        Ok(trees)
+    }
+
+    fn private_copy(&mut self, input: &Input, dir: Dir, name: &str) -> Result<CopyIn> {
         let overlaps = self.reader.overlaps(input, self.reader.user.uid, None)?;
-        let work = CopyIn { input: input.clone(), dir, name: name.into(), earlier: None, overlaps };
-        let (Copied { amount, reused_bytes, warnings, .. }, space) =
-            self.reader.copy(work, None)?;
-        self.summary.absorb(Summary {
-            staged: amount,
-            reused_bytes,
-            space,
-            warnings,
-            ..Summary::default()
-        });
+        Ok(CopyIn { input: input.clone(), dir, name: name.into(), earlier: None, overlaps })
+    }
+
+    fn copy_privately(&mut self, work: Vec<CopyIn>) -> Result<()> {
+        let (all, space) = self.reader.copy(work, None)?;
+        self.summary.space = self.summary.space + space;
+        for Copied { amount: staged, reused_bytes, warnings, .. } in all {
+            self.summary.absorb(Summary { staged, reused_bytes, warnings, ..Summary::default() });
+        }
         Ok(())
     }
 

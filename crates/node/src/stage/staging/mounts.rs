@@ -136,7 +136,8 @@ impl Staging<'_> {
         let (name, job) = (self.next_name(), &self.record.job);
         let dir = self.reader.transfer.scratch.fresh_work_dir(&name, job.uid, self.record)?;
         let before = self.summary.space;
-        self.copy_privately(input, dir.clone(), TREE)?;
+        let work = self.private_copy(input, dir.clone(), TREE)?;
+        self.copy_privately(vec![work])?;
         self.summary.mounted_bytes += (self.summary.space - before).bytes;
         self.mounted_dirs.push(name);
         Ok((cache::handle(&dir, TREE.as_ref()).doing("open the copy")?.into(), false))
@@ -209,7 +210,8 @@ impl Staging<'_> {
         let (mounts, job) = (MountTable::read()?, self.reader.transfer.job);
         for item in items.iter().filter(|item| !job.dir.has(switched(&item.dest))) {
             let Reader { transfer, user, .. } = &mut self.reader;
-            let mut input = Input::locate(transfer, user, item.clone(), None, &mounts)?;
+            let source = vec![(item.clone(), None)];
+            let mut input = Input::locate(transfer, user, source, &mounts)?.remove(0)?;
             self.open(&mut input, &mounts)?;
             self.later.push(input);
         }

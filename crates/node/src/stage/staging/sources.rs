@@ -10,32 +10,64 @@ use crate::stage_out::live::resume::{Resume, Resumed};
 use crate::stage_out::{Caller, CopyOut, RunInfo};
 use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
-use sstage_base::url::Url;
+use sstage_base::url::{Url, is_url};
+use sstage_site::config::{Config, Volume};
 use sstage_site::request::{Item, Output};
 use sstage_site::url_access::Variables;
 use sstage_site::volume::MountTable;
 
+/// Splits `items` into runs that one worker can look for.
+pub(super) fn in_batches<'a>(
+    items: &'a [Item],
+    config: &Config,
+    mounts: &MountTable,
+) -> Vec<&'a [Item]> {
+    // A URL may depend on the commit that an earlier one found, and a DEST is claimed first.
+    let place = |item: &Item| {
+        (!item.resume && !is_url(&*item.source)).then(|| {
+            let source = mounts.resolve_local_links(item.source.as_ref());
+            let volume = config.volume_of(&source, mounts).map(Volume::path);
+            (volume, mounts.holding(&source).map(|mount| mount.id))
+        })
+    };
+    let (places, mut rest) = (items.iter().map(place).collect::<Vec<_>>(), items);
+    let runs = places.chunk_by(|one, next| one.is_some() && one == next);
+    runs.filter_map(|run| rest.split_off(..run.len())).collect()
+}
+
 impl Staging<'_> {
-    /// `None` for an optional source that is missing.
-    pub(super) fn locate(&mut self, item: &Item, mounts: &MountTable) -> Result<Option<Input>> {
-        let output = item.resume.then(|| self.output_of(item)).transpose()?;
-        let left_out = output.as_ref().map(|output| self.claim_dest(output)).transpose()?;
-        let of_step = self.step.map(|step| step.url_variables.clone()).unwrap_or_default();
-        let access = self.access(item, &output.map_or(of_step, |output| output.settings))?;
-        let Reader { transfer, user, .. } = &mut self.reader;
-        let mut input = match Input::locate(transfer, user, item.clone(), access, mounts) {
-            Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
-                let source = shown(&*item.source);
-                self.summary.lines.push(format!("there is no {source}, which is optional"));
-                return Ok(None);
-            }
-            input => input?,
-        };
-        if let Some(commit) = input.location.commit.clone() {
-            input.pin(&commit, transfer)?;
+    /// `items` is one of [`in_batches`]. An optional source that is missing gives `None`.
+    pub(super) fn locate(
+        &mut self,
+        items: &[Item],
+        mounts: &MountTable,
+    ) -> Result<Vec<Option<Input>>> {
+        let (mut sources, mut left_out) = (Vec::new(), Vec::new());
+        for item in items {
+            let output = item.resume.then(|| self.output_of(item)).transpose()?;
+            left_out.push(output.as_ref().map(|output| self.claim_dest(output)).transpose()?);
+            let of_step = self.step.map(|step| step.url_variables.clone()).unwrap_or_default();
+            let access = self.access(item, &output.map_or(of_step, |output| output.settings))?;
+            sources.push((item.clone(), access));
         }
-        self.summary.warnings.extend(input.location.warning.clone());
-        Ok(Some(Input { left_out: left_out.unwrap_or_default(), ..input }))
+        let Reader { transfer, user, .. } = &mut self.reader;
+        let found = Input::locate(transfer, user, sources, mounts)?;
+        let settle = |((item, found), left_out): ((&Item, Result<Input>), Option<_>)| {
+            let mut input = match found {
+                Err(problem) if item.optional && problem.is(Errno::ENOENT) => {
+                    let source = shown(&*item.source);
+                    self.summary.lines.push(format!("there is no {source}, which is optional"));
+                    return Ok(None);
+                }
+                input => input?,
+            };
+            if let Some(commit) = input.location.commit.clone() {
+                input.pin(&commit, transfer)?;
+            }
+            self.summary.warnings.extend(input.location.warning.clone());
+            Ok(Some(Input { left_out: left_out.unwrap_or_default(), ..input }))
+        };
+        items.iter().zip(found).zip(left_out).map(settle).collect()
     }
 
     fn access(&self, item: &Item, variables: &Variables) -> Result<Option<Access>> {
