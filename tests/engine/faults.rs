@@ -67,6 +67,15 @@ fn a_source_may_lack_direct_reads_entry_types_and_a_listable_root() {
     assert_eq!(lab.root("ls less/b"), "big\n");
 }
 
+#[test]
+fn a_volume_gets_its_writes_a_mebibyte_at_a_time() {
+    let lab = Lab::after("mkdir -m 777 server; head -c 8M /dev/urandom >big");
+    lab.mount_slowfs("server", "writable");
+    lab.root("sstage copy big slow/big; cmp big server/big");
+    let writes = lab.slowfs_count("write");
+    assert!((8..=16).contains(&writes), "{writes} writes");
+}
+
 /// Rewrites the source once the engine has opened it, the first few times that it does.
 struct Rewriter {
     source: File,

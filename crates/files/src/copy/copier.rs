@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use nix::sys::stat::FileStat;
 
@@ -20,6 +20,8 @@ pub struct Copier<'a> {
     pub buffers: Arc<Buffers>,
     pub hard_links: HardLinks<Arc<Original>, (Hold<SourceDir<Folder>>, EntryName)>,
     pub began: AtomicBool,
+    /// Whether the first file was written to a network file system.
+    pub is_to_remote: OnceLock<bool>,
 }
 
 /// The first copy of a file that has several names.

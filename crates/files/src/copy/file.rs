@@ -112,6 +112,9 @@ impl Copier<'_> {
             transfer.next.store(end, Relaxed);
             entry.share(CopyJob::Range(transfer.clone()));
         }
+        // The kernel sends 64 KiB at a time, and a volume may make a round trip of each write.
+        let sends =
+            alone && !*self.is_to_remote.get_or_init(|| is_remote(transfer.output.fd.as_fd()));
         for offset in (start..end).step_by(CHUNK as usize) {
             let length = CHUNK.min(end - offset);
             self.writer.meter.control.throttle_unless(length, abandoned);
@@ -121,7 +124,7 @@ impl Copier<'_> {
             if alone {
                 self.allocate(&transfer, offset + length);
             }
-            if !(alone && input.send(transfer.output.fd.as_fd(), offset, length as usize)) {
+            if !(sends && input.send(transfer.output.fd.as_fd(), offset, length as usize)) {
                 // The other threads must know at once, or the last would take the file for whole.
                 self.copy_chunk(&entry, &transfer, offset, length as usize)
                     .inspect_err(|problem| entry.walk.fail(problem.clone()))?;

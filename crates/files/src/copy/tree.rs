@@ -22,6 +22,7 @@ pub fn copy(roots: &[Root], writer: &Writer) -> Result<()> {
         buffers: writer.meter.control.buffers(),
         hard_links: HardLinks::default(),
         began: AtomicBool::new(false),
+        is_to_remote: Default::default(),
     };
     let run = |folder| scan::run(&copier, folder, roots, writer.options, writer.meter);
     if roots.iter().any(|root| root.name.is_empty()) {
