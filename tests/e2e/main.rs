@@ -6,6 +6,7 @@ mod background;
 mod bystanders;
 mod cache;
 mod cache_parts;
+mod cache_updates;
 mod checks;
 mod clashes;
 mod clean_up;

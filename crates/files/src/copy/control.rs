@@ -172,6 +172,15 @@ impl<'a> Meter<'a> {
         self.reused_bytes.fetch_add(bytes, Relaxed);
     }
 
+    /// For files that came whole with their directory.
+    pub fn count_moved(&self, files: u64, bytes: u64) {
+        for count in [&self.files, &self.control.files, &self.reused_files] {
+            count.fetch_add(files, Relaxed);
+        }
+        self.reused_bytes.fetch_add(bytes, Relaxed);
+        self.count_bytes(bytes);
+    }
+
     pub fn count_repeated(&self, bytes: u64) {
         self.repeated_bytes.fetch_add(bytes, Relaxed);
     }

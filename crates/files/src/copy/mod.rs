@@ -54,7 +54,7 @@ pub use side_by_side::side_by_side;
 pub use source::run_matches;
 pub use source::{run, survey};
 #[doc(hidden)]
-pub use write::LocalCopy;
+pub use write::{LocalCopy, SpareDirectory};
 
 use sstage_base::message::{Problem, Result};
 
@@ -200,6 +200,16 @@ pub trait Hooks: Sync {
     fn local_copy(&self, _path: &Path, _stat: &FileStat) -> Option<LocalCopy> {
         None
     }
+
+    /// An up-to-date copy of the directory at `path`, which may be moved into this one.
+    #[doc(hidden)]
+    fn spare_directory(&self, _path: &Path) -> Option<SpareDirectory<'_>> {
+        None
+    }
+
+    /// That directory was moved. [`Hooks::copied`] is not called for its files.
+    #[doc(hidden)]
+    fn moved(&self, _path: &Path) {}
 
     /// A regular file is whole, or linked. `stat` is the source's.
     fn copied(&self, _path: &Path, _stat: &FileStat) {}

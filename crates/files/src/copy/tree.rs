@@ -122,9 +122,15 @@ impl Action for Copier<'_> {
         if self.writer.options.merge {
             self.require_distinct(entry, stat)?;
         }
+        let (writer, parent) = (self.writer, &entry.dir.note.made);
         match entry.new_name() {
-            name if name.is_empty() => self.writer.top_directory(Some(stat.into())),
-            name => self.writer.directory(&entry.dir.note.made, name, stat.into()),
+            name if name.is_empty() => writer.top_directory(Some(stat.into())),
+            name if writer.meter.hooks.reuses()
+                && writer.move_spare(&entry.path(), stat, parent, name)? =>
+            {
+                return Ok(None);
+            }
+            name => writer.directory(parent, name, stat.into()),
         }
         .map(Some)
     }

@@ -138,7 +138,14 @@ struct Findings {
 }
 
 impl Inspection {
-    pub fn see(&self, seen: &Seen, source: &Path, stable: Stable, _: Unprivileged) -> Result<()> {
+    /// Returns the entry's own fingerprint.
+    pub fn see(
+        &self,
+        seen: &Seen,
+        source: &Path,
+        stable: Stable,
+        _: Unprivileged,
+    ) -> Result<Fingerprint> {
         let mode = seen.stat.st_mode;
         if mode & libc::S_IFMT == libc::S_IFREG && stable != Stable::AsOfUrl {
             retry(|| faccessat(seen.dir, seen.name, AccessFlags::R_OK, AtFlags::empty()))
@@ -159,7 +166,7 @@ impl Inspection {
         // Who may read an object shows in no mode, so its copy is never shared.
         findings.has_private |= mode & for_all != for_all || stable == Stable::AsOfUrl;
         findings.settled = findings.settled.max(changed + tick);
-        Ok(())
+        Ok(fingerprint)
     }
 
     /// The tree's fingerprint, and whether everyone may read it. It returns only once a further

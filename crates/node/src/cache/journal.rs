@@ -25,7 +25,8 @@ impl Journal {
         self.0.binary_search(&file.0).is_ok()
     }
 
-    pub fn add(mut journal: &File, file: Fingerprint) {
-        let _ = journal.write_all(&file.0.to_le_bytes());
+    pub fn add(mut journal: &File, files: &[Fingerprint]) {
+        let records: Vec<u8> = files.iter().flat_map(|file| file.0.to_le_bytes()).collect();
+        let _ = journal.write_all(&records);
     }
 }

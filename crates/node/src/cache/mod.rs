@@ -1,12 +1,13 @@
 //! The node's cache: whole copies that jobs share, read-only.
 //!
-//! An *entry* is one source for one owner. It holds numbered *versions*, which never change once
-//! they are whole. A job's use of a version is a file in the job's state, so it ends with the job.
+//! An *entry* is one source for one owner. It holds numbered *versions*, which never change while
+//! they can be served. A job's use of a version is a file in the job's state, so it ends with the job.
 
 mod fingerprint;
 mod journal;
 mod overlap;
 mod reuse;
+mod spare;
 mod version;
 mod view;
 
@@ -18,6 +19,7 @@ pub use fingerprint::{Fingerprint, Inspection, Key, Stable};
 pub use journal::JOURNAL;
 pub use overlap::{Overlap, Overlaps};
 pub use reuse::Reuse;
+pub use spare::{DirSums, Spare};
 use sstage_base::JobId;
 use sstage_base::message::{Context, Problem, Result, bytes, shown};
 use sstage_state::{Dir, Job, Lock, Node, NodeLock, absent_is_none, boot_id};
@@ -101,6 +103,26 @@ impl<'a> Cache<'a> {
             .rev()
             .filter(|version| version.is_intact(&self.boot));
         Ok(trusted.take(MAX_REUSED_VERSIONS).collect())
+    }
+
+    /// Withdraws the newest whole version that no job uses and no pin holds, so that an update may
+    /// take it apart. It returns the version's data. For the holder of the fill lock.
+    pub fn withdraw(&self, key: &Key) -> Result<Option<Dir>> {
+        let lock = self.node.lock()?;
+        let can_go = |version: &Version| {
+            version.contents(&self.boot).is_some()
+                && !self.is_pinned(version)
+                && version.data().is_ok_and(|data| data.has(spare::DIRECTORIES))
+        };
+        let Some(mut version) = self.unused(self.versions_of(key)?)?.into_iter().rfind(can_go)
+        else {
+            return Ok(None);
+        };
+        version.unfinish(&self.boot)?;
+        drop(lock);
+        // After a crash it must not pass for whole with directories missing.
+        version.flush_about()?;
+        version.data().map(Some)
     }
 
     pub fn begin(&self, key: &Key, about: About, owner: &Owner) -> Result<Version> {
@@ -214,8 +236,11 @@ impl<'a> Cache<'a> {
         self.drop_where(key, "its source has changed", |version| Some(&version.id) != spared)
     }
 
-    pub fn drop_unfinished(&self, key: &Key) -> Result<()> {
-        self.drop_where(key, "its copy failed", |version| version.contents(&self.boot).is_none())
+    /// The `earlier` versions stay, as the next copy can take files from them.
+    pub fn drop_unfinished(&self, key: &Key, earlier: &[Version]) -> Result<()> {
+        self.drop_where(key, "its copy failed", |version| {
+            version.contents(&self.boot).is_none() && earlier.iter().all(|old| old.id != version.id)
+        })
     }
 
     fn drop_where(&self, key: &Key, why: &str, goes: impl Fn(&Version) -> bool) -> Result<()> {
@@ -276,6 +301,8 @@ impl<'a> Cache<'a> {
             nix::unistd::syncfs(self.dir.as_fd()).on("flush", &self.dir.path)?;
         }
         for version in &mut fresh {
+            // Without the lock, this could write back as whole what was withdrawn a moment ago.
+            let _lock = self.node.lock()?;
             absent_is_none(version.update(|about| about.flushed = true))?;
         }
         Ok(())

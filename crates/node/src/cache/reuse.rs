@@ -8,14 +8,16 @@ use std::path::Path;
 use super::fingerprint::{Fingerprint, Stable};
 use super::journal::{JOURNAL, Journal};
 use super::overlap::Overlaps;
+use super::spare::{DirLog, Spare, SpareDirs};
 use sstage_base::message::{Context, Result};
-use sstage_files::copy::{FileStat, Hooks, LocalCopy};
+use sstage_files::copy::{FileStat, Hooks, LocalCopy, SpareDirectory};
 use sstage_state::Dir;
 
 pub struct Reuse<'a> {
     /// `None` for a private copy.
-    journal: Option<File>,
+    records: Option<(File, DirLog)>,
     earlier: Vec<(&'a Dir, Journal)>,
+    spare: Option<SpareDirs<'a>>,
     overlaps: Overlaps<'a>,
     stable: Stable,
     limits: &'a dyn Hooks,
@@ -26,16 +28,29 @@ impl<'a> Reuse<'a> {
     pub fn new(
         data: &Dir,
         earlier: Option<&'a [Dir]>,
+        spare: Option<&'a Spare>,
         overlaps: Overlaps<'a>,
         stable: Stable,
         limits: &'a dyn Hooks,
     ) -> Result<Self> {
-        let start = |_| File::options().append(true).create_new(true).open(data.entry(JOURNAL));
-        let journal = earlier.map(start).transpose().doing("start the cache's journal")?;
+        let start = |_| -> std::io::Result<_> {
+            let journal =
+                File::options().append(true).create_new(true).open(data.entry(JOURNAL))?;
+            Ok((journal, DirLog::start(data)?))
+        };
+        let records = earlier.map(start).transpose().doing("start the cache's journal")?;
         let read = |data: &Dir| File::open(data.entry(JOURNAL)).map(|file| Journal::read(&file));
         let earlier =
             earlier.into_iter().flatten().map(|data| (data, read(data).unwrap_or_default()));
-        Ok(Self { journal, earlier: earlier.collect(), overlaps, stable, limits })
+        let (earlier, spare) = (earlier.collect(), spare.map(SpareDirs::new));
+        Ok(Self { records, earlier, spare, overlaps, stable, limits })
+    }
+
+    fn record(&self, dir: &Path, files: &[Fingerprint]) {
+        if let Some((journal, log)) = &self.records {
+            Journal::add(journal, files);
+            log.add(dir, files);
+        }
     }
 }
 
@@ -57,9 +72,18 @@ impl Hooks for Reuse<'_> {
         self.overlaps.find(path, stat)
     }
 
+    fn spare_directory(&self, path: &Path) -> Option<SpareDirectory<'_>> {
+        self.spare.as_ref()?.find(path)
+    }
+
+    fn moved(&self, path: &Path) {
+        self.spare.iter().for_each(|spare| self.record(path, &spare.files_in(path)));
+    }
+
     fn copied(&self, path: &Path, stat: &FileStat) {
-        if let Some(journal) = &self.journal {
-            Journal::add(journal, Fingerprint::of_entry(path, stat, self.stable));
+        if self.records.is_some() {
+            let file = Fingerprint::of_entry(path, stat, self.stable);
+            self.record(path.parent().unwrap_or(path), &[file]);
         }
     }
 }

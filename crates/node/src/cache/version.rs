@@ -118,6 +118,22 @@ impl Version {
         }
     }
 
+    /// Makes it count as unfinished, and as trusted only in this boot.
+    pub(super) fn unfinish(&mut self, boot: &str) -> Result<()> {
+        let space = self.space();
+        self.update(|about| {
+            (about.contents, about.expected) = (None, space);
+            (about.flushed, about.boot) = (false, boot.into());
+        })
+    }
+
+    /// Makes what `about.json` says now outlast a crash.
+    pub(super) fn flush_about(&self) -> Result<()> {
+        [self.path.join(ABOUT), self.path.clone()].iter().try_for_each(|path| {
+            File::open(path).and_then(|file| file.sync_all()).on("flush", path)
+        })
+    }
+
     pub fn data(&self) -> Result<Dir> {
         Dir::open(&self.path)?.child("sealed")?.child("data")
     }

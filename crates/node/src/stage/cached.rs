@@ -6,13 +6,14 @@ use super::group::Cached;
 use super::input::{Copied, CopyIn, Input, Measurement};
 use super::reader::Reader;
 use crate::cache::{
-    self, About, Cache, Contents, Fingerprint, Key, MakeMountPoints, MountPoints, Version, View,
+    self, About, Cache, Contents, Fingerprint, Key, MakeMountPoints, MountPoints, Spare, Version,
+    View,
 };
 use crate::transfer::{Summary, Transfer};
 use sstage_base::amount::Space;
 use sstage_base::message::{Context, Problem, ProblemKind, Result, shown};
 use sstage_site::request::Item;
-use sstage_sys::Owner;
+use sstage_sys::{Descriptor, Owner, command};
 
 /// A source as the job's user sees it now.
 pub struct Wanted {
@@ -23,6 +24,8 @@ pub struct Wanted {
     fingerprint: Fingerprint,
     /// Who may own the version, the shared account first.
     owners: Vec<CacheOwner>,
+    /// What this node's own survey saw in each directory, if an update has use for that.
+    dir_sums: Option<Descriptor>,
 }
 
 struct CacheOwner {
@@ -72,6 +75,7 @@ impl Wanted {
                     is_listed: false,
                     fingerprint: stamp,
                     owners: owners.split_off(index),
+                    dir_sums: None,
                 };
                 return Ok((Cached::ThisVersion, Some(wanted)));
             }
@@ -104,18 +108,30 @@ impl Wanted {
             let fingerprint = fingerprint_of(&measured);
             if is_account(transfer, user) {
                 owners.retain(|owner| measured.is_public || !owner.is_shared);
-                return Ok(Self { measured, is_listed: true, fingerprint, owners });
+                return Ok(Self { measured, is_listed: true, fingerprint, owners, dir_sums: None });
             }
             let holder =
                 owners.iter().rfind(|owner| cache.fingerprints(&owner.key).contains(&fingerprint));
             if !holder.is_some_and(|holder| holder.is_shared) {
                 owners.retain(|owner| !owner.is_shared);
-                return Ok(Self { measured, is_listed: true, fingerprint, owners });
+                return Ok(Self { measured, is_listed: true, fingerprint, owners, dir_sums: None });
             }
         }
-        let measured = input.measure(transfer, user, true)?;
+        // Nodes compare a common source by a sum over its files, which a move would leave out.
+        let may_move = !(input.is_common() || input.item.extract || input.access.is_some())
+            && owners.iter().any(|owner| !cache.fingerprints(&owner.key).is_empty());
+        let dir_sums = may_move.then(command::memory_file).transpose();
+        let dir_sums = dir_sums.doing("make a file in memory")?.map(Descriptor::from);
+        let measured =
+            Input { dir_sums: dir_sums.clone(), ..input.clone() }.measure(transfer, user, true)?;
         owners.retain(|owner| measured.is_public || !owner.is_shared);
-        Ok(Self { measured, is_listed: false, fingerprint: fingerprint_of(&measured), owners })
+        Ok(Self {
+            measured,
+            is_listed: false,
+            fingerprint: fingerprint_of(&measured),
+            owners,
+            dir_sums,
+        })
     }
 }
 
@@ -266,21 +282,28 @@ fn obtain(
         }
     }
     let before = transfer.reservation.snapshot();
-    let earlier = cache.reusable(&owner.key)?;
-    let filled = match fill(reader, input, wanted, owner, &cache, &earlier) {
+    let mut earlier = cache.reusable(&owner.key)?;
+    let spare = wanted.dir_sums.clone().and_then(|surveyed| {
+        let withdrawn = cache.withdraw(&owner.key).inspect_err(|problem| log::warn!("{problem}"));
+        Some(Spare { data: withdrawn.ok()??, surveyed })
+    });
+    let mut has_moved_files = spare.is_some();
+    let filled = match fill(reader, input, wanted, owner, &cache, (&earlier, spare)) {
         // The old versions may be what fills the disk.
         Err(problem) if problem.is(Errno::ENOSPC) && !earlier.is_empty() => {
             cache.drop_unused(&owner.key, None)?;
             reader.transfer.reservation.roll_back(before);
-            fill(reader, input, wanted, owner, &cache, &[])
+            has_moved_files = false;
+            earlier.clear();
+            fill(reader, input, wanted, owner, &cache, (&[], None))
         }
         filled => filled,
     };
     match &filled {
         Ok((version, _)) => cache.drop_unused(&owner.key, Some(&version.id))?,
         // Another job can carry on from there.
-        Err(problem) if problem.has_kind(ProblemKind::Interrupted) => {}
-        Err(_) => cache.drop_unfinished(&owner.key)?,
+        Err(problem) if has_moved_files || problem.has_kind(ProblemKind::Interrupted) => {}
+        Err(_) => cache.drop_unfinished(&owner.key, &earlier)?,
     }
     filled.map(Some)
 }
@@ -291,7 +314,7 @@ fn fill(
     wanted: &Wanted,
     owner: &CacheOwner,
     cache: &Cache,
-    earlier: &[Version],
+    (earlier, spare): (&[Version], Option<Spare>),
 ) -> Result<(Version, Summary)> {
     // What an update needs shows only as it goes, and an archive is always unpacked whole.
     let earlier = if input.item.extract { &[] } else { earlier };
@@ -317,6 +340,7 @@ fn fill(
         dir: version.data()?,
         name: cache::TREE.into(),
         earlier: Some(earlier.iter().map(Version::data).collect::<Result<_>>()?),
+        spare,
         overlaps,
     };
     let account = owner.is_shared.then_some(&owner.user);

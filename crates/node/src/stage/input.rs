@@ -3,19 +3,21 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
 use super::locate::{Locate, Location};
 use crate::access::{Access, revision_file};
-use crate::cache::{Fingerprint, Inspection, Overlap, Overlaps, Reuse};
+use crate::cache::{DirSums, Fingerprint, Inspection, Overlap, Overlaps, Reuse, Spare};
 use crate::transfer::{JobLimits, Transfer, limits_of, one_for_each};
 use sstage_base::amount::{Amount, Space};
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::copy::listed::Stat;
 use sstage_files::copy::{self, Excludes, FileStat, Hooks, Options, Seen, Share, Source, Totals};
+use sstage_files::walk::lock;
 use sstage_site::config::{Kind, Volume};
 use sstage_site::image::ImageFormat;
 use sstage_site::request::Item;
@@ -44,6 +46,8 @@ pub struct Input {
     pub left_out: Vec<Bytes>,
     /// If the source is a URL.
     pub access: Option<Access>,
+    /// An empty file, in which a survey for the cache leaves its [`DirSums`].
+    pub dir_sums: Option<Descriptor>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -129,6 +133,7 @@ impl Input {
             format: None,
             trusted_image: None,
             left_out: Vec::new(),
+            dir_sums: None,
             access,
             item,
             location,
@@ -253,6 +258,7 @@ impl Measure {
     ) -> Result<Measurement> {
         let (Self { input, for_cache, limits }, inspection) = (self, Inspection::default());
         let (sum, outside_links) = (AtomicU64::new(0), AtomicU64::new(0));
+        let dir_sums = Mutex::new(DirSums::default());
         context.use_volume(input.limits.as_ref());
         let mut options = input.options()?;
         options.proves_access = *for_cache;
@@ -260,17 +266,17 @@ impl Measure {
             limits.check(Space { bytes: 0, inodes: context.note_file() })?;
             outside_links.fetch_add(seen.leaves_tree.into(), Relaxed);
             sum.fetch_add(version(&input.item, seen.path, seen.stat), Relaxed);
-            match for_cache {
-                true => inspection.see(
-                    seen,
-                    Path::new(&*input.item.source),
-                    input.location.stable,
-                    context.as_user,
-                ),
-                false => Ok(()),
+            if *for_cache {
+                let (source, stable) = (Path::new(&*input.item.source), input.location.stable);
+                let entry = inspection.see(seen, source, stable, context.as_user)?;
+                if input.dir_sums.is_some() {
+                    lock(&dir_sums).add(seen.path, entry, seen.stat.st_size as u64);
+                }
             }
+            Ok(())
         });
         let totals = input.named(totals)?;
+        input.dir_sums.iter().for_each(|file| lock(&dir_sums).write(file));
         let (fingerprint, is_public) = inspection.finish();
         Ok(Measurement {
             amount: Amount { files: totals.files, bytes: totals.bytes },
@@ -315,6 +321,8 @@ pub struct CopyIn {
     pub name: String,
     /// For a version in the cache: the earlier ones, whose unchanged files it links.
     pub earlier: Option<Vec<Dir>>,
+    /// One of those, out of which it may move whole directories.
+    pub spare: Option<Spare>,
     pub overlaps: Vec<Overlap>,
 }
 
@@ -326,7 +334,8 @@ impl CopyIn {
     ) -> Result<T> {
         let (source, stable) = (self.input.source(true), self.input.location.stable);
         let overlaps = Overlaps::new(&self.overlaps, &source, stable, &context.control);
-        copy(&Reuse::new(&self.dir, self.earlier.as_deref(), overlaps, stable, context)?)
+        let (earlier, spare) = (self.earlier.as_deref(), self.spare.as_ref());
+        copy(&Reuse::new(&self.dir, earlier, spare, overlaps, stable, context)?)
     }
 }
 
@@ -398,6 +407,14 @@ impl Hooks for Summing<'_> {
 
     fn local_copy(&self, path: &Path, stat: &FileStat) -> Option<copy::LocalCopy> {
         self.hooks.local_copy(path, stat)
+    }
+
+    fn spare_directory(&self, path: &Path) -> Option<copy::SpareDirectory<'_>> {
+        self.hooks.spare_directory(path)
+    }
+
+    fn moved(&self, path: &Path) {
+        self.hooks.moved(path);
     }
 
     fn copied(&self, path: &Path, stat: &FileStat) {

@@ -167,7 +167,7 @@ impl Assembly<'_> {
         let (meter, stat) = (self.writer.meter, entry.stat.full());
         if meter.hooks.reuses()
             && let (folder, name) = self.place(cursor, entry.path())?
-            && self.writer.reuse(entry.path(), &stat, &folder, name)?
+            && meter.control.request(|| self.writer.reuse(entry.path(), &stat, &folder, name))?
         {
             self.is_done[number].store(true, Relaxed);
             meter.count_reused(entry.stat.size);

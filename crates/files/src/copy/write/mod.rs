@@ -16,7 +16,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, close, fsync, geteuid, linkat, symlinkat, unlinkat};
 
 pub use self::folder::Folder;
-pub use self::reuse::LocalCopy;
+pub use self::reuse::{LocalCopy, SpareDirectory};
 use super::control::Meter;
 use super::{At, BLOCK, Hooks, Identity, Options, Origin, problems};
 use crate::walk::{DirHandle, FileKind, retry};

@@ -1,4 +1,4 @@
-//! Takes a file from a copy that the disk already has, and not from its source.
+//! Takes a file or a directory from a copy that the disk already has, and not from its source.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -8,12 +8,12 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
-use nix::sys::stat::{FileStat, fstatat};
+use nix::sys::stat::{FileStat, Mode, fchmod, fstatat};
 use nix::unistd::{Whence, linkat, lseek};
 
 use super::{Folder, NewFile, Writer};
 use crate::copy::{disk_bytes, size};
-use crate::walk::{Missing, open_beneath};
+use crate::walk::{Missing, Way, open_beneath};
 use sstage_base::message::Result;
 use sstage_sys::path_of;
 
@@ -27,8 +27,50 @@ pub struct LocalCopy {
     pub may_link: bool,
 }
 
+/// A directory of regular files in an earlier copy that nobody needs any more.
+pub struct SpareDirectory<'a> {
+    /// As for [`Hooks::earlier_copy`](crate::copy::Hooks::earlier_copy).
+    pub earlier: BorrowedFd<'a>,
+    pub files: u64,
+    pub bytes: u64,
+}
+
 impl Writer<'_> {
-    /// Says whether it has made `name`, whose source is at `path`.
+    /// Says whether it has made the directory `name` whole, by moving an earlier copy of `path`.
+    pub fn move_spare(
+        &self,
+        path: &Path,
+        stat: &FileStat,
+        folder: &Folder,
+        name: &OsStr,
+    ) -> Result<bool> {
+        let Some(spare) = self.meter.hooks.spare_directory(path) else { return Ok(false) };
+        let take = || -> io::Result<bool> {
+            let above = Path::new(self.name).join(path.parent().unwrap_or(path));
+            let above = open_beneath(spare.earlier, &above, Missing::Fail)?;
+            let old = open_beneath(above.as_fd(), name.as_ref(), Missing::Fail)?;
+            // Any further entry is a link or a directory that the source no longer has.
+            let mut entries = std::fs::read_dir(path_of(&old))?;
+            if entries.try_fold(0, |count, entry| entry.map(|_| count + 1))? != spare.files {
+                return Ok(false);
+            }
+            // Datasets often lack write bits, and a move writes to the directory and its parent.
+            [&above, &old].into_iter().try_for_each(|dir| fchmod(dir, Mode::S_IRWXU))?;
+            folder.change(|dir| sstage_sys::rename_new(&above, name, dir, name))?;
+            Ok(true)
+        };
+        if !take().unwrap_or(false) {
+            return Ok(false);
+        }
+        self.meter.hooks.moved(path);
+        let place = folder.place.child(name, Way::Direct).map_err(folder.failure(name))?;
+        self.finish_directory(&Folder::new(place, Some(stat.into())))?;
+        self.meter.count_moved(spare.files, spare.bytes);
+        Ok(true)
+    }
+
+    /// Says whether it has made `name`, whose source is at `path`. It may ask the source, so the
+    /// caller must count as a request in flight, as each thread of a walk does.
     pub fn reuse(
         &self,
         path: &Path,
@@ -36,15 +78,14 @@ impl Writer<'_> {
         folder: &Folder,
         name: &OsStr,
     ) -> Result<bool> {
-        let (hooks, control) = (self.meter.hooks, self.meter.control);
+        let hooks = self.meter.hooks;
         if hooks
             .earlier_copy(path, stat)
             .is_some_and(|dir| self.link_earlier(dir, path, folder, name))
         {
             return Ok(true);
         }
-        let Some(LocalCopy { file, may_link }) = control.request(|| hooks.local_copy(path, stat))
-        else {
+        let Some(LocalCopy { file, may_link }) = hooks.local_copy(path, stat) else {
             return Ok(false);
         };
         let link = |dir: BorrowedFd| {

@@ -354,7 +354,14 @@ impl<'a> Staging<'a> {
 
     fn private_copy(&mut self, input: &Input, dir: Dir, name: &str) -> Result<CopyIn> {
         let overlaps = self.reader.overlaps(input, self.reader.user.uid, None)?;
-        Ok(CopyIn { input: input.clone(), dir, name: name.into(), earlier: None, overlaps })
+        Ok(CopyIn {
+            input: input.clone(),
+            dir,
+            name: name.into(),
+            earlier: None,
+            spare: None,
+            overlaps,
+        })
     }
 
     fn copy_privately(&mut self, work: Vec<CopyIn>) -> Result<()> {
