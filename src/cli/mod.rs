@@ -69,8 +69,6 @@ enum Command {
     Cache(cache::Args),
     Metrics(metrics::Args),
     Check(check::Args),
-    #[command(hide = true)]
-    CheckSubmission,
     Prune(prune::Args),
     Restore(restore::Args),
     /// Show where data can live on this cluster, and how each volume stands
@@ -90,8 +88,19 @@ pub fn main() -> ExitCode {
         crate::volume_survey::PROGRAMS,
     ];
     sstage_sys::spawn::run_if_child(&programs);
-    let Cli { global, command } = Cli::parse();
-    let outcome: Result<ExitCode> = match command {
+    // Every job waits for this command, so it does not pay for building the parser of all the others.
+    let outcome = match std::env::args_os().skip(1).eq(["check-submission"]) {
+        true => check::run_for_plugin(&Global { config: None }),
+        false => run(Cli::parse()),
+    };
+    outcome.unwrap_or_else(|problem| {
+        eprintln!("{}", problem.as_error());
+        ExitCode::FAILURE
+    })
+}
+
+fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
+    match command {
         Command::Copy(args) => copy::run(args, &global),
         Command::Pack(args) => pack::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
@@ -102,17 +111,12 @@ pub fn main() -> ExitCode {
         Command::Cache(args) => cache::run(args, &global),
         Command::Metrics(args) => metrics::run(args, &global),
         Command::Check(args) => check::run(args, &global),
-        Command::CheckSubmission => check::run_for_plugin(&global),
         Command::Prune(args) => prune::run(args, &global),
         Command::Restore(args) => restore::run(args),
         Command::Volumes(args) => volumes::run(args, &global),
         Command::Doctor(args) => doctor::run(args, &global),
         Command::WriteManual(args) => manual::run(args),
-    };
-    outcome.unwrap_or_else(|problem| {
-        eprintln!("{}", problem.as_error());
-        ExitCode::FAILURE
-    })
+    }
 }
 
 /// One line of output. A reader that has left, such as `head`, is no error.

@@ -32,6 +32,7 @@ impl<'a> CopyProgress<'a> {
     }
 
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        sstage_files::walk::prepare_descriptors();
         thread::scope(|scope| {
             let (_working, ended) = mpsc::channel();
             // Without a thread to spare, the work matters more than its progress.
