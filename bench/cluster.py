@@ -36,6 +36,10 @@ class Cluster:
             f"{QUIET}; umount -q -l /slow || :; slowfs -o {options} /slow >/dev/null"
         )
 
+    def slowfs_counters(self, at: str = "/slow") -> dict[str, float]:
+        words = self.output(f"cat {at}/.slowfs-stats").split()
+        return dict(zip(words[::2], map(float, words[1::2]), strict=True))
+
     def seconds(self, script: str) -> float:
         """From the script's start to the last time that it prints."""
         began, *times = map(float, self.output(f"{NOW}; {script}").split())

@@ -40,6 +40,16 @@ def against_goal(ratio: float, goal: float) -> str:
     return f"{ratio:.2f}x ({'meets' if ratio >= goal else 'misses'} {goal:g}x)"
 
 
+def at_most(ratio: float, most: float) -> str:
+    return f"{ratio:.2f}x ({'meets' if ratio <= most else 'misses'} {most:g}x)"
+
+
+def verdict(added: float, goal: float, unit: str) -> str:
+    return (
+        f"{added:.2f} {unit} ({'meets' if added <= goal else 'misses'} {goal:g} {unit})"
+    )
+
+
 def publish(table: Table, conditions: str, docs: Path) -> None:
     """Puts a table between its marks, or at the end of the page if it has none yet."""
     page = docs / "performance.md"

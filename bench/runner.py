@@ -28,6 +28,8 @@ class Run:
     cpu_seconds: float = 0.0
     peak_mb: float = 0.0
     counts: dict[str, float] = field(default_factory=dict)
+    kernel_seconds: float = 0.0
+    """The part of `cpu_seconds` that was spent in the kernel."""
 
 
 @dataclass
@@ -61,7 +63,7 @@ def measure(script: str, **paths: Path) -> Run:
         if done.returncode != 0:
             sys.exit(f"bench: this failed: {script}\n{done.stderr}")
         user, system, peak_kib = map(float, usage.read().split())
-    return Run(seconds, user + system, peak_kib * 1024 / 1e6)
+    return Run(seconds, user + system, peak_kib * 1024 / 1e6, kernel_seconds=system)
 
 
 def require_equal(original: Path, copy: Path) -> None:
@@ -171,7 +173,10 @@ class Bench:
                 call("umount", "--lazy", mount)
 
     def race(
-        self, case: str, entrants: Mapping[str, Callable[[], Run]]
+        self,
+        case: str,
+        entrants: Mapping[str, Callable[[], Run]],
+        runs_a_round: int = 1,
     ) -> dict[str, Run]:
         """Each entrant's medians, over rounds in shuffled order.
 
@@ -179,7 +184,7 @@ class Bench:
         """
         runs: dict[str, list[Run]] = {name: [] for name in entrants}
         racing = list(entrants)
-        for _ in range(self.rounds):
+        for _ in range(self.rounds * runs_a_round):
             for name in random.sample(racing, len(racing)):
                 runs[name].append(run := entrants[name]())
                 note(
@@ -201,4 +206,5 @@ def _medians(runs: list[Run]) -> Run:
             name: statistics.median(run.counts[name] for run in runs)
             for name in runs[0].counts
         },
+        statistics.median(run.kernel_seconds for run in runs),
     )

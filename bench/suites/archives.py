@@ -48,6 +48,7 @@ def unpack(
         run = measure(
             script, sstage=bench.sstage, source=slowfs.path, copy=disk / "copy"
         )
+        run.counts = slowfs.counters()
         if script not in checked:
             require_equal(data, disk / "copy")
             checked.add(script)

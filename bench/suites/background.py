@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from ..cluster import NOW, Cluster, as_alice, cluster
-from ..report import Table, against_goal
+from ..report import Table, against_goal, verdict
 from ..runner import REPOSITORY, Bench, Run, call, touch_memory
-from .slurm import verdict
 
 SRUN = "srun -w n1 --storage-checks=off"
 

@@ -4,8 +4,8 @@ import re
 import statistics
 from collections.abc import Iterator
 
-from ..cluster import Cluster, as_alice, cluster
-from ..report import Table, against_goal
+from ..cluster import QUIET, Cluster, as_alice, cluster
+from ..report import Table, against_goal, at_most
 from ..runner import Bench, files_in
 
 CONFIG = """
@@ -22,15 +22,11 @@ def mount(node: Cluster, source: str, at: str) -> None:
     node.output(f"mkdir -p {at}; umount -q {at} || true; slowfs -o {options} {at}")
 
 
-def counters(node: Cluster, at: str) -> dict[str, int]:
-    words = node.output(f"cat {at}/.slowfs-stats").split()
-    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
-
-
 def stage(
     node: Cluster, source: str, at: str, jobs: int = 1
-) -> tuple[float, dict[str, int]]:
+) -> tuple[float, dict[str, float]]:
     """The seconds in the first job's summary line, and the counters."""
+    node.output(QUIET)
     mount(node, source, at)
     job = f"srun -w n1 --stage-to-scratch={at}::cache true 2>&1"
     said = node.output(as_alice(f"{job} & " * jobs + "wait"))
@@ -38,7 +34,7 @@ def stage(
     if len(times) != jobs:
         raise SystemExit(f"bench: not every job staged its data: {said}")
     node.output("cluster-host run n1 root sync -f /scratch")
-    return float(times[0]), counters(node, at)
+    return float(times[0]), node.slowfs_counters(at)
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -49,12 +45,17 @@ def run(bench: Bench) -> Iterator[Table]:
     data = bench.dataset("tiny")
     sizes = [path.stat().st_size for path in files_in(data)]
 
-    def add(case: str, seconds: float, counts: dict[str, int], result: str) -> None:
+    def add(case: str, seconds: float, counts: dict[str, float], result: str) -> None:
         requests = counts["round_trips"] / len(sizes)
-        table.add(case, seconds, f"{counts['bytes_read']:,}", requests, result)
+        table.add(case, seconds, f"{counts['bytes_read']:,.0f}", requests, result)
 
-    def median(source: str, at: str) -> tuple[float, dict[str, int]]:
-        runs = [stage(node, source, at) for _ in range(bench.rounds)]
+    def median(
+        source: str, at: str, before: str = ":"
+    ) -> tuple[float, dict[str, float]]:
+        runs = []
+        for _ in range(bench.rounds):
+            node.output(before)
+            runs.append(stage(node, source, at))
         return statistics.median(seconds for seconds, _ in runs), runs[-1][1]
 
     with cluster(bench, "release", data, inodes=1_000_000) as node:
@@ -64,9 +65,10 @@ def run(bench: Bench) -> Iterator[Table]:
         warm, counts = median("/common/set", "/slow")
         add("warm and unchanged", warm, counts, against_goal(cold / warm, 3))
 
-        node.output("head -c 1000 /dev/urandom >/common/set/d00000/f00000000")
-        seconds, counts = stage(node, "/common/set", "/slow")
-        add("one file of 1,000 bytes changed", seconds, counts, "")
+        change = "head -c 1000 /dev/urandom >/common/set/d00000/f00000000"
+        seconds, counts = median("/common/set", "/slow", change)
+        against_warm = at_most(seconds / warm, 1.2)
+        add("one file of 1,000 bytes changed", seconds, counts, against_warm)
 
         seconds, counts = stage(node, "/common/set", "/frozen", jobs=8)
         times_read = counts["bytes_read"] / sum(sizes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..cluster import NOW, QUIET, Cluster, as_alice, cluster
-from ..report import Table, against_goal
+from ..report import Table, against_goal, at_most
 from ..runner import REPOSITORY, Bench, Run, call, files_in, touch_memory
 from .scale import fill
 
@@ -24,10 +24,6 @@ BY_SBCAST = {
     "small": "tar cf /tmp/data.tar -C /slow .; sbcast /tmp/data.tar $SSTAGE_DIR/data.tar;"
     " srun tar xf $SSTAGE_DIR/data.tar --one-top-level=$SSTAGE_DIR/data",
 }
-
-
-def at_most(ratio: float, goal: float) -> str:
-    return f"{ratio:.2f}x ({'meets' if ratio <= goal else 'misses'} {goal:g}x)"
 
 
 def configure(nodes: Cluster, toml: str) -> None:

@@ -1,27 +1,20 @@
-"""What going through Slurm adds: for a job that asks for nothing, and for one that stages."""
+"""What the plugin costs a job that asks for nothing."""
 
 import os
 import statistics
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 
 from ..cluster import NOW, as_alice, cluster
-from ..report import Table
-from ..runner import REPOSITORY, Bench, Run, call
+from ..report import Table, verdict
+from ..runner import REPOSITORY, Bench, call
 
 JOBS_A_ROUND = 15
+GOAL_MS = 7
 
 
-def verdict(added: float, goal: float, unit: str) -> str:
-    return (
-        f"{added:.2f} {unit} ({'meets' if added <= goal else 'misses'} {goal:g} {unit})"
-    )
-
-
-def asking_nothing(bench: Bench) -> Table:
+def run(bench: Bench) -> Iterator[Table]:
     title = "Milliseconds for a job that asks for nothing"
-    columns = ["No plugin", "Empty plugin", "sstage", "Added", "Beyond the empty one"]
+    columns = ["No plugin", "Empty plugin", "sstage", "Beyond the empty one"]
     table = Table("idle-job", title, ["From the command until", *columns])
     folder = bench.work / "empty-plugin"
     folder.mkdir()
@@ -51,40 +44,5 @@ def asking_nothing(bench: Bench) -> Table:
             plain, empty, ours = (
                 1000 * statistics.median(times) for times in zip(*turns)
             )
-            table.add(
-                case, plain, empty, ours, verdict(ours - plain, 20, "ms"), ours - empty
-            )
-    return table
-
-
-def staging(bench: Bench) -> Table:
-    title = "Seconds until two nodes have their data, from slowfs at 0.5 ms"
-    table = Table(
-        "through-slurm", title, ["Data", "sstage copy on each", "srun -N2", "Added"]
-    )
-    copy = f"sstage copy /slow /scratch/mine/data 2>/dev/null; {NOW}"
-    bare = f"{as_alice(copy, 'n1')} & {as_alice(copy, 'n2')}; wait $!"
-    job = as_alice(f"srun -N2 --stage-to-scratch=/slow {NOW} 2>/dev/null")
-    prepare = (
-        "slowfs -o source=/lab,delay_us=500,mbps=200 /slow; for node in n1 n2; do "
-        f"cluster-host run $node root install -d -o alice /scratch/mine; done; {NOW}"
-    )
-
-    def once(data: Path, script: str) -> Run:
-        with cluster(bench, "release", data) as nodes:
-            nodes.output(prepare)
-            return Run(nodes.seconds(script))
-
-    for kind in ["small", "large"]:
-        data = bench.dataset(kind, 0.25)
-        entrants = {"bare": partial(once, data, bare), "job": partial(once, data, job)}
-        alone, through = (
-            result.seconds for result in bench.race(kind, entrants).values()
-        )
-        table.add(f"{kind} x 0.25", alone, through, verdict(through - alone, 1, "s"))
-    return table
-
-
-def run(bench: Bench) -> Iterator[Table]:
-    yield asking_nothing(bench)
-    yield staging(bench)
+            table.add(case, plain, empty, ours, verdict(ours - empty, GOAL_MS, "ms"))
+    yield table

@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from ..cluster import NOW, Cluster, as_alice, cluster
-from ..report import Table, against_goal
+from ..report import Table, against_goal, verdict
 from ..runner import REPOSITORY, Bench, Run, call, measure, require_equal, touch_memory
 from .scale import fill
-from .slurm import verdict
 
 PACK = "{sstage} pack {source} {image}"
 MKSQUASHFS = "mksquashfs {source} {image} -quiet -no-progress -noI -noId -noD -noF -no-fragments -no-duplicates -no-xattrs"

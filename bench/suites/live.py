@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..cluster import NOW, QUIET, Cluster, cluster
-from ..report import Table, against_goal
+from ..report import Table, against_goal, verdict
 from ..runner import Bench, Run, touch_memory
-from .slurm import verdict
 
 NODES, SAVES, SECONDS_APART = 2, 3, 4
 SHARD_BYTES = 256 << 20

@@ -1,5 +1,6 @@
 """Copies from slowfs, the model of shared storage."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,7 +8,7 @@ from ..copying import CP, RSYNC, SSTAGE, Case, rclone, xargs
 from ..report import Table, against_goal
 from ..runner import REPOSITORY, Bench, Run, call
 
-GOALS = {"small": 2, "flat": 2, "env": 3, "large": 2.5, "one": 2.5}
+GOALS = {"small": 2, "flat": 2, "env": 3, "large": 2.5, "one": 5}
 MODEL = "delay_us=500,mbps=200"
 RANGE = 16 << 20
 SERIAL_SHARE = 0.1
@@ -44,9 +45,11 @@ def run(bench: Bench) -> Iterator[Table]:
             "Requests a file",
             "Most in flight",
             "MB",
-            "CPU s",
+            "Own CPU s",
+            "Kernel CPU s",
             "slowfs CPU s",
             "Cores busy",
+            "Lead with no idle core",
         ],
     )
     for kind, goal in GOALS.items():
@@ -73,14 +76,17 @@ def run(bench: Bench) -> Iterator[Table]:
         times.add(kind, *(seconds[tool] for tool in tools), lead)
         times.chart[kind] = {tool: seconds[tool] for tool in tools[:-1]}
         slowfs_cpu = ours.counts["cpu_ms"] / 1000
+        all_cpu = ours.cpu_seconds + slowfs_cpu
         costs.add(
             kind,
             ours.counts["round_trips"] / files,
             f"{ours.counts['peak_in_flight']:.0f}",
             ours.peak_mb,
-            ours.cpu_seconds,
+            ours.cpu_seconds - ours.kernel_seconds,
+            ours.kernel_seconds,
             slowfs_cpu,
-            (ours.cpu_seconds + slowfs_cpu) / ours.seconds,
+            all_cpu / ours.seconds,
+            against_goal(best_peer * len(os.sched_getaffinity(0)) / all_cpu, goal),
         )
     yield times
     yield costs
