@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use super::Global;
 use crate::doctor::Release;
-use sstage_base::message::{Context, Result, shown};
-use sstage_base::stored::{self, Format};
+use sstage_base::message::{self, Context, Result, shown};
+use sstage_base::stored::Format;
 use sstage_check::read_options;
 use sstage_site::config::Config;
 use sstage_site::submission::{CheckFinding, Client, DEADLINE, Submission, Word};
@@ -50,7 +50,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
                 (problem.to_string(), problem.hint.as_ref().map(|hint| shown(hint).to_string()));
             serde_json::json!({"level": level, "rule": problem.rule, "cause": cause, "hint": hint})
         });
-        println!("{}", stored::json(&listed.collect::<Vec<_>>()));
+        println!("{}", message::json(&listed.collect::<Vec<_>>()));
     } else {
         findings.iter().for_each(|finding| eprintln!("{}", finding.message()));
     }
@@ -67,7 +67,7 @@ pub fn run_for_plugin(global: &Global) -> Result<ExitCode> {
     std::io::stdin().read_to_end(&mut input).doing("read standard input")?;
     let gather = move |_: &Config| Ok(vec![Submission::decode(&input)?]);
     sstage_check::within_deadline(global.config()?, gather, |said| {
-        println!("{}", stored::json(&said))
+        println!("{}", message::json(&said))
     })?;
     Ok(ExitCode::SUCCESS)
 }

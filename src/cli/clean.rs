@@ -56,7 +56,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         let rows = freed.iter().map(
             |(path, why)| serde_json::json!({ "path": shown(path).to_string(), "reason": why }),
         );
-        super::print(&serde_json::Value::from_iter(rows).to_string());
+        super::print(&sstage_base::message::json(&serde_json::Value::from_iter(rows)));
     } else if freed.is_empty() {
         super::print("Nothing to free.");
     } else {

@@ -6,8 +6,7 @@ use std::process::ExitCode;
 use serde::{Deserialize, Serialize};
 
 use sstage_base::amount::Amount;
-use sstage_base::message::{Problem, Result, shown};
-use sstage_base::stored;
+use sstage_base::message::{self, Problem, Result, shown};
 use sstage_node::clean::Fetched;
 
 /// One run's results on one node.
@@ -46,7 +45,7 @@ impl Row {
 
 pub fn report(rows: &[Row], as_json: bool, verb: &str) -> ExitCode {
     if as_json {
-        super::print(&stored::json(&rows));
+        super::print(&message::json(&rows));
     }
     for Row { node, copied, warnings, error } in rows {
         for Copied { source, dest, amount } in copied.iter().filter(|_| !as_json) {

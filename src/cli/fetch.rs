@@ -9,8 +9,7 @@ use super::Global;
 use super::copied::{Row, report};
 use super::on_nodes::{self, Patience, Worker};
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result, quoted};
-use sstage_base::stored;
+use sstage_base::message::{self, Context, Problem, Result, quoted};
 use sstage_base::url::Url;
 use sstage_node::Scratch;
 use sstage_node::clean::Kept;
@@ -54,7 +53,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     };
     let mut rows = fetch_here(&config, args.job, dest.as_deref(), is_named)?;
     if args.here {
-        super::print(&stored::json(&rows));
+        super::print(&message::json(&rows));
         return Ok(ExitCode::SUCCESS);
     }
     let nodes = match named {

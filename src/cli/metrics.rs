@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use super::Global;
+use sstage_base::message;
 use sstage_base::message::Result;
-use sstage_base::stored;
 
 /// Print this node's figures, in the text format of Prometheus
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     super::require_root("sstage metrics")?;
     let metrics = sstage_node::metrics::gather(&global.config()?)?;
     let text = if args.json {
-        stored::json(&metrics)
+        message::json(&metrics)
     } else {
         metrics.iter().map(ToString::to_string).collect()
     };

@@ -9,8 +9,7 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Global;
-use sstage_base::message::{Context, Problem, Result, bytes, counted, quoted, shown};
-use sstage_base::stored;
+use sstage_base::message::{self, Context, Problem, Result, bytes, counted, quoted, shown};
 use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneReport};
 use sstage_site::config::Config;
 use sstage_site::config::SavePattern;
@@ -130,7 +129,7 @@ fn print(report: &PruneReport, args: &Args, config: &Config) -> io::Result<()> {
     let mut out = io::BufWriter::new(io::stdout().lock());
     if args.json {
         let listing = serde_json::json!({ "dry_run": args.dry_run, "runs": report.plans });
-        return writeln!(out, "{}", stored::json(&listing)).and_then(|()| out.flush());
+        return writeln!(out, "{}", message::json(&listing)).and_then(|()| out.flush());
     }
     for plan in &report.plans {
         // The timer's log lists only the saves that were removed.

@@ -10,8 +10,7 @@ use nix::unistd::geteuid;
 
 use super::unless_pipe_closed;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result, bytes, quoted, shown};
-use sstage_base::stored;
+use sstage_base::message::{self, Context, Problem, Result, bytes, quoted, shown};
 use sstage_prune::restore::{self, Trashed};
 use sstage_prune::{PIN, owners};
 use sstage_sys::{Unprivileged, logging};
@@ -110,7 +109,7 @@ fn print(found: &[Trashed], dir: &Path, json: bool) -> io::Result<()> {
     const LAST_PRINTABLE_SECOND: u64 = 253_402_300_799;
     let mut out = io::BufWriter::new(io::stdout().lock());
     if json {
-        writeln!(out, "{}", stored::json(&serde_json::json!({ "trash": found })))?;
+        writeln!(out, "{}", message::json(&serde_json::json!({ "trash": found })))?;
     } else if found.is_empty() {
         writeln!(out, "nothing from {} is in the trash", shown(dir))?;
     }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::Global;
 use crate::volume_survey::{self, Sight};
 use sstage_base::message::{Result, bytes, shown};
-use sstage_base::stored;
 use sstage_base::url::Url;
+use sstage_base::{message, stored};
 use sstage_site::config::{Config, Volume};
 use sstage_site::volume::{Kind, MountTable};
 
@@ -51,7 +51,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let seen = places.into_iter().zip(sights).map(|(place, sight)| place.row(sight, &mounts));
     let rows: Vec<Row> = seen.chain(config.url_volumes.iter().map(Row::of_url)).collect();
     if args.json {
-        super::print(&stored::json(&rows));
+        super::print(&message::json(&rows));
     } else {
         let header = ["PATH", "KIND", "ACCESS", "STATE", "SIZE", "USED", "WHAT BELONGS THERE"];
         super::table::print(header, rows.iter().map(Row::cells));

@@ -160,8 +160,7 @@ pub fn shown<T: AsRef<OsStr> + ?Sized>(text: &T) -> impl fmt::Display {
     let mut safe = String::new();
     for chunk in text.as_ref().as_bytes().utf8_chunks() {
         for c in chunk.valid().chars() {
-            let moves_text = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if c.is_control() || moves_text {
+            if drives_terminal(c) {
                 safe.extend(c.escape_default());
             } else {
                 safe.push(c);
@@ -169,6 +168,24 @@ pub fn shown<T: AsRef<OsStr> + ?Sized>(text: &T) -> impl fmt::Display {
         }
         for byte in chunk.invalid() {
             let _ = write!(safe, "\\x{byte:02x}");
+        }
+    }
+    safe
+}
+
+fn drives_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON to print. The format itself has only the controls below the space escaped.
+#[doc(hidden)]
+pub fn json(value: &impl Serialize) -> String {
+    let mut safe = String::new();
+    for c in crate::stored::json(value).chars() {
+        if drives_terminal(c) {
+            let _ = write!(safe, "\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
         }
     }
     safe
@@ -237,6 +254,13 @@ mod tests {
         let once = shown(name).to_string();
         assert_eq!(once, r"café\n\u{1b}[2J\xff");
         assert_eq!(shown(&once).to_string(), once);
+    }
+
+    #[test]
+    fn printed_json_holds_the_same_name_and_cannot_drive_a_terminal() {
+        let name = "é\u{9b}2J\u{202e}\n";
+        assert_eq!(json(&name), r#""é\u009b2J\u202e\n""#);
+        assert_eq!(serde_json::from_str::<String>(&json(&name)).unwrap(), name);
     }
 
     #[test]

@@ -53,7 +53,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     match args.action {
         Action::List { json } => {
             let rows = in_cache(&config, |_, cache| rows(cache))?;
-            super::print(&if json { sstage_base::stored::json(&rows) } else { render(&rows) });
+            super::print(&if json { sstage_base::message::json(&rows) } else { render(&rows) });
         }
         Action::Clear => {
             super::require_root("sstage cache clear")?;

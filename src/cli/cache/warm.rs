@@ -16,7 +16,7 @@ use crate::cli::{print, require_root};
 use sstage_base::amount::Amount;
 use sstage_base::message::{Context, Problem, Result, shown};
 use sstage_base::url::is_url;
-use sstage_base::{JobId, stored};
+use sstage_base::{JobId, message};
 use sstage_node::cache::{Cache, Version};
 use sstage_site::config::Config;
 use sstage_slurm::host_list::compress;
@@ -93,7 +93,7 @@ impl Row {
     }
 
     fn print_for_other_host(outcome: Result<Vec<Entry>>) -> Result<ExitCode> {
-        print(&stored::json(&Self::new(on_nodes::this_node(), outcome)));
+        print(&message::json(&Self::new(on_nodes::this_node(), outcome)));
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -295,7 +295,7 @@ impl Unpin {
 /// Each line once, after the nodes of which it is true.
 fn report(rows: &[Row], is_json: bool, text: impl Fn(&Entry) -> String) -> ExitCode {
     if is_json {
-        print(&stored::json(&rows));
+        print(&message::json(&rows));
     } else {
         let mut lines: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for row in rows {

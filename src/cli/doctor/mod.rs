@@ -9,8 +9,7 @@ use serde::Serialize;
 use super::Global;
 use super::on_nodes::{NO_PLUGIN, Patience};
 use crate::doctor::{self, Diagnosis, Finding, Health};
-use sstage_base::message::{Result, counted, shown};
-use sstage_base::stored;
+use sstage_base::message::{self, Result, counted, shown};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,7 +57,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         here.findings.iter().chain(workers.iter().flatten().flat_map(|group| &group.findings));
     let faults = all.filter(|finding| finding.status == Health::Fault).count();
     if args.json {
-        super::print(&stored::json(&Report { here, workers }));
+        super::print(&message::json(&Report { here, workers }));
     } else {
         let roles: Vec<_> = here.roles.iter().map(|role| role.phrase()).collect();
         super::print(&format!("{} is {}.", shown(&here.host), roles.join(" and ")));

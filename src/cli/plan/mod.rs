@@ -14,7 +14,7 @@ use super::copy::limited;
 use super::selection::Selection;
 use advice::{Advice, Adviser};
 use sstage_base::message::{Result, bytes, counted, shown};
-use sstage_base::stored;
+use sstage_base::{message, stored};
 use sstage_files::copy::{self, Forecast, Source};
 use sstage_site::config::ScratchConfig;
 use sstage_site::image::MANY_FILES;
@@ -94,7 +94,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     let advice =
         Adviser::new(&config, &args.selection, scratch.as_ref(), total).advise(&sources)?;
     let plan = Plan { sources, total, tmp: tmp_option(total.disk_bytes), scratch, advice };
-    let text = if args.json { stored::json(&plan) } else { plan.to_string() };
+    let text = if args.json { message::json(&plan) } else { plan.to_string() };
     super::print(&text);
     Ok(ExitCode::SUCCESS)
 }

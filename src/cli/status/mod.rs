@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use super::Global;
 use node::Listing;
 use sstage_base::message::{Result, counted};
-use sstage_base::{JobId, stored};
+use sstage_base::{JobId, message};
 use sstage_state::Node;
 
 /// Show how a job's staging and results stand, or what each job holds on this node
@@ -50,8 +50,10 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
         let listing =
             node.map(|node| Listing::of(&node, args.here)).transpose()?.unwrap_or_default();
         super::print(&match args.here {
-            Some(_) => stored::json(&queue::Answer { node: super::on_nodes::this_node(), listing }),
-            None if args.json => stored::json(&listing),
+            Some(_) => {
+                message::json(&queue::Answer { node: super::on_nodes::this_node(), listing })
+            }
+            None if args.json => message::json(&listing),
             None => text::of_node(&listing),
         });
         return Ok(ExitCode::SUCCESS);
@@ -67,7 +69,7 @@ pub fn run(args: Args, global: &Global) -> Result<ExitCode> {
     };
     let unasked = jobs.iter().filter(|job| job.is_left_out).count();
     super::print(&match (args.json, jobs.is_empty()) {
-        (true, _) => stored::json(&queue::Whole::of(&jobs)),
+        (true, _) => message::json(&queue::Whole::of(&jobs)),
         (false, true) => {
             "No job holds anything on this node, and you have none in the queue.".into()
         }
