@@ -227,6 +227,22 @@ fn a_long_job_is_pruned_as_it_goes_at_dest_and_in_scratch() {
 }
 
 #[test]
+fn a_queued_job_that_holds_up_pruning_is_named_once() {
+    let cluster = quick().start();
+    let alice = cluster.alice();
+    let script = format!(
+        "{SAVING} wait_for go; for step in 1 2 3 4; do save $step; mark $step ''; wait_for run/step_$step; done"
+    );
+    let job = alice.sbatch("--stage-out=ckpt:run:resume+live --prune-checkpoints=run:1", &script);
+    let evaluation = alice.sbatch("--hold", "ls run/");
+    alice.run("touch go").ok();
+    job.wait().completed();
+    alice.run("cd run; echo step_*").ok().stdout_is("step_1 step_2 step_3 step_4");
+    let told = format!("grep -c 'until job {} has ended' slurm-{}.out", evaluation.id, job.id);
+    alice.run(&told).ok().stdout_is("1");
+}
+
+#[test]
 fn a_program_may_delete_saves_while_they_are_copied() {
     let cluster = quick().start();
     let _volume = cluster.mount_slowfs("/common", "/slow", "writable,ttl=0,delay_us=3000");

@@ -132,7 +132,11 @@ pub(crate) fn watch<T: DeserializeOwned>(
         if stalled > timeouts.stall {
             let limit = format_duration(timeouts.stall);
             return Err(Problem::new(format!("no progress for {limit} while {doing}"))
-                .hint("the volume seems to hang: see `sstage volumes`, and submit the job again when it answers").of_kind(ProblemKind::Stalled).errno(Errno::ETIMEDOUT));
+                .hint(
+                    "the volume seems to hang: see `sstage volumes`, and try again when it answers",
+                )
+                .of_kind(ProblemKind::Stalled)
+                .errno(Errno::ETIMEDOUT));
         }
     }
     let cause = format!("it took longer than {}", format_duration(timeouts.total));

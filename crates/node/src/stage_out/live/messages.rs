@@ -118,6 +118,9 @@ pub struct Progress {
     pub is_set_aside: bool,
     /// Files and directories of saves that newer ones at DEST have replaced.
     pub superseded: Vec<Bytes>,
+    /// The log has said that another job holds up pruning.
+    #[serde(default)]
+    pub has_told_of_live_job: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::publish::Publisher;
 use crate::stage_out::paths::real_path;
-use sstage_base::message::Result;
+use sstage_base::message::{Problem, Result, shown};
 use sstage_base::stored::Bytes;
 use sstage_files::walk::lock;
 use sstage_prune::{Fate, KeepRules, LiveJobQuery, PruneOptions, PruneTask, Reason};
@@ -55,6 +55,16 @@ impl Publisher<'_> {
                 }
             }
             lock(&target.report).lines.extend(report.lines_of_changes(top));
+            let other = report.spared_for().into_keys().next();
+            if let Some(other) = other.filter(|_| !self.progress.has_told_of_live_job) {
+                self.progress.has_told_of_live_job = true;
+                let cause = format!(
+                    "old saves stay in {} until job {other} has ended, as that job names the run",
+                    shown(top)
+                );
+                let hint = "if they would fill the volume, cancel that job and submit it later";
+                target.warn(Problem::new(cause).hint(hint));
+            }
         }
         let superseded = &mut self.progress.superseded;
         superseded.drain(..superseded.len().saturating_sub(MAX_SUPERSEDED));

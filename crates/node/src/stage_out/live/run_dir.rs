@@ -118,7 +118,8 @@ impl RunDir {
             return Err(Problem::new(format!(
                 "Slurm no longer counts this run of the job, or does not answer, so nothing more goes to {}",
                 shown(dest)
-            )));
+            ))
+            .hint("if the job was requeued, its new run carries on; if not, sstage keeps trying"));
         }
         let path = make_base(volume, dest)?.join(name(restarts));
         volume.make_private_dir(&path, dest)?;
@@ -285,7 +286,10 @@ impl RunDir {
 
     /// An error once a later run has taken it over.
     pub fn require_own(&self) -> Result<()> {
-        let lost = || Problem::new(format!("a later run has taken over {}", shown(&self.dest)));
+        let lost = || {
+            Problem::new(format!("a later run has taken over {}", shown(&self.dest)))
+                .hint("that run's results count, so cancel this one if it is still running")
+        };
         self.volume.look_at(&self.path.join(ABOUT))?.map(drop).ok_or_else(lost)
     }
 
