@@ -84,3 +84,27 @@ fn an_update_needs_no_more_than_one_request_in_flight() {
     cluster.alice().run("echo 2 >data/set/a/x").ok();
     stage(&cluster, COMPARE).completed().says("read 2 B");
 }
+
+#[test]
+fn a_failed_update_does_not_count_twice_towards_max_size() {
+    let cluster = Cluster::builder().config("[cache]\nmax_size = \"3M\"").start();
+    let slow = Slow::mount(&cluster, &format!("{SET}; head -c 2M /dev/urandom >big"), "");
+    stage(&cluster, "true").completed();
+    cluster.alice().run("echo 2 >data/set/a/x").ok();
+    slow.fault("fail=read");
+    stage(&cluster, "true").failed();
+    cluster.node("n1").run("sstage clean").ok();
+    slow.release();
+    stage(&cluster, COMPARE).completed().says("read 2 B");
+}
+
+#[test]
+fn names_of_one_file_stay_one_file_when_a_directory_is_renamed() {
+    let cluster = Cluster::start();
+    let (alice, cached) = (cluster.alice(), "-w n1 --stage-to-scratch=set::cache");
+    alice.run(&format!("{SET}; ln -f a/x b/x")).ok();
+    alice.sbatch(cached, "true").wait().completed();
+    cluster.assert_clean();
+    alice.run("mv set/b set/e").ok();
+    alice.sbatch(cached, "cd $SSTAGE_DIR/set; test a/x -ef e/x").wait().completed();
+}

@@ -256,7 +256,7 @@ impl<'a> Cache<'a> {
     pub fn surplus(&self, lock: &NodeLock) -> Result<Vec<(Version, &'static str)>> {
         let all = self.versions()?;
         let limit = self.max_size()?;
-        let mut size: u64 = all.iter().map(|version| version.space().bytes).sum();
+        let mut size: u64 = all.iter().map(|version| counted_bytes(version, &all)).sum();
         let is_replaced = |old: &Version| {
             all.iter().any(|new| {
                 new.id.key == old.id.key
@@ -273,7 +273,7 @@ impl<'a> Cache<'a> {
             useless.into_iter().map(|v| (v, true)).chain(useful.into_iter().map(|v| (v, false)))
         {
             if is_useless || size > limit {
-                size = size.saturating_sub(version.space().bytes);
+                size = size.saturating_sub(counted_bytes(&version, &all));
                 surplus.push((
                     version,
                     if is_useless {
@@ -307,4 +307,15 @@ impl<'a> Cache<'a> {
         }
         Ok(())
     }
+}
+
+/// An entry's unfinished versions take their files from each other, so only the largest counts.
+fn counted_bytes(version: &Version, all: &[Version]) -> u64 {
+    let is_unfinished =
+        |version: &Version| version.about.as_ref().is_some_and(|about| about.contents.is_none());
+    let rank = |version: &Version| (version.space().bytes, version.id.number);
+    let is_larger = |other: &Version| {
+        other.id.key == version.id.key && is_unfinished(other) && rank(other) > rank(version)
+    };
+    if is_unfinished(version) && all.iter().any(is_larger) { 0 } else { version.space().bytes }
 }

@@ -41,8 +41,10 @@ impl DirId {
 pub struct DirSums(HashMap<DirId, (u128, u64)>);
 
 impl DirSums {
-    pub fn add(&mut self, path: &Path, entry: Fingerprint, size: u64) {
+    pub fn add(&mut self, path: &Path, entry: Fingerprint, size: u64, has_other_names: bool) {
         let Some(dir) = path.parent() else { return };
+        // A move would hide the file from the search for its other names, so its sum must differ.
+        let entry = if has_other_names { Fingerprint(entry.0.rotate_left(1)) } else { entry };
         let (sum, bytes) = self.0.entry(DirId::of(dir)).or_default();
         (*sum, *bytes) = (sum.wrapping_add(entry.0), bytes.saturating_add(size));
     }
@@ -159,7 +161,7 @@ mod tests {
             ("new", &[1, 20]),
         ] {
             for entry in entries {
-                sums.add(&Path::new(dir).join("name"), Fingerprint(*entry), 5);
+                sums.add(&Path::new(dir).join("name"), Fingerprint(*entry), 5, false);
             }
         }
         let spare = Spare { data, surveyed: tempfile::tempfile().unwrap().into() };

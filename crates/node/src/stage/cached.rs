@@ -120,10 +120,7 @@ impl Wanted {
         // Nodes compare a common source by a sum over its files, which a move would leave out.
         let may_move = !(input.is_common() || input.item.extract || input.access.is_some())
             && owners.iter().any(|owner| !cache.fingerprints(&owner.key).is_empty());
-        let dir_sums = may_move.then(command::memory_file).transpose();
-        let dir_sums = dir_sums.doing("make a file in memory")?.map(Descriptor::from);
-        let measured =
-            Input { dir_sums: dir_sums.clone(), ..input.clone() }.measure(transfer, user, true)?;
+        let (measured, dir_sums) = survey(transfer, input, user, may_move)?;
         owners.retain(|owner| measured.is_public || !owner.is_shared);
         Ok(Self {
             measured,
@@ -133,6 +130,19 @@ impl Wanted {
             dir_sums,
         })
     }
+}
+
+/// With `may_move`, it also gives the sums by which directories are moved from an earlier version.
+fn survey(
+    transfer: &mut Transfer,
+    input: &Input,
+    user: &Owner,
+    may_move: bool,
+) -> Result<(Measurement, Option<Descriptor>)> {
+    let dir_sums = may_move.then(command::memory_file).transpose();
+    let dir_sums = dir_sums.doing("make a file in memory")?.map(Descriptor::from);
+    let input = Input { dir_sums, ..input.clone() };
+    Ok((input.measure(transfer, user, true)?, input.dir_sums))
 }
 
 fn owners(transfer: &Transfer, input: &Input, user: &Owner) -> Vec<CacheOwner> {
@@ -274,16 +284,20 @@ fn obtain(
     }
     let transfer = &mut reader.transfer;
     transfer.set_filling(Some(owner.key.clone()));
+    let mut dir_sums = wanted.dir_sums.clone();
     if owner.is_shared && owner.user.uid != reader.user.uid {
-        match input.measure(transfer, &owner.user, true) {
-            Ok(measured) if measured.fingerprint == wanted.measured.fingerprint => {}
+        match survey(transfer, input, &owner.user, dir_sums.is_some()) {
+            // What all users get rests on the account's own sums, and not on those of one user.
+            Ok((measured, own)) if measured.fingerprint == wanted.measured.fingerprint => {
+                dir_sums = own;
+            }
             Err(problem) if problem.has_kind(ProblemKind::Interrupted) => return Err(problem),
             _ => return Ok(None),
         }
     }
     let before = transfer.reservation.snapshot();
     let mut earlier = cache.reusable(&owner.key)?;
-    let spare = wanted.dir_sums.clone().and_then(|surveyed| {
+    let spare = dir_sums.and_then(|surveyed| {
         let withdrawn = cache.withdraw(&owner.key).inspect_err(|problem| log::warn!("{problem}"));
         Some(Spare { data: withdrawn.ok()??, surveyed })
     });

@@ -270,7 +270,8 @@ impl Measure {
                 let (source, stable) = (Path::new(&*input.item.source), input.location.stable);
                 let entry = inspection.see(seen, source, stable, context.as_user)?;
                 if input.dir_sums.is_some() {
-                    lock(&dir_sums).add(seen.path, entry, seen.stat.st_size as u64);
+                    let FileStat { st_size, st_nlink, .. } = *seen.stat;
+                    lock(&dir_sums).add(seen.path, entry, st_size as u64, st_nlink > 1);
                 }
             }
             Ok(())
