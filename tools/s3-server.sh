@@ -5,7 +5,7 @@
 #
 #   s3-server.sh [DIR]      DIR gets the data and the log (default: a new temporary folder)
 #
-#   WEED   the program (default: where tools/seaweedfs.sh installs it)
+#   WEED   the program (default: where tools/conda.sh installs it)
 #
 # The key `writer`, with the secret `writer-secret`, may do anything. The key `reader`, with
 # `reader-secret`, may read and list. The buckets are `private`, and `public`, which anyone may read.

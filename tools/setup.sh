@@ -2,7 +2,7 @@
 # Installs what each named job needs on Debian or Ubuntu, if it is missing. No package here brings
 # a service, and a Slurm that the machine has is left as it is.
 #
-#   setup.sh build|cluster|demo|test|apptainer|objects|loaders|workflows|vm|bench|lint|deb|rpm ...
+#   setup.sh build|cluster|demo|test|apptainer|objects|loaders|workflows|vm|bench|lint|deny|deb|rpm ...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -16,7 +16,7 @@ for job in "$@"; do
     cluster) packages+=(e2fsprogs iproute2 procps python3 sudo ${SUITE:+debootstrap debian-archive-keyring}) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(acl attr bzip2 debian-archive-keyring debootstrap erofs-utils fuse3 git libfuse3-dev lz4 man-db p7zip-full squashfs-tools squashfuse strace xz-utils zip zstd) ;;
-    apptainer) ;;
+    apptainer | deny) ;;
     objects) packages+=(iproute2 openssl) ;;
     loaders | workflows) packages+=(python3-pip) ;;
     vm) packages+=(openssh-client qemu-system-x86 qemu-utils) ;;
@@ -56,8 +56,10 @@ done
 if [[ " $* " == *" cluster "* && -n ${SUITE:-} ]]; then
     "${as_root[@]}" tools/slurm-root.sh "$SUITE" "$SLURM_ROOT"
 fi
-if [[ " $* " == *" apptainer "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/apptainer.sh; fi
-if [[ " $* " == *" objects "* ]]; then "${as_root[@]}" env "PATH=$PATH" tools/seaweedfs.sh; fi
+from_conda=("${as_root[@]}" env "PATH=$PATH" tools/conda.sh)
+if [[ " $* " == *" apptainer "* ]]; then "${from_conda[@]}" apptainer apptainer; fi
+if [[ " $* " == *" objects "* ]]; then "${from_conda[@]}" seaweedfs weed; fi
+if [[ " $* " == *" deny "* ]]; then "${from_conda[@]}" cargo-deny cargo-deny; fi
 if [[ " $* " == *" test "* ]]; then tools/promtool.sh "${CARGO_TARGET_DIR:-target}/tools"; fi
 linters=${CARGO_TARGET_DIR:-target}/linters
 if [[ " $* " == *" lint "* && ! -x $linters/bin/mypy ]]; then

@@ -172,7 +172,7 @@ def memory(bench: Bench) -> Table:
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    call(REPOSITORY / "tools/seaweedfs.sh")
+    call(REPOSITORY / "tools/conda.sh", "seaweedfs", "weed")
     if not S5CMD.exists():
         channel = ["-c", "conda-forge", "--override-channels"]
         call("micromamba", "create", "-yq", "-p", S5CMD.parents[1], *channel, "s5cmd")

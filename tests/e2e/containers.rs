@@ -3,12 +3,12 @@
 use crate::checks::with_pyxis;
 use crate::cluster::{Builder, Cluster};
 
-/// Where tools/apptainer.sh installs it.
+/// Where tools/conda.sh installs it.
 const APPTAINER: &str = "/var/cache/sstage/apptainer";
 
 /// With `apptainer`, and an image at /pfs/image that has `sh`, `cat`, `mktemp` and no home.
 pub fn with_apptainer() -> Builder {
-    assert!(std::path::Path::new(APPTAINER).exists(), "run tools/apptainer.sh first");
+    assert!(std::path::Path::new(APPTAINER).exists(), "run `tools/setup.sh apptainer` first");
     Cluster::builder().setting("LAB", APPTAINER).setup(&format!(
         r#"mkdir -p {APPTAINER}; mount --bind /lab {APPTAINER}
         printf '#!/bin/sh\nverb=$1; shift; [ $verb = build ] || set -- --userns --no-home --no-mount cwd --pwd / "$@"

@@ -2,7 +2,7 @@
 
 use super::{Builder, quoted};
 
-/// Where tools/seaweedfs.sh installs it.
+/// Where tools/conda.sh installs it.
 const SEAWEEDFS: &str = "/var/cache/sstage/seaweedfs/bin";
 
 impl Builder {
@@ -10,7 +10,7 @@ impl Builder {
     /// alice's default profile may write there, and her profile `reader` may only read.
     /// /lab then shows the server's program, and not the checkout.
     pub fn with_s3(self) -> Self {
-        assert!(std::path::Path::new(SEAWEEDFS).exists(), "run tools/seaweedfs.sh first");
+        assert!(std::path::Path::new(SEAWEEDFS).exists(), "run `tools/setup.sh objects` first");
         self.setting("LAB", SEAWEEDFS).setup(&format!(
             r#"WEED=/lab/weed bash -c {script} s3-server.sh /var/lib/s3 >/run/s3.pid
             mkdir -m 700 ~alice/.aws
