@@ -13,8 +13,10 @@
 # make test-recipes   run all the recipes of the docs (PACKAGE=FILE takes sstage from that deb or rpm)
 # make test-upgrade   upgrade a cluster from the last release, which is built from git's history
 # make test-vm    run the tests that need systemd, cgroups and NFS, in an emulated machine (x86-64)
+# make test-dependencies   check the libraries' licences (CHECKS=advisories: known flaws, from GitHub)
 # make test-old-kernel   run the tests without the system calls that Linux 4.18 lacks
 # make soak       throw faults at JOBS=1000 jobs, chosen by SEED=1
+# make soak-vm    the same with JOBS=200, in the emulated machine
 # make fuzz       fuzz each parser (ONLY=TARGET) for FUZZ_SECONDS=60
 # make lint       check formatting and run the linters
 
@@ -33,7 +35,7 @@ HOST_SLURM := $(shell PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin; \
     command -v slurmctld >/dev/null && command -v slurmd >/dev/null && \
     command -v munged >/dev/null && ls /usr/include/slurm/spank.h /usr/local/include/slurm/spank.h 2>/dev/null)
 # The emulated machine is Debian 13, whatever this one is.
-ifneq ($(filter test-vm vm-build,$(MAKECMDGOALS)),)
+ifneq ($(filter test-vm vm-build soak-vm,$(MAKECMDGOALS)),)
 override SUITE := trixie
 endif
 SUITE ?= $(if $(HOST_SLURM),,$(shell . /etc/os-release; echo $${UBUNTU_CODENAME:-$$VERSION_CODENAME}))
@@ -41,7 +43,7 @@ SLURM_ROOT ?= $(if $(SUITE),/var/cache/sstage/$(SUITE))
 export SUITE SLURM_ROOT
 
 # Targets that build for a throwaway cluster use its headers.
-FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-workflows workflows-build test-recipes test-upgrade test-vm vm-build test-build released-build soak demo demo-shell lint
+FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-workflows workflows-build test-recipes test-upgrade test-vm vm-build test-build released-build soak soak-vm demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
@@ -51,7 +53,7 @@ export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
 # What follows goes to the test programs, and not to cargo.
 HARNESS = $(if $(filter --,$(TESTS)),,--)
 
-.PHONY: all programs demo-setup fuzz test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
+.PHONY: all programs demo-setup fuzz test-dependencies test-old-kernel install uninstall deb rpm $(FOR_CLUSTER)
 
 all:
 	$(BUILD) build --workspace $(OPTIMISED)
@@ -172,6 +174,10 @@ $(TARGET)/tools/slowfs: tools/slowfs.c tools/slowfs-faults.h
 	mkdir -p $(@D)
 	$(CC) -O2 -Wall -o $@ $< $$(pkg-config --cflags fuse3) -l:libfuse3.a -lpthread -ldl
 
+test-dependencies:
+	tools/setup.sh deny
+	/var/cache/sstage/cargo-deny/bin/cargo-deny --workspace --locked check $(or $(CHECKS),licenses sources)
+
 test-old-kernel: $(TARGET)/tools/old-kernel
 	env CARGO_TARGET_$$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="$(AS_ROOT) $<" $(MAKE) test test-containers test-objects
 
@@ -179,12 +185,21 @@ $(TARGET)/tools/old-kernel: tools/old-kernel.c
 	mkdir -p $(@D)
 	$(CC) -Wall -o $@ $<
 
+# Like the plugin, it is built afresh each time, as SUITE may have changed.
+FORGER = $(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
+    -o $(TARGET)/tools/spank_forger.so soak/forger.c
+
+soak: PROFILE = debug
 soak:
-	tools/setup.sh build cluster test
+	tools/setup.sh build cluster test apptainer objects
 	$(MAKE) test-build
-	$(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
-	    -o $(TARGET)/tools/spank_forger.so soak/forger.c
-	$(AS_ROOT) soak/run.sh "$(TARGET)" $(or $(JOBS),1000) $(or $(SEED),1)
+	$(MAKE) all PROFILE=$(PROFILE)
+	$(FORGER)
+	$(AS_ROOT) env PROFILE=$(PROFILE) soak/run.sh "$(TARGET)" $(or $(JOBS),1000) $(or $(SEED),1)
+
+soak-vm: vm-build
+	$(FORGER)
+	$(AS_ROOT) soak/run-vm.sh "$(TARGET)" $(or $(JOBS),200) $(or $(SEED),1)
 
 fuzz:
 	tools/setup.sh build

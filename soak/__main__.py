@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from . import audit, failures, forgeries, jobs, site, training
 from .campaign import Campaign
-from .cluster import LOGS, NODES, USERS, helpers, run_on, syslog, within
+from .cluster import LOGS, NODES, SLOWDOWN, USERS, helpers, run_on, syslog, within
 from .faults import FAULTS
 
 JOBS_PER_FAULT = 2
@@ -33,7 +33,8 @@ MUST_SEE = [
     "saves resumed",
     "jobs served from the cache",
     "jobs served by peers",
-    *(f"completed: {kind}" for kind in ("array", "heterogeneous", "container")),
+    *(f"completed: {kind}" for kind in ("array", "heterogeneous")),
+    *(["completed: container"] if "container" in jobs.CHANCES else []),
     *(f"inputs read: {route}" for route in jobs.ROUTES + jobs.SHARED_ROUTES),
 ]
 
@@ -81,7 +82,7 @@ def storm(campaign: Campaign, count: int) -> None:
                 campaign.submit(training.plan(campaign.jobs, own, number))
             else:
                 campaign.submit(jobs.plan(campaign.site, own, number, kind))
-            if turn % 100 == 99:
+            if turn % (100 // SLOWDOWN) == 0 and turn:
                 print(f"{len(campaign.jobs)} jobs submitted")
     for fault in lasting.values():
         fault.result()
@@ -214,7 +215,9 @@ def main(count: int, seed: int) -> bool:
         print(f"{len(lines):6} {name}")
         for line in lines[:12]:
             explain(campaign, line)
-    return not any(breaches.values())
+    is_clean = not any(breaches.values())
+    print("All counts are 0." if is_clean else "A promise was broken.")
+    return is_clean
 
 
 parser = argparse.ArgumentParser(prog="soak")

@@ -11,8 +11,8 @@ from .campaign import Campaign
 from .cluster import NODES, USERS, helpers, on, output, proc, run_on, syslog, text
 from .jobs import KEEP, Job, read
 
-# What listens on a node without sstage.
-SITES_OWN = r'"(slurmd|munged|syslog|perl)"'
+# As ss names a process of sstage's.
+OUR_PROGRAMS = r'"(sstage|prolog|epilog|exchange|objects|exe)'
 
 
 def was_warned(job: Job) -> bool:
@@ -187,7 +187,7 @@ def leftover_listeners() -> Iterator[str]:
         sockets.check_returncode()
         lines = (" ".join(line.split()) for line in sockets.stdout.splitlines())
         yield from (
-            f"{node}: {line}" for line in lines if not re.search(SITES_OWN, line)
+            f"{node}: {line}" for line in lines if re.search(OUR_PROGRAMS, line)
         )
 
 

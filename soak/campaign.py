@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from random import Random
 from threading import Lock
 
-from .cluster import NODES, ask_slurm, run, within
+from .cluster import NODES, SLOWDOWN, ask_slurm, run, within
 from .jobs import Job
 from .site import Site
 
@@ -69,7 +69,7 @@ class Campaign:
             return sum(job.kind != "time-out" for job in self.live.values()) < IN_FLIGHT
 
         while not has_room():
-            time.sleep(0.2)
+            time.sleep(0.2 * SLOWDOWN)
             self.look()
 
     def await_all(self) -> None:
@@ -110,7 +110,7 @@ class Campaign:
         job.state = state
         if state not in ALIVE:
             self.live.pop(job.name).ended = time.monotonic()
-        elif time.monotonic() > job.submitted + PATIENCE:
+        elif time.monotonic() > job.submitted + PATIENCE * SLOWDOWN:
             job.state = f"stuck in {state} ({reason})"
             run("scancel", job.name)
             self.live.pop(job.name).ended = time.monotonic()
@@ -135,7 +135,7 @@ class Campaign:
                 job.traits.add("cut short")
 
     def look_at_nodes(self) -> None:
-        self.next_look_at_nodes = time.monotonic() + 3
+        self.next_look_at_nodes = time.monotonic() + 3 * SLOWDOWN
         for line in ask_slurm(
             "sinfo", "-h", "-N", "-t", "drain,down", "-o", "%N %E"
         ).splitlines():

@@ -13,6 +13,10 @@ from threading import Lock
 
 USERS = ("alice", "bob", "carol")
 INSTALLED = ("/usr/libexec/sstage/", "/usr/bin/sstage")
+# The emulated machine has no object store, no Apptainer and no network between its nodes.
+IS_EMULATED = Path("/usr/local/bin/vm-host").exists()
+# Every wait is this many times longer there.
+SLOWDOWN = 10 if IS_EMULATED else 1
 LOGS = Path("/var/log/slurm")
 
 Ran = subprocess.CompletedProcess[str]
@@ -36,7 +40,7 @@ def run(*command: str, user: str = "root", env: Mapping[str, str] | None = None)
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=180,
+        timeout=180 * SLOWDOWN,
     )
 
 
@@ -111,11 +115,11 @@ syslog = Syslog()
 
 
 def within(seconds: float, holds: Callable[[], object], pause: float = 0.1) -> bool:
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWDOWN
     while not holds():
         if time.monotonic() > deadline:
             return False
-        time.sleep(pause)
+        time.sleep(pause * SLOWDOWN)
     return True
 
 

@@ -16,6 +16,7 @@ from tempfile import mkdtemp
 from . import site, store
 from .campaign import Campaign
 from .cluster import (
+    IS_EMULATED,
     NODES,
     Process,
     ask_slurm,
@@ -186,8 +187,11 @@ def fail_store(campaign: Campaign, random: Random) -> int:
 def restart_slurmd(campaign: Campaign, random: Random) -> int:
     with campaign.a_node(random) as node:
         was_busy = bool(ask_slurm("squeue", "-h", "-w", node))
-        output("cluster-host", "stop-slurmd", node)
-        output("cluster-host", "start-slurmd", node)
+        if IS_EMULATED:
+            output("systemctl", "restart", "slurmd")
+        else:
+            output("cluster-host", "stop-slurmd", node)
+            output("cluster-host", "start-slurmd", node)
     return was_busy
 
 
@@ -373,23 +377,27 @@ FAULTS: dict[str, tuple[str, Fault]] = {
     "kill an epilog": ("epilog", killing("epilog", is_hook=True)),
     "kill an epilog's worker": ("epilog", killing("epilog", is_root=False)),
     "kill a pruner": ("pruner", killing("epilog-slurmctld", is_root=False)),
-    "kill a download or upload": ("objects", killing("objects")),
     "kill a peer": ("peer", killing("exchange")),
     "stop a peer": ("peer", stop_peer),
-    "cut nodes off": ("cut", cut_off),
-    "lose packets": ("loss", lose_packets),
-    "kill a node": ("node", kill_node),
-    "object store fails": ("store", fail_store),
     "restart slurmd": ("slurm", restart_slurmd),
     "reconfigure": ("slurm", reconfigure),
     "scratch full of bytes": ("scratch", partial(fill_scratch, False)),
-    "scratch full of inodes": ("scratch", partial(fill_scratch, True)),
     "source hangs": ("slowfs", hang_source),
     "source returns EIO": ("slowfs", fail_source),
-    "source changes": ("sources", change_source),
-    "DEST fills up": ("results", fill_dest),
     "state cut short": ("state", partial(damage_state, cut_short)),
     "state from a newer version": ("state", partial(damage_state, make_newer)),
     "config edited": ("config", edit_config),
     "config broken": ("config", break_config),
 }
+# NFS may show a changed source late, and XFS has too many inodes to use up.
+if not IS_EMULATED:
+    FAULTS |= {
+        "kill a download or upload": ("objects", killing("objects")),
+        "cut nodes off": ("cut", cut_off),
+        "lose packets": ("loss", lose_packets),
+        "kill a node": ("node", kill_node),
+        "object store fails": ("store", fail_store),
+        "scratch full of inodes": ("scratch", partial(fill_scratch, True)),
+        "source changes": ("sources", change_source),
+        "DEST fills up": ("results", fill_dest),
+    }

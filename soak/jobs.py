@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from . import forgeries, store
-from .cluster import NODES, USERS, give, run, text
+from .cluster import IS_EMULATED, NODES, USERS, give, run, text
 from .site import (
     CONTAINER,
     FORGERS_SLURM_CONF,
@@ -21,15 +21,12 @@ from .site import (
 
 KEEP = 2
 # What an ordinary job draws from, beside its sources.
-CHANCES = {
-    "stage-out": 0.6,
-    "prune": 0.1,
-    "step": 0.08,
-    "bucket": 0.1,
-    "container": 0.04,
-}
+CHANCES = {"stage-out": 0.6, "prune": 0.1, "step": 0.08}
 ROUTES = ["private", "slow", "cache", "slow cache", "dataset", "glob", "tar", "zip"]
-ROUTES += ["background", "image", "bucket", "web"]
+ROUTES += ["background", "image"]
+if not IS_EMULATED:
+    CHANCES |= {"bucket": 0.1, "container": 0.04}
+    ROUTES += ["bucket", "web"]
 # These need several nodes.
 SHARED_ROUTES = ["exchange", "split"]
 ARRAY_TASKS = 4
@@ -214,7 +211,7 @@ def plan(site: Site, random: Random, number: int, kind: str) -> Job:
         job.options.append(
             job.stage("main", [choose(0, random.choice(("trickle", "cache")))])
         )
-        job.script = job.task("main", 600)
+        job.script = job.task("main", 1500)
         job.stage_out()
     elif kind != "plain":
         inputs = [choose(n) for n in range(random.choice((1, 1, 1, 2, 3)))]

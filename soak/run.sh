@@ -13,13 +13,6 @@ export SHOWN='/var/cache/sstage/apptainer /var/cache/sstage/seaweedfs'
 export CONF='EpilogSlurmctld=/usr/libexec/sstage/epilog-slurmctld
 MaxArraySize=100000
 MinJobAge=120'
-# Under `required`, a hook that fails drains its node.
-export SETUP='
-sed -i s/^optional/required/ /usr/share/sstage/plugstack.conf
-install -m 440 /usr/share/sstage/sudoers /etc/sudoers.d/sstage
-install /lab/soak/task.sh /usr/local/bin/soak-task
-install /lab/soak/train.sh /usr/local/bin/soak-train
-useradd --system keeper
-/lab/tools/s3-server.sh /var/lib/s3 >/run/s3.pid'
+export SETUP='/lab/soak/set-up.sh /lab; /lab/tools/s3-server.sh /var/lib/s3 >/run/s3.pid'
 exec tools/cluster.sh env -i -C /lab PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     /usr/bin/python3 -B -u -m soak --jobs "$2" --seed "$3" --logs-fd 3 3>"$target/soak-$3.tar.gz"

@@ -10,11 +10,12 @@ from pathlib import Path
 from random import Random
 
 from . import store
-from .cluster import NODES, USERS, give, on, output, run
+from .cluster import IS_EMULATED, NODES, SLOWDOWN, USERS, give, on, output, run, run_on
 
 CONFIG = Path("/etc/slurm/sstage.toml")
 SCRATCH_ROOTS = ("/scratch", "/scratch/second")
-NOTES, RESULTS, VAULT = Path("/common/notes"), Path("/results"), Path("/common/vault")
+NOTES, VAULT = Path("/common/notes"), Path("/common/vault")
+RESULTS = Path("/pfs/results" if IS_EMULATED else "/results")
 # What the disks of dead nodes held. Nothing can bring that home.
 DEAD_DISKS = Path("/run/dead-disks")
 RESULTS_IN_SCRATCH = [
@@ -24,7 +25,7 @@ RESULTS_IN_SCRATCH = [
     for source in ("out", "ckpt")
 ]
 EXCHANGE_PORTS = "61100-61163"
-STALL_SECONDS = 8
+STALL_SECONDS = 8 * SLOWDOWN
 CONTAINER = (
     "/var/cache/sstage/apptainer/bin/apptainer exec --userns --no-home --no-mount cwd"
 )
@@ -40,12 +41,12 @@ def config(
 ) -> str:
     return f"""
         enabled = {str(enabled).lower()}
-        scratch = {{ root = "{root}", stall_timeout = "{STALL_SECONDS}s", live_interval = "1s" }}
+        scratch = {{ root = "{root}", stall_timeout = "{STALL_SECONDS}s", live_interval = "{SLOWDOWN}s" }}
         exchange = {{ ports = "{EXCHANGE_PORTS}" }}
         cache = {{ max_size = "{cache}", account = "keeper" }}
         volume = [
             {{ path = "/pfs", kind = "pfs" }},
-            {{ path = "/results", kind = "sfs" }},
+            {{ path = "{RESULTS}", kind = "sfs" }},
             {{ path = "/slow", kind = "pfs", max_requests = {requests} }},
             {{ path = "/steady", kind = "pfs" }},
             {{ path = "/trickle", kind = "sfs", max_requests = 1 }},
@@ -128,14 +129,11 @@ class Site:
         for kind in ("gztar", "zip"):
             shutil.make_archive(str(self.packed.path), kind, self.packed.path)
         self.relay = store.Relay()
-        for name in self.packed.history:
-            store.put(
-                f"s3://private/tree/{name}", (self.packed.path / name).read_bytes()
-            )
-        store.put(
-            "s3://public/tree.tar.gz", Path("/pfs/packed/tree.tar.gz").read_bytes()
-        )
+        if not IS_EMULATED:
+            fill_store(self.packed)
         mount_volumes()
+        if IS_EMULATED:
+            start_second_node()
         configure(config())
         # The kernel mounts carol's image for the others, and FUSE mounts the rest.
         for folder in ("/pfs/packed", "/pfs/datasets"):
@@ -183,14 +181,11 @@ class Site:
 
 
 def mount_volumes() -> None:
-    for folder in (
-        NOTES,
-        RESULTS,
-        DEAD_DISKS,
-        *map(Path, ("/slow", "/steady", "/trickle")),
-    ):
+    for folder in (NOTES, DEAD_DISKS, *map(Path, ("/slow", "/steady", "/trickle"))):
         folder.mkdir()
-    output("mount", "-t", "tmpfs", "-o", "mode=755,size=2G", "tmpfs", str(RESULTS))
+    if not IS_EMULATED:
+        RESULTS.mkdir()
+        output("mount", "-t", "tmpfs", "-o", "mode=755,size=2G", "tmpfs", str(RESULTS))
     output(
         "slowfs",
         "-o",
@@ -203,6 +198,19 @@ def mount_volumes() -> None:
         for folder in (RESULTS / user, Path(f"/pfs/{user}/runs")):
             folder.mkdir()
             give(folder, user)
+
+
+def start_second_node() -> None:
+    """It sees only the mounts that were there before it."""
+    output("vm-host", "start-n2")
+    own = "mount -o remount,size=128M tmpfs /scratch; mount -t tmpfs -o mode=1777 tmpfs /tmp"
+    run_on("n2", "sh", "-ec", own).check_returncode()
+
+
+def fill_store(source: Source) -> None:
+    for name in source.history:
+        store.put(f"s3://private/tree/{name}", (source.path / name).read_bytes())
+    store.put("s3://public/tree.tar.gz", Path(f"{source.path}.tar.gz").read_bytes())
 
 
 def make_container() -> None:

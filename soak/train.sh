@@ -17,7 +17,7 @@ for ((step = first + 1; step <= first + 3; step++)); do
     : >"$notes/$run.$step.$rank.at"
     if [ "$rank" != 0 ]; then continue; fi
     until arrived=("$notes/$run.$step".*.at) && [ ${#arrived[@]} = "$SLURM_NTASKS" ]; do
-        sleep 0.1 && ((SECONDS < 40)) || exit
+        sleep 0.1 && ((SECONDS < 200)) || exit
     done
     echo "marker $notes $run $step $SLURM_NTASKS" >step_$step/_CHECKPOINT_METADATA &&
         echo step_$step >latest.tmp && mv latest.tmp latest || exit

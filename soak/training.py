@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
-from .cluster import NODES, USERS, text
+from .cluster import IS_EMULATED, NODES, USERS, text
 from .jobs import Job
 from .site import RESULTS
 
@@ -24,10 +24,8 @@ def plan(jobs: list[Job], random: Random, number: int) -> Job:
     idle = [run[-1] for run in runs if len(run) < JOBS_FOR_A_DEST and run[-1].has_ended]
     if idle:
         return resume(idle[0].user, idle[0].dest, random, number, "training")
-    user, top = (
-        random.choice(USERS),
-        random.choice(("s3://private", RESULTS, RESULTS, RESULTS)),
-    )
+    user, in_bucket = random.choice(USERS), random.random() < 0.25 and not IS_EMULATED
+    top = "s3://private" if in_bucket else RESULTS
     return resume(user, f"{top}/{user}/run-{number}", random, number, "training")
 
 
