@@ -181,7 +181,8 @@ fn drives_terminal(c: char) -> bool {
 #[doc(hidden)]
 pub fn json(value: &impl Serialize) -> String {
     let mut safe = String::new();
-    for c in crate::stored::json(value).chars() {
+    let plain = serde_json::to_string(value).expect("sstage's types have string keys");
+    for c in plain.chars() {
         if drives_terminal(c) {
             let _ = write!(safe, "\\u{:04x}", u32::from(c));
         } else {
