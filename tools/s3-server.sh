@@ -34,10 +34,12 @@ for volume in private_1 public_2 3; do
     printf '\3\0\0\0\0\0\0\0' >$volume.dat
     : >$volume.idx
 done
+# With the usual gRPC port, release 4.18 reconnects to itself, and may then spin on every core.
 # It puts sockets with fixed names in /tmp, so DIR becomes its /tmp.
 unshare --mount sh -c 'mount --bind . /tmp && cd /tmp && exec "$@"' sh \
     env -i HOME=/tmp "$weed" -logtostderr server -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 \
-    -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024 \
+    -master.telemetry=false -master.peers=none -master.port.grpc=19334 \
+    -master.volumeSizeLimitMB=1024 \
     -volume.max=64 -volume.minFreeSpace=0 -volume.preStopSeconds=0 \
     -s3 -s3.config=users.json -s3.port.iceberg=0 </dev/null &>log &
 server=$!
