@@ -182,3 +182,19 @@ fn a_whole_save_replaces_all_of_an_unfinished_one() {
     assert_eq!(contents(&alice, "run"), "step_1/.metadata:m\nstep_1/__0_0.distcp:w");
     alice.run("cd ~/seen; ls").ok().stdout_is("step_1");
 }
+
+#[test]
+fn a_pointer_never_names_a_save_that_is_flagged() {
+    let cluster = start(Cluster::builder().nodes(1));
+    let alice = cluster.alice();
+    let options = "--stage-out=ckpt:s3://private/run:resume+live";
+    let killed = format!("{SAVING} save 1; mark 1 ''; sstage sync; save 2; exit 1");
+    alice.sbatch(options, &killed).wait().says("step_2-unfinished");
+    // So it is when the node that sent the first shards has died before it could tell the others.
+    alice
+        .sbatch(options, "echo step_2 >$SSTAGE_DIR/ckpt/latest")
+        .wait()
+        .says("latest was not replaced");
+    let all = contents(&alice, "run");
+    assert!(all.starts_with("latest:step_1\n"), "{all}");
+}

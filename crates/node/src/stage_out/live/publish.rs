@@ -251,7 +251,10 @@ impl<'a> Publisher<'a> {
         let holds_it = |waiting: &WaitingSave| {
             waiting.save.members.iter().any(|member| path.starts_with(&**member))
         };
-        !self.progress.saves.values().any(holds_it) && self.target.has_at_dest(path)
+        // In a bucket, a save's files come before any word of it does. Its flag comes before both.
+        !self.progress.saves.values().any(holds_it)
+            && self.target.has_at_dest(path)
+            && !upload::may_be_flagged(self.target, path)
     }
 
     /// Of each pointer, the newest version whose save is at DEST goes there, and older ones are dropped.

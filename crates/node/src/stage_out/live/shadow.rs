@@ -2,11 +2,10 @@
 //! with the same names, sizes and times. Only the small files that it reads have their content.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use super::Target;
+use super::{Target, upload};
 use crate::stage_out::bucket::Bucket;
 use crate::stage_out::tree::{self, FileInfo};
 use sstage_base::message::{Context, Result};
@@ -56,12 +55,7 @@ fn flagged_above<'p>(
     all: &HashSet<&Path>,
 ) -> Option<(&'p Path, PathBuf)> {
     path.ancestors().find_map(|member| {
-        let (name, is_directory) = (member.file_name()?, member != path);
-        let numbered = saves::numbered(name, is_directory, &target.patterns, |_| true);
-        let is_shard = !is_directory && (saves::is_shard(name) || name == ".metadata");
-        let unnumbered = if is_shard { OsStr::new(super::scan::LOOSE_SHARDS) } else { name };
-        let stem = numbered.as_ref().map_or(unnumbered, |save| &save.stem);
-        let flag = member.with_file_name(saves::flag_of(stem));
+        let flag = upload::flag_over(target, member, member != path)?;
         all.contains(&*flag).then_some((member, flag))
     })
 }

@@ -4,6 +4,7 @@
 //! directory. One that replaces a finished save waits there whole, so that a dead node spoils none.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use std::sync::Mutex;
 use super::journal::{Journal, Stamp};
 use super::messages::Save;
 use super::run_dir::{ABOUT, RunDir};
-use super::scan::Local;
+use super::scan::{LOOSE_SHARDS, Local};
 use super::{Target, growing};
 use crate::stage_out::bucket::Bucket;
 use crate::stage_out::tree;
@@ -50,6 +51,25 @@ pub fn flag(target: &Target, save: &Save) -> PathBuf {
 pub fn is_flagged(target: &Target, save: &Save) -> Result<bool> {
     let bucket = target.volume.bucket();
     Ok(bucket.map(|bucket| bucket.look_at(&flag(target, save))).transpose()?.flatten().is_some())
+}
+
+/// The flag that the directory or file `member` would have, going by its name alone.
+pub fn flag_over(target: &Target, member: &Path, is_directory: bool) -> Option<PathBuf> {
+    let name = member.file_name()?;
+    let numbered = saves::numbered(name, is_directory, &target.patterns, |_| true);
+    let is_shard = !is_directory && (saves::is_shard(name) || name == ".metadata");
+    let unnumbered = if is_shard { OsStr::new(LOOSE_SHARDS) } else { name };
+    let stem = numbered.as_ref().map_or(unnumbered, |save| &save.stem);
+    Some(member.with_file_name(saves::flag_of(stem)))
+}
+
+/// Whether what a bucket has at `path` may belong to a save that is not published.
+pub fn may_be_flagged(target: &Target, path: &Path) -> bool {
+    let Some(bucket) = target.volume.bucket() else { return false };
+    let members = path.ancestors().map(|above| (above, true)).chain([(path, false)]);
+    let flags: HashSet<PathBuf> =
+        members.filter_map(|(member, is_dir)| flag_over(target, member, is_dir)).collect();
+    flags.iter().any(|flag| !matches!(bucket.look_at(&target.at_dest(flag)), Ok(None)))
 }
 
 /// What an earlier run left of a save that it never finished, and this run has not replaced.
