@@ -64,10 +64,15 @@ impl Work for Locate {
     fn run(self, context: &WorkerContext) -> Result<Self::Output> {
         context.use_volume(self.limits.as_ref());
         let found = each(&self.sources, |(item, access)| {
-            Ok(match access {
+            let found = match access {
                 Some(access) => locate_url(item, access).map(|location| (location, None)),
                 None => locate_path(item, context).map(|(location, top)| (location, Some(top))),
-            })
+            };
+            match found {
+                // A program of this worker's was killed, which says nothing of the source.
+                Err(problem) if problem.is(Errno::ECHILD) => Err(problem),
+                found => Ok(found),
+            }
         })?;
         // This is read last, as a look may have had a volume mounted.
         let mounts = MountTable::read()?;
