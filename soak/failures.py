@@ -33,6 +33,7 @@ SYMPTOMS = {
     "object store fails": "(s3|http)://",
     "state cut short": DAMAGED,
     "state from a newer version": DAMAGED,
+    "config edited": "config changed while the job was starting",
     "config broken": "sstage.toml",
     "reconfigure": SLURM_ALONE,
     "restart slurmd": SLURM_ALONE,

@@ -135,7 +135,8 @@ class Job:
         ran = run(
             "sbatch", *usual, *self.options, str(script), user=self.user, env=self.env
         )
-        self.said_at_submission = ran.stderr
+        for job in (self, *tasks):
+            job.said_at_submission = ran.stderr
         if ran.returncode:
             return []
         for task in tasks:

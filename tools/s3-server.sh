@@ -46,7 +46,7 @@ server=$!
 
 # Prints the status of a request: PORT METHOD PATH BODY.
 status() (
-    exec 3<>"/dev/tcp/127.0.0.1/$1"
+    exec 3<>"/dev/tcp/127.0.0.1/$1" || exit
     printf '%s %s HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s' "$2" "$3" "${#4}" "$4" >&3
     read -r -t 30 _ code _ <&3
     echo "$code"
