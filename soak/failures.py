@@ -11,7 +11,7 @@ from .jobs import Job
 
 FULL = "too little space|too few inodes|No space left|came first and needs the room"
 KILLED = "was killed|SIGKILL"
-DAMAGED = "damaged|newer"
+DAMAGED = "damaged|this sstage reads up to"
 # The job's own srun could not reach a daemon, and sstage had no part in that.
 SLURM_ALONE = (
     r"(?s)\A(?!.*sstage: error).*srun: error: (Unable to|Task launch|Node failure)"
