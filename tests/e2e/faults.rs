@@ -67,3 +67,19 @@ fn a_read_that_the_volume_cancels_is_reported_as_that() {
     let job = cluster.alice().sbatch("--storage-checks=off --stage-to-scratch=/slow/set", "true");
     job.wait().failed().says("/slow/set: Operation canceled").never_says("killed");
 }
+
+#[test]
+fn a_damaged_status_is_named_and_not_taken_for_a_collision() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    alice.run("echo whole >data").ok();
+    let job = alice.sbatch(
+        "-w n1 --stage-to-scratch=data",
+        "echo up; until [ -e go ]; do sleep 0.1; done; srun true",
+    );
+    job.wait_for("up");
+    cluster.node("n1").run("truncate -s 9 /var/lib/sstage/n1/jobs/*/0/status.json").ok();
+    alice.run("touch go").ok();
+    job.wait().failed().says("the copy's status is damaged").says("submit the job again");
+    cluster.assert_clean();
+}

@@ -80,6 +80,7 @@ pub fn begin(
     barrier: Option<Barrier>,
 ) -> Result<Vec<CopyDir>> {
     let mut copies: Vec<(CopyDir, Vec<Item>)> = Vec::new();
+    let mut unreadable = None;
     for copy in CopyDir::all(job)? {
         // Once a step has been told of a failure, a later step may try again.
         let was_told =
@@ -88,6 +89,7 @@ pub fn begin(
             Ok(Status { state: State::Failed { .. }, .. }) if was_told => {}
             Ok(Status { in_background: true, .. }) => {}
             Ok(status) => copies.push((copy, status.items)),
+            Err(problem) if copy.has_status() => unreadable = Some(problem),
             Err(problem) => log::warn!("{problem}"),
         }
     }
@@ -100,6 +102,10 @@ pub fn begin(
     if let new @ [_, ..] = &known[known_before..] {
         if let Some(fault) = &node.config_fault {
             return Err(fault.clone());
+        }
+        // That copy may hold these very items, and a second one would collide with it.
+        if let Some(problem) = unreadable {
+            return Err(problem.hint("submit the job again"));
         }
         refuse_collisions(&known)?;
         let copy = CopyDir::add(job)?;

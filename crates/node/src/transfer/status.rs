@@ -70,6 +70,11 @@ impl CopyDir {
         self.dir.read(STATUS)?.ok_or_else(|| Problem::new("the copy's status is missing"))
     }
 
+    /// Its maker may have been killed before it wrote one.
+    pub(crate) fn has_status(&self) -> bool {
+        self.dir.has(STATUS)
+    }
+
     pub(crate) fn save(&self, status: &Status) -> Result<()> {
         self.dir.write(STATUS, status)
     }
