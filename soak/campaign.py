@@ -13,7 +13,7 @@ from .jobs import Job
 from .site import Site
 
 IN_FLIGHT = 3 * len(NODES)
-# No job has work for nearly this long.
+# No run of a job has work for nearly this long.
 PATIENCE = 300
 ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
 
@@ -110,22 +110,20 @@ class Campaign:
         job.state = state
         if state not in ALIVE:
             self.live.pop(job.name).ended = time.monotonic()
-        elif time.monotonic() > job.submitted + PATIENCE * SLOWDOWN:
+        elif time.monotonic() > max(job.submitted, job.requeued) + PATIENCE * SLOWDOWN:
             job.state = f"stuck in {state} ({reason})"
             run("scancel", job.name)
             self.live.pop(job.name).ended = time.monotonic()
         elif state == "PENDING" and reason == "BeginTime":
             job.traits.discard("cut short")
             # A requeued job would wait two minutes. Within a second, its credential is revoked.
-            if "hurried" not in job.traits:
-                job.traits.add("hurried")
+            if time.monotonic() > job.requeued + 10:
+                job.requeued = time.monotonic()
                 run("scontrol", "update", f"JobId={job.id}", "StartTime=now+3")
         elif state == "PENDING" and "held" in reason.lower():
             run("scontrol", "release", str(job.id))
-        elif state == "RUNNING":
-            job.traits.discard("hurried")
-            if job.kind == "time-out":
-                self.cut_time_short(job)
+        elif state == "RUNNING" and job.kind == "time-out":
+            self.cut_time_short(job)
 
     def cut_time_short(self, job: Job) -> None:
         if "cut short" not in job.traits:

@@ -63,6 +63,8 @@ class Job:
     state: str = "PENDING"
     nodes: set[str] = field(default_factory=set)
     submitted: float = 0.0
+    # When it was last seen to wait for another run.
+    requeued: float = 0.0
     ended: float = math.inf
     said_at_submission: str = ""
 
