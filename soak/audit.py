@@ -28,12 +28,17 @@ def honest(campaign: Campaign) -> list[Job]:
     ]
 
 
+def may_outlive_job(job: Job) -> bool:
+    """Without cgroups, Slurm can miss a container's task, which then reads after the epilog."""
+    return "container" in job.traits and bool(job.traits & {"scancel", "requeue"})
+
+
 def bad_data(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:
     """A file must be as its source was at some time since the job was submitted."""
     for job in honest(campaign):
         # By run, the files of a `split` source that each node found.
         shares: dict[str, list[list[str]]] = defaultdict(list)
-        for note in job.notes.glob("*.saw"):
+        for note in () if may_outlive_job(job) else job.notes.glob("*.saw"):
             lines = re.findall(r"^(\w{32})  (in.*)$", text(note), re.MULTILINE)
             found, faults = {path: digest for digest, path in lines}, []
             for each in job.inputs[note.name.split(".")[0]]:
