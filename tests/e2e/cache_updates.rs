@@ -93,7 +93,9 @@ fn a_failed_update_does_not_count_twice_towards_max_size() {
     cluster.alice().run("echo 2 >data/set/a/x").ok();
     slow.fault("fail=read");
     stage(&cluster, "true").failed();
-    cluster.node("n1").run("sstage clean").ok();
+    // Some files may be in either version, so both must stay.
+    let versions = "sstage clean >&2; ls -d /scratch/.sstage/cache/*/*/ | wc -l";
+    cluster.node("n1").run(versions).ok().stdout_is("2");
     slow.release();
     stage(&cluster, COMPARE).completed().says("read 2 B");
 }
