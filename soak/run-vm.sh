@@ -30,5 +30,5 @@ exec unshare --mount --propagation unchanged sh -ec "
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 # The machine has no exit status to give, so its last line tells.
-tools/vm.sh "$target/vm/image" "$state" bash -ec "$inside" - "$2" "$3" | tee "$state/report"
+tools/vm.sh "$target/vm/image" "$state" bash -ec "$inside" - "$2" "$3" | tee "$state/report" || :
 grep -q '^All counts are 0' "$state/report"
