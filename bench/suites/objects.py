@@ -173,9 +173,7 @@ def memory(bench: Bench) -> Table:
 
 def run(bench: Bench) -> Iterator[Table]:
     call(REPOSITORY / "tools/conda.sh", "seaweedfs", "weed")
-    if not S5CMD.exists():
-        channel = ["-c", "conda-forge", "--override-channels"]
-        call("micromamba", "create", "-yq", "-p", S5CMD.parents[1], *channel, "s5cmd")
+    call(REPOSITORY / "tools/conda.sh", "s5cmd", "s5cmd")
     # The relay needs six descriptors for each connection.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
