@@ -46,6 +46,7 @@ export SUITE SLURM_ROOT
 FOR_CLUSTER := bench test test-e2e test-containers test-objects test-install test-loaders loaders-build test-workflows workflows-build test-recipes test-upgrade test-vm vm-build test-build released-build soak soak-vm demo demo-shell lint
 $(FOR_CLUSTER): export SLURM_INCLUDE ?= $(if $(SLURM_ROOT),$(SLURM_ROOT)/usr/include/only-slurm)
 BUILD = $(if $(SLURM_INCLUDE),BINDGEN_EXTRA_CLANG_ARGS="-isystem $(SLURM_INCLUDE)") $(CARGO)
+CC_PLUGIN = $(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE))
 THROUGH_SUDO = --config 'target."cfg(unix)".runner=["sudo","-E","env","PATH=$(PATH)"]'
 TEST = SSTAGE_TEST_BUILT=1 $(BUILD) test --workspace --no-fail-fast $(if $(AS_ROOT),$(THROUGH_SUDO))
 # A cluster test spends most of its time waiting for Slurm, so a core has room for two.
@@ -165,8 +166,7 @@ test-install:
 
 # What the end-to-end tests put in their clusters. Under plain `cargo test` they run this themselves.
 test-build: $(TARGET)/tools/slowfs
-	$(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
-	    -o $(TARGET)/tools/spank_pyxis.so tools/pyxis-stand-in.c
+	$(CC_PLUGIN) -o $(TARGET)/tools/spank_pyxis.so tools/pyxis-stand-in.c
 	$(MAKE) all PROFILE=debug
 
 # libfuse is linked in, as another release's root has another libfuse.
@@ -186,8 +186,7 @@ $(TARGET)/tools/old-kernel: tools/old-kernel.c
 	$(CC) -Wall -o $@ $<
 
 # Like the plugin, it is built afresh each time, as SUITE may have changed.
-FORGER = $(CC) -shared -fPIC -Wall $(if $(SLURM_INCLUDE),-isystem $(SLURM_INCLUDE)) \
-    -o $(TARGET)/tools/spank_forger.so soak/forger.c
+FORGER = $(CC_PLUGIN) -o $(TARGET)/tools/spank_forger.so soak/forger.c
 
 soak: PROFILE = debug
 soak:
