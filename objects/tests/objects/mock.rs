@@ -195,5 +195,6 @@ pub fn with_s3(handler: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> (
 
 /// Answers every request with the same small object.
 pub fn hello(request: &Request) -> Reply {
-    Reply::object(request, b"hello", "1")
+    // A store answers a PUT without a body. One that comes late and unread costs the connection.
+    Reply::object(request, if request.method == "PUT" { b"" } else { b"hello" }, "1")
 }
