@@ -1,7 +1,7 @@
 //! Faults that meet: what the soak found by chance, here brought about on purpose.
 
 use crate::cluster::{Cluster, Ended};
-use crate::slow::Slow;
+use crate::slow::{Slow, wait_for_copies};
 
 const DEFAULTS: &str = "# The defaults.";
 const OFF: &str = "enabled = false";
@@ -81,5 +81,22 @@ fn a_damaged_status_is_named_and_not_taken_for_a_collision() {
     cluster.node("n1").run("truncate -s 9 /var/lib/sstage/n1/jobs/*/0/status.json").ok();
     alice.run("touch go").ok();
     job.wait().failed().says("the copy's status is damaged").says("submit the job again");
+    cluster.assert_clean();
+}
+
+#[test]
+fn a_copy_outwaits_a_slow_holder_of_the_nodes_lock() {
+    let cluster = Cluster::start();
+    let (slow, n1) = (Slow::gated(&cluster), cluster.node("n1"));
+    let step = "srun --stage-to-scratch=/slow/set::cache sh -c 'cat $SSTAGE_DIR/set/gate'";
+    let job = cluster.alice().sbatch("-w n1", step);
+    wait_for_copies(&cluster, "n1", "copying", 1);
+    let hold = "echo held; until test -e /pfs/free; do sleep 0.1; done";
+    let holder = n1.spawn(&format!("flock /var/lib/sstage/n1/lock sh -c '{hold}'"));
+    holder.wait_for("held");
+    slow.release();
+    cluster.logs("n1", "lock stayed locked");
+    n1.run("touch /pfs/free").ok();
+    job.wait().completed().says("last");
     cluster.assert_clean();
 }

@@ -1,7 +1,7 @@
 //! The node's directory of state, and the list of jobs in it.
 
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use crate::job::{Job, ROOT_LINK};
 use crate::record::Record;
 use crate::run::boot_id;
 use sstage_base::JobId;
-use sstage_base::message::{Context, Problem, Result};
+use sstage_base::message::{Context, Problem, ProblemKind, Result};
 use sstage_base::stored::Bytes;
 use sstage_site::config::{self, Config, LAST_GOOD_CONFIG, state_path};
 use sstage_slurm::JobInfo;
@@ -46,6 +46,24 @@ impl Node {
 
     pub fn lock(&self) -> Result<NodeLock> {
         self.state.lock("lock").map(NodeLock)
+    }
+
+    /// For a copy into scratch. Unlike Slurm's hooks it has no deadline, so it outwaits a holder
+    /// that is slow or suspended, as it would a slow volume.
+    pub fn lock_for(&self, job: &Job) -> Result<NodeLock> {
+        let (began, limit) = (Instant::now(), self.config.scratch.stall_timeout.0);
+        loop {
+            match self.lock() {
+                Err(problem)
+                    if problem.has_kind(ProblemKind::Locked)
+                        && began.elapsed() < limit
+                        && !job.is_ending() =>
+                {
+                    log::warn!("{}; the copy goes on waiting", problem.cause);
+                }
+                lock => return lock,
+            }
+        }
     }
 
     pub fn try_lock(&self) -> Result<Option<NodeLock>> {

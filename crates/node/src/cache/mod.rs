@@ -74,7 +74,7 @@ impl<'a> Cache<'a> {
         fingerprint: Fingerprint,
         job: &Job,
     ) -> Result<Option<(Version, Contents)>> {
-        let _lock = self.node.lock()?;
+        let _lock = self.node.lock_for(job)?;
         for version in self.versions_of(key)?.into_iter().rev() {
             if let Some(contents) = version
                 .contents(&self.boot)
@@ -90,8 +90,8 @@ impl<'a> Cache<'a> {
     }
 
     /// The right to make the entry's next version, unless another job has it.
-    pub fn try_fill_lock(&self, key: &Key) -> Result<Option<Lock>> {
-        let _lock = self.node.lock()?;
+    pub fn try_fill_lock(&self, key: &Key, job: &Job) -> Result<Option<Lock>> {
+        let _lock = self.node.lock_for(job)?;
         self.dir.ensure(&key.0, 0o755)?.try_lock(FILL_LOCK)
     }
 
@@ -130,7 +130,7 @@ impl<'a> Cache<'a> {
     }
 
     pub fn finish(&self, version: &mut Version, contents: Contents, job: &Job) -> Result<()> {
-        let _lock = self.node.lock()?;
+        let _lock = self.node.lock_for(job)?;
         job.dir.mark(&format!("{USES}{}", version.id))?;
         version.update(|about| about.contents = Some(contents))
     }
@@ -232,24 +232,31 @@ impl<'a> Cache<'a> {
     }
 
     /// Evicts the entry's unused versions but `spared`. For the holder of the fill lock.
-    pub fn drop_unused(&self, key: &Key, spared: Option<&VersionId>) -> Result<()> {
-        self.drop_where(key, "its source has changed", |version| Some(&version.id) != spared)
+    pub fn drop_unused(&self, key: &Key, spared: Option<&VersionId>, job: &Job) -> Result<()> {
+        let lock = self.node.lock_for(job)?;
+        self.drop_where(key, "its source has changed", |version| Some(&version.id) != spared, &lock)
     }
 
     /// The `earlier` versions stay, as the next copy can take files from them.
     pub fn drop_unfinished(&self, key: &Key, earlier: &[Version]) -> Result<()> {
-        self.drop_where(key, "its copy failed", |version| {
+        let goes = |version: &Version| {
             version.contents(&self.boot).is_none() && earlier.iter().all(|old| old.id != version.id)
-        })
+        };
+        self.drop_where(key, "its copy failed", goes, &self.node.lock()?)
     }
 
-    fn drop_where(&self, key: &Key, why: &str, goes: impl Fn(&Version) -> bool) -> Result<()> {
-        let lock = self.node.lock()?;
+    fn drop_where(
+        &self,
+        key: &Key,
+        why: &str,
+        goes: impl Fn(&Version) -> bool,
+        lock: &NodeLock,
+    ) -> Result<()> {
         let unused = self.unused(self.versions_of(key)?)?;
         unused
             .iter()
             .filter(|version| goes(version) && !self.is_pinned(version))
-            .try_for_each(|version| self.evict(version, why, &lock))
+            .try_for_each(|version| self.evict(version, why, lock))
     }
 
     /// The idle versions that should go, each with the reason.

@@ -71,7 +71,7 @@ impl Fixture {
         let key = Key::new(&owner, None, false, source.as_ref(), &item, false);
         let (cache, space) =
             (Cache::open(&self.node, &self.scratch).unwrap(), Space { bytes: 600, inodes: 1 });
-        let _fill_lock = cache.try_fill_lock(&key).unwrap().unwrap();
+        let _fill_lock = cache.try_fill_lock(&key, job).unwrap().unwrap();
         let about = About::unfinished(source.as_ref(), &owner, false, space).unwrap();
         let mut version = cache.begin(&key, about, &owner).unwrap();
         assert!(cache.take(&key, Fingerprint::default(), job).unwrap().is_none());

@@ -270,7 +270,7 @@ fn obtain(
         if fill_lock.is_some() {
             break;
         }
-        fill_lock = cache.try_fill_lock(&owner.key)?;
+        fill_lock = cache.try_fill_lock(&owner.key, transfer.job)?;
         if fill_lock.is_none() {
             if transfer.is_filler_frozen(&owner.key) {
                 return Ok(None);
@@ -305,7 +305,7 @@ fn obtain(
     let filled = match fill(reader, input, wanted, owner, &cache, (&earlier, spare)) {
         // The old versions may be what fills the disk.
         Err(problem) if problem.is(Errno::ENOSPC) && !earlier.is_empty() => {
-            cache.drop_unused(&owner.key, None)?;
+            cache.drop_unused(&owner.key, None, reader.transfer.job)?;
             reader.transfer.reservation.roll_back(before);
             has_moved_files = false;
             earlier.clear();
@@ -314,7 +314,9 @@ fn obtain(
         filled => filled,
     };
     match &filled {
-        Ok((version, _)) => cache.drop_unused(&owner.key, Some(&version.id))?,
+        Ok((version, _)) => {
+            cache.drop_unused(&owner.key, Some(&version.id), reader.transfer.job)?
+        }
         // Another job can carry on from there.
         Err(problem) if has_moved_files || problem.has_kind(ProblemKind::Interrupted) => {}
         Err(_) => cache.drop_unfinished(&owner.key, &earlier)?,

@@ -10,7 +10,7 @@ use sstage_base::JobId;
 use sstage_base::amount::Space;
 use sstage_base::message::Result;
 use sstage_base::stored::{Bytes, Format};
-use sstage_state::{Node, NodeLock};
+use sstage_state::{Job, Node, NodeLock};
 
 const LEDGER: &str = "ledger.json";
 /// Copies that start this close together rank by job id, as their prologs run in no set order.
@@ -89,10 +89,6 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn open(node: &'a Node, mine: &LedgerEntry) -> Result<Self> {
-        Ok(Self::read(node, mine, node.lock()?))
-    }
-
     pub fn read(node: &'a Node, mine: &LedgerEntry, lock: NodeLock) -> Self {
         // Every copy posts its entry again and again, so a damaged ledger mends itself.
         let LedgerFile { claims: mut others } =
@@ -114,10 +110,10 @@ impl<'a> Ledger<'a> {
     }
 
     /// Gives a new copy its place in the order.
-    pub fn join(node: &Node, job: JobId, copy: u32) -> Result<LedgerEntry> {
+    pub fn join(node: &Node, job: &Job, copy: u32) -> Result<LedgerEntry> {
         let now = now_ms();
-        let mut mine = LedgerEntry { job, copy, sizing: true, ..LedgerEntry::default() };
-        let ledger = Ledger::open(node, &mine)?;
+        let mut mine = LedgerEntry { job: job.id, copy, sizing: true, ..LedgerEntry::default() };
+        let ledger = Ledger::read(node, &mine, node.lock_for(job)?);
         let latest = ledger.others.iter().map(|entry| entry.began_ms).max();
         mine.began_ms = latest.filter(|&latest| now < latest + SAME_MOMENT_MS).unwrap_or(now);
         ledger.post(Some(&mine)).map(|()| mine)

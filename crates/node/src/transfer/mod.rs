@@ -76,7 +76,7 @@ impl<'a> Transfer<'a> {
         status: Status,
         limits: JobLimits,
     ) -> Result<Self> {
-        let entry = Ledger::join(node, job.id, copy.number)?;
+        let entry = Ledger::join(node, job, copy.number)?;
         Ok(Self::new(node, job, scratch, StatusWriter::new(copy, status), limits, entry))
     }
 
@@ -216,11 +216,11 @@ impl<'a> Transfer<'a> {
 
     /// Hands its space and its share on at once. That also happens when its supervisor ends.
     pub fn release(&self) -> Result<()> {
-        self.open_ledger()?.post(None)
+        Ledger::read(self.node, self.reservation.entry(), self.node.lock()?).post(None)
     }
 
     fn open_ledger(&self) -> Result<Ledger<'a>> {
-        Ledger::open(self.node, self.reservation.entry())
+        Ok(Ledger::read(self.node, self.reservation.entry(), self.node.lock_for(self.job)?))
     }
 
     fn post(&self, ledger: Ledger) -> Result<()> {
