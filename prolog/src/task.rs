@@ -83,7 +83,7 @@ fn prepare(task: &Task, mounts: Option<File>, plugin: &mut Channel) -> Result<()
     }
     let is_apart = mounts.map_or(Ok(false), enter)?;
     if let Some(((record, summary), node)) = staged.filter(|_| is_apart) {
-        cache::show(&node, &record, &summary.views)?;
+        node.outwait(|| cache::show(&node, &record, &summary.views))?;
     }
     if task.is_isolated && is_apart {
         let groups = task.job.owner().map(|owner| owner.groups).unwrap_or_default();
@@ -186,7 +186,7 @@ fn stage_for(
         let hint = "to get what has changed since, stage it to another DEST, as in SRC:NAME";
         plugin.send(&Event::Line(Problem::new(cause).hint(hint).as_warning()));
     }
-    cache::show(node, &record, &whole.views)?;
+    node.outwait(|| cache::show(node, &record, &whole.views))?;
     if !task.gathers {
         job.mark(Mark::Started);
     }
@@ -211,7 +211,7 @@ fn begin(
         let known = known.inspect_err(|problem| log::warn!("{problem}")).ok().flatten();
         info.restarts = known.map_or(info.restarts, |job| job.restarts);
     }
-    let (job, _) = node.register(&info)?;
+    let (job, _) = node.outwait(|| node.register(&info))?;
     let is_ram = Scratch::inspect(&node.config.scratch.root, &node.config).unwrap_or(false);
     let step = Step {
         id: task.step,
@@ -219,7 +219,7 @@ fn begin(
         url_variables: task.url_variables.clone(),
         cgroup: is_ram.then(|| cgroup_of(task)).flatten(),
     };
-    let locked = job.lock()?;
+    let locked = node.outwait(|| job.lock())?;
     let mut record = node.record_or_rebuild(&job, Some(&task.job))?;
     if record.relation_to(&task.job, AskedBy::Task)? != Relation::ThisRun || job.is_ending() {
         return Err(Problem::new("an earlier run of this job still holds its scratch")

@@ -85,18 +85,21 @@ fn a_damaged_status_is_named_and_not_taken_for_a_collision() {
 }
 
 #[test]
-fn a_copy_outwaits_a_slow_holder_of_the_nodes_lock() {
+fn a_copy_and_a_new_job_outwait_a_slow_holder_of_the_nodes_lock() {
     let cluster = Cluster::start();
     let (slow, n1) = (Slow::gated(&cluster), cluster.node("n1"));
-    let step = "srun --stage-to-scratch=/slow/set::cache sh -c 'cat $SSTAGE_DIR/set/gate'";
-    let job = cluster.alice().sbatch("-w n1", step);
+    let (stage, script) = ("--stage-to-scratch=/slow/set::cache", "cat $SSTAGE_DIR/set/gate");
+    let job = cluster.alice().sbatch("-w n1", &format!("srun {stage} sh -c '{script}'"));
     wait_for_copies(&cluster, "n1", "copying", 1);
     let hold = "echo held; until test -e /pfs/free; do sleep 0.1; done";
     let holder = n1.spawn(&format!("flock /var/lib/sstage/n1/lock sh -c '{hold}'"));
     holder.wait_for("held");
     slow.release();
-    cluster.logs("n1", "lock stayed locked");
+    let new = cluster.alice().sbatch(&format!("-w n1 {stage}"), script);
+    cluster.logs("n1", "job=1 uid=2001 node=n1: still waiting");
+    cluster.logs("n1", "job=2 uid=2001 node=n1: still waiting");
     n1.run("touch /pfs/free").ok();
     job.wait().completed().says("last");
+    new.wait().completed().says("last");
     cluster.assert_clean();
 }

@@ -48,20 +48,26 @@ impl Node {
         self.state.lock("lock").map(NodeLock)
     }
 
-    /// For a copy into scratch. Unlike Slurm's hooks it has no deadline, so it outwaits a holder
-    /// that is slow or suspended, as it would a slow volume.
+    /// For a copy into scratch, which stops waiting when `job` ends.
     pub fn lock_for(&self, job: &Job) -> Result<NodeLock> {
+        self.outwait(|| match self.lock() {
+            Err(problem) if job.is_ending() => Err(problem.of_kind(ProblemKind::Interrupted)),
+            lock => lock,
+        })
+    }
+
+    /// Repeats `attempt` while it finds a lock held, up to `stall_timeout`. Unlike the prolog and
+    /// the epilog, copies and tasks have time for a holder that is slow or suspended.
+    pub fn outwait<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let (began, limit) = (Instant::now(), self.config.scratch.stall_timeout.0);
         loop {
-            match self.lock() {
+            match attempt() {
                 Err(problem)
-                    if problem.has_kind(ProblemKind::Locked)
-                        && began.elapsed() < limit
-                        && !job.is_ending() =>
+                    if problem.has_kind(ProblemKind::Locked) && began.elapsed() < limit =>
                 {
-                    log::warn!("{}; the copy goes on waiting", problem.cause);
+                    log::warn!("still waiting: {}", problem.cause);
                 }
-                lock => return lock,
+                outcome => return outcome,
             }
         }
     }
