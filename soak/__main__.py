@@ -87,12 +87,14 @@ def storm(campaign: Campaign, count: int) -> None:
     for fault in lasting.values():
         fault.result()
     campaign.await_all()
-    # In a short run, other faults may have ended every job that was to time out.
-    if all(job.state != "TIMEOUT" for job in campaign.jobs):
-        campaign.submit(
-            jobs.plan(campaign.site, random, campaign.next_number, "time-out")
-        )
-        campaign.await_all()
+    # In a short run, faults may have ended every job of a rare kind, or kept no result.
+    for kind, end in (("time-out", "TIMEOUT"), ("heterogeneous", "COMPLETED")):
+        if all((job.kind, job.state) != (kind, end) for job in audit.honest(campaign)):
+            campaign.submit(
+                jobs.plan(campaign.site, random, campaign.next_number, kind)
+            )
+    campaign.submit(jobs.blocked(campaign.next_number, random.choice(USERS)))
+    campaign.await_all()
 
 
 def calm(campaign: Campaign, seen: Counter[str]) -> Iterator[str]:

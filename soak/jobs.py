@@ -46,7 +46,7 @@ class Input:
 class Job:
     number: int
     user: str
-    # One of the campaign's KINDS, or "calm".
+    # One of the campaign's KINDS, "calm" or "blocked".
     kind: str
     options: list[str] = field(default_factory=list)
     script: str = ""
@@ -261,7 +261,17 @@ def calm(site: Site, random: Random, number: int, user: str, node: str) -> Job:
         choose_input(site, random, user, slot, route)
         for slot, route in enumerate(random.sample(ROUTES, 9))
     ]
+    if "container" in CHANCES and node == NODES[0]:
+        job.traits.add("container")
     job.options.append(job.stage("main", inputs))
     job.script = job.task("main", 0)
+    job.stage_out()
+    return job
+
+
+def blocked(number: int, user: str) -> Job:
+    """It puts a file where its DEST should be, so its results must stay on the node."""
+    job = Job(number, user, "blocked")
+    job.script = f"touch {job.results} && {job.task('main', 0)}"
     job.stage_out()
     return job
