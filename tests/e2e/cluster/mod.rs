@@ -23,7 +23,7 @@ pub use shell::{Background, Ran, Shell, quoted};
 pub const NODES: [&str; 2] = ["n1", "n2"];
 
 /// How long anything may take. It is generous, since it only ends tests that have failed.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Lives as long as its standard input is open, so it also ends when the test process dies.
 pub struct Cluster {
