@@ -82,3 +82,19 @@ fn a_failure_fails_the_job_so_that_the_next_does_not_run() {
     alice.run("sstage sync").exits(1).says("SSTAGE_DIR is not set");
     cluster.assert_no_drain();
 }
+
+#[test]
+fn a_save_is_not_refused_by_what_another_node_said_before_it_finished() {
+    let cluster = Cluster::start();
+    let alice = cluster.alice();
+    let script = format!(
+        "{SAVING} srun bash -c 'save 1'; mark 1; srun sstage sync
+        srun -N1 -w n2 bash -c 'SLURM_PROCID=1 save 2; ! sstage sync' || exit
+        SLURM_PROCID=0 save 2; mark 2
+        srun bash -c '[ $SLURMD_NODENAME = n2 ] || sleep 2; sstage sync' && ls ~/run/step_2"
+    );
+    let job = alice.sbatch("-N2 --stage-out=ckpt:run:resume+live", &script);
+    job.wait().completed().says("the save step_2 lacks a file").says("__0_0.distcp\n__1_0.distcp");
+    assert_nothing_hidden(&alice);
+    cluster.assert_clean();
+}

@@ -102,10 +102,18 @@ pub struct Share {
     pub amends: bool,
 }
 
+impl Share {
+    /// For a save that is not whole: the program has gone on without it.
+    pub fn is_given_up(&self) -> bool {
+        self.is_followed || self.is_gone
+    }
+}
+
 /// How publishing stands. Only the node whose turn it is changes it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
-    /// It rises with each part of a save. A word counts for the saves that had come when it was read.
+    /// It rises with each part of a save, and when `sstage sync` asks about one again.
+    /// A word counts for the saves that had come when it was read.
     pub epoch: u64,
     pub saves: BTreeMap<Bytes, WaitingSave>,
     /// Oldest first, with each version of a file, as the save that a later one names may never come.
@@ -126,7 +134,7 @@ pub struct Progress {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WaitingSave {
     pub save: Save,
-    /// That of its last part.
+    /// That of its last part, or of the last question about it.
     pub epoch: u64,
     /// Why it is not whole, once every node has sent all that it has.
     pub doubt: Option<String>,

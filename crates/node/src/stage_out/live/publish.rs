@@ -87,6 +87,19 @@ impl<'a> Publisher<'a> {
         self.save_progress()
     }
 
+    /// Makes every node look again before these saves are judged.
+    pub fn ask_again(&mut self, names: &[Bytes]) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        self.progress.epoch += 1;
+        for (_, waiting) in self.progress.saves.iter_mut().filter(|(name, _)| names.contains(name))
+        {
+            (waiting.epoch, waiting.doubt) = (self.progress.epoch, None);
+        }
+        self.save_progress()
+    }
+
     /// Returns the saves of which a part could not be taken.
     fn take_parts(&mut self) -> Result<BTreeSet<Bytes>> {
         let (mut taken, mut incomplete) = (Vec::new(), BTreeSet::new());

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::finished::{Finder, Finished};
 use super::journal::Journal;
-use super::messages::{Progress, Save};
+use super::messages::{Progress, Save, WaitingSave};
 use super::names::Names;
 use super::part::NewPart;
 use super::run_dir::{LAST_EPOCH, RunDir, behind};
@@ -42,6 +42,8 @@ pub struct Sender<'a> {
     journal: Journal,
     /// As it is stored. `None` if this run has sent nothing yet, or a later run has removed the journal.
     stored: Option<Journal>,
+    /// For `sstage sync`, the epoch in which it began.
+    sync_epoch: Option<u64>,
     pub sent: Amount,
     /// It has left its last word.
     pub has_finished: bool,
@@ -71,6 +73,10 @@ impl<'a> Sender<'a> {
         }
         let stored = Journal::read(dir)?;
         let journal = stored.clone().unwrap_or_default();
+        let sync_epoch = match all.caller {
+            Caller::Sync => Some(dir.progress()?.epoch),
+            _ => None,
+        };
         Ok(Self {
             target,
             dir,
@@ -78,6 +84,7 @@ impl<'a> Sender<'a> {
             index,
             journal,
             stored,
+            sync_epoch,
             sent: Amount::default(),
             has_finished: false,
         })
@@ -364,6 +371,18 @@ impl<'a> Sender<'a> {
         }
     }
 
+    /// The saves that `sstage sync` would refuse by words from before it began. Another node may
+    /// have finished them since.
+    fn doubted_earlier(&self, progress: &Progress) -> Vec<Bytes> {
+        let is_old = |waiting: &WaitingSave| {
+            waiting.doubt.is_some() && self.sync_epoch.is_some_and(|epoch| waiting.epoch <= epoch)
+        };
+        let shares = self.journal.word.saves.iter().filter(|(name, share)| {
+            !share.is_given_up() && progress.saves.get(*name).is_some_and(is_old)
+        });
+        shares.map(|(name, _)| name.clone()).collect()
+    }
+
     /// Returns how things stand afterwards.
     fn take_turn(&self, progress: Progress, is_news: bool) -> Result<Progress> {
         let (target, dir, began) = (self.target, self.dir, Instant::now());
@@ -375,10 +394,11 @@ impl<'a> Sender<'a> {
                 (is_news || waiting.doubt.is_none()) && behind(&epochs, waiting.epoch).is_empty()
             })
         };
-        while may_publish || has_parts()? {
+        while may_publish || !self.doubted_earlier(&progress).is_empty() || has_parts()? {
             if let Ok(turn) = dir.try_turn()? {
                 let mut publisher = takeover::before(target, dir, turn)?;
                 publisher.publish(false)?;
+                publisher.ask_again(&self.doubted_earlier(&publisher.progress))?;
                 if publisher.published > 0
                     && target.output.live
                     && !target.output.pruned.is_empty()
@@ -418,7 +438,7 @@ impl<'a> Sender<'a> {
                 Some(doubt) if missing.is_empty() => {
                     let problem =
                         Problem::new(format!("the save {name} {doubt}, so it is not in {dest}"));
-                    match share.is_followed || share.is_gone {
+                    match share.is_given_up() {
                         true => unfinished.push(problem),
                         false => {
                             refused = Some(problem.hint(
