@@ -207,8 +207,7 @@ impl Look {
                 continue;
             }
             let looked = Target::new(all, context, output, is_current).map(|target| {
-                let look = || {
-                    let dir = join(&target, all)?;
+                let look = |dir: &RunDir| {
                     // Without `live`, only another node's `sstage sync` is answered.
                     let is_asked = || -> Result<bool> {
                         Ok((output.live || !dir.progress()?.saves.is_empty())
@@ -217,9 +216,15 @@ impl Look {
                     if !(*is_due && output.live || is_asked()?) {
                         return Ok(());
                     }
-                    Sender::new(&target, &dir, all, index)?.look().map(drop)
+                    Sender::new(&target, dir, all, index)?.look().map(drop)
                 };
-                target.note(look());
+                if let Some(dir) = target.note(join(&target, all)) {
+                    target.note(look(&dir));
+                    // A takeover in the middle of a look shows only as files that are missing.
+                    if target.has_failed() && dir.is_gone() && !is_current() {
+                        lock(&target.report).failures = vec![run_dir::not_current(&target.dest)];
+                    }
+                }
                 target.take_report()
             });
             match looked {

@@ -87,6 +87,14 @@ pub fn make_base(volume: &Volume, dest: &Path) -> Result<PathBuf> {
     Ok(base)
 }
 
+pub fn not_current(dest: &Path) -> Problem {
+    Problem::new(format!(
+        "Slurm no longer counts this run of the job, or does not answer, so nothing more goes to {}",
+        shown(dest)
+    ))
+    .hint("if the job was requeued, its new run carries on; if not, sstage keeps trying")
+}
+
 impl RunDir {
     pub fn join(target: &Target, run: &RunInfo, caller: Caller) -> Result<Self> {
         let (job, Target { output, dest, volume, .. }) = (&run.job, target);
@@ -115,11 +123,7 @@ impl RunDir {
             return Ok(open(base.join(name(restarts)), about));
         }
         if caller == Caller::Live && !(target.is_current)() {
-            return Err(Problem::new(format!(
-                "Slurm no longer counts this run of the job, or does not answer, so nothing more goes to {}",
-                shown(dest)
-            ))
-            .hint("if the job was requeued, its new run carries on; if not, sstage keeps trying"));
+            return Err(not_current(dest));
         }
         let path = make_base(volume, dest)?.join(name(restarts));
         volume.make_private_dir(&path, dest)?;
